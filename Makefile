@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: demo test lint install bench
+
+# DATA and OUT reach the shell as variables, so that no character in a path is read as a command.
+demo: export DEMO_DATA := $(value DATA)
+demo: export DEMO_OUT := $(value OUT)
+demo: $(VENV)/.core
+	@$(BIN)/pangu-dialogue demo $${DEMO_DATA:+--data "$$DEMO_DATA"} $${DEMO_OUT:+--out "$$DEMO_OUT"}
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: $(VENV)/.extras
+
+bench: install
+	@for benchmark in benchmarks/*.py; do echo "$$benchmark"; $(BIN)/python "$$benchmark" || exit; done
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed. Name one: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+# torch goes first and alone, so that no other package gets to choose its version.
+$(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing into $(VENV). The first time, this takes a few minutes."
+	$(PIP) torch==2.13.0
+	$(PIP) --editable .
+	@touch $@
+
+$(VENV)/.extras: $(VENV)/.core
+	$(PIP) --editable '.[dev]'
+	@touch $@

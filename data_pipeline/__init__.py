@@ -1,0 +1,1 @@
+"""Corpora in, clean dialogues out. Nothing here imports torch."""

@@ -1,0 +1,81 @@
+"""Where shard functions run: in this process, on this machine's cores, or on a Ray cluster."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import StrEnum
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+from pangu_dialogue.errors import PanguDialogueError
+
+T = TypeVar("T")
+
+
+class ExecutorKind(StrEnum):
+    LOCAL = "local"
+
+
+@dataclass(frozen=True)
+class Executor:
+    """`submit` is None if there is no other process to hand work to."""
+
+    submit: Callable[..., Future[Any]] | None
+    workers: int
+
+    def map(self, function: Callable[..., T], tasks: Iterable[tuple[Any, ...]]) -> Iterator[T]:
+        """Results in the order of the tasks. Only a few tasks are taken ahead, since each holds a shard of text."""
+        tasks = iter(tasks)
+        first = list(islice(tasks, 2))
+        # Starting workers takes longer than one shard does.
+        if self.submit is None or len(first) < 2:
+            yield from (function(*task) for task in chain(first, tasks))
+            return
+        running: deque[Future[T]] = deque()
+        for task in chain(first, tasks):
+            running.append(self.submit(function, *task))
+            if len(running) > 2 * self.workers:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _follow_parent() -> None:
+    """Leave Ctrl-C to the parent, and exit with it even if it is killed outright."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def exit_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+
+
+@contextmanager
+def open_executor(kind: ExecutorKind, workers: int | None) -> Iterator[Executor]:
+    workers = workers or available_cores()
+    if workers == 1:
+        yield Executor(None, 1)
+        return
+    # Spawned, because forking is unsafe beside the progress bar's thread.
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), initializer=_follow_parent)
+    try:
+        yield Executor(pool.submit, workers)
+    except BrokenProcessPool:
+        raise PanguDialogueError(
+            "A worker was killed, perhaps for lack of memory. Run the command again, with fewer --workers, to resume."
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)

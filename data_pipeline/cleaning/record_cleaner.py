@@ -1,0 +1,139 @@
+"""Apply every rule that needs only the record itself."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple
+
+from pangu_dialogue.data_pipeline.cleaning.erasers import Eraser, erasers, repeat_collapser
+from pangu_dialogue.data_pipeline.cleaning.rules import Rules
+from pangu_dialogue.data_pipeline.cleaning.screens import Screens, skeleton
+from pangu_dialogue.data_pipeline.cleaning.tally import Tally
+from pangu_dialogue.data_pipeline.records import Dialogue, Document, Record
+
+# Erasing can uncover more noise, as in &lt;br&gt;. What is still not clean after this many rounds is all noise.
+_MAX_ROUNDS = 8
+
+Span = tuple[int, int]
+
+
+class Piece(NamedTuple):
+    """A record, or a stretch of one, with the skeleton of each of its turns."""
+
+    record: Record
+    skeletons: list[str]
+
+
+def spans_between(faults: Sequence[str | None]) -> list[Span]:
+    """The stretches of two turns or more that lie between faulty turns."""
+    cuts = [-1, *(index for index, fault in enumerate(faults) if fault), len(faults)]
+    return [(before + 1, after) for before, after in pairwise(cuts) if after - before > 2]
+
+
+class _Tidier:
+    def __init__(self, rules: Rules, chosen: Sequence[Eraser]) -> None:
+        self._steps = [(eraser.name, re.compile(f"[{eraser.needs}]").search, eraser.change) for eraser in chosen]
+        self._may_need_erasing = re.compile(f"[{''.join(dict.fromkeys(e.needs for e in chosen))}\x00]").search
+        self._collapse = repeat_collapser(rules.repeat) if rules.repeat.enabled else str
+
+    def __call__(self, text: str, place: str, tally: Tally) -> str:
+        if not self._may_need_erasing(text) and self._collapse(text) == text:
+            return text
+        original, used = text, {}
+        for _ in range(_MAX_ROUNDS):
+            start = text
+            for name, is_needed, change in self._steps:
+                if is_needed(text) and (changed := change(text)) != text:
+                    text, used[name] = changed, True
+            if (changed := self._collapse(text)) != text:
+                text, used["repeat"] = changed, True
+            if text == start:
+                break
+        else:
+            text = ""
+        for name in used:
+            tally.note_change(name, place, original, text)
+        return text
+
+
+class RecordCleaner:
+    def __init__(self, rules: Rules) -> None:
+        chosen = erasers(rules)
+        self._tidy_turn = _Tidier(rules, chosen)
+        self._tidy_prose = _Tidier(rules, [eraser for eraser in chosen if eraser.for_prose])
+        self._max_turns = rules.too_many_turns.max_turns if rules.too_many_turns.enabled else None
+        self.screens = Screens(rules)
+
+    def tidy(self, record: Record, place: str, tally: Tally) -> Piece:
+        """The record with its texts changed, and nothing dropped."""
+        if isinstance(record, Document):
+            text = self._tidy_prose(record.text, place, tally)
+            return Piece(Document(text, record.source), [skeleton(text)])
+        turns = [self._tidy_turn(turn, place, tally) for turn in record.turns]
+        system = record.system and self._tidy_prose(record.system, place, tally)
+        facts = record.knowledge and [
+            replace(f, value=self._tidy_prose(f.value, place, tally)) for f in record.knowledge
+        ]
+        tidied = Dialogue(turns, record.source, record.roles, system or None, record.domain, facts)
+        return Piece(tidied, [skeleton(turn) for turn in turns])
+
+    def clean(self, record: Record, place: str, tally: Tally) -> list[Piece]:
+        """What survives. If nothing does, the record is counted under the first rule that struck it."""
+        whole = self.tidy(record, place, tally)
+        tidied = whole.record
+        if isinstance(tidied, Document):
+            if fault := self.screens.prose_fault(tidied.text):
+                tally.note_removal(fault, place, record.texts, turns=1)
+                tally.dropped[fault] += 1
+            return [] if fault else [whole]
+
+        faults = self.screens.turn_faults(tidied.turns, whole.skeletons)
+        spans = spans_between(faults) if any(faults) else [(0, len(faults))]
+        if self._max_turns and len(faults) > self._max_turns:
+            spans = [part for span in spans for part in self._shorten(span, tidied, place, tally)]
+        spans, reason = self.settle(tidied, faults, spans, place, tally, shown=record.texts)
+        if reason:
+            tally.dropped[reason] += 1
+        if spans == [(0, len(faults))]:
+            return [whole]
+        return [Piece(tidied.piece(start, end), whole.skeletons[start:end]) for start, end in spans]
+
+    def settle(
+        self,
+        dialogue: Dialogue,
+        faults: Sequence[str | None],
+        spans: Sequence[Span],
+        place: str,
+        tally: Tally,
+        shown: Sequence[str],
+    ) -> tuple[list[Span], str | None]:
+        """Count the faulty turns and judge the spans. Returns those that stand, or else why none does."""
+        reasons, standing = [], []
+        for index, fault in enumerate(faults):
+            if fault:
+                reasons.append(fault)
+                tally.note_removal(fault, place, shown[max(0, index - 1) : index + 1], turns=1)
+        for start, end in spans:
+            if fault := self.screens.dialogue_fault(dialogue.turns[start:end]):
+                reasons.append(fault)
+                tally.note_removal(fault, place, shown[start:end], turns=end - start)
+            else:
+                standing.append((start, end))
+        return standing, None if standing else reasons[0]
+
+    def _shorten(self, span: Span, dialogue: Dialogue, place: str, tally: Tally) -> Iterator[Span]:
+        """Parts of near-equal length, so that no lone turn is left over."""
+        start, end = span
+        parts = -((start - end) // (self._max_turns or end))
+        cuts = [start + (end - start) * part // parts for part in range(parts + 1)]
+        for cut in cuts[1:-1]:
+            tally.note_change("too_many_turns", place, dialogue.turns[cut], "(starts a new dialogue)")
+        yield from pairwise(cuts)
+
+
+@lru_cache(maxsize=4)
+def cleaner_for(rules: Rules, word_lists_version: str) -> RecordCleaner:
+    """Built once in each worker. The version tells apart two runs whose word lists have the same paths."""
+    return RecordCleaner(rules)

@@ -1,0 +1,106 @@
+"""Pass 3: cut out the turns that the corpus-wide tables condemn, and key what is left for finding copies."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+
+from pangu_dialogue.data_pipeline.cleaning.near_duplicates import band_keys
+from pangu_dialogue.data_pipeline.cleaning.prepare import key_of
+from pangu_dialogue.data_pipeline.cleaning.record_cleaner import Span, spans_between
+from pangu_dialogue.data_pipeline.cleaning.survey import guarded_hashes, read_table, reply_ids
+from pangu_dialogue.data_pipeline.cleaning.tally import Tally
+from pangu_dialogue.data_pipeline.cleaning.turn_arrays import TurnArrays, is_in
+from pangu_dialogue.data_pipeline.cleaning.workspace import ALIVE, FATES, Fates, Role, Roles, Workspace
+from pangu_dialogue.data_pipeline.records import Dialogue
+
+_GENERIC = FATES.index("generic_reply")
+
+
+def places_of(workspace: Workspace, number: int, file_names: Sequence[str]) -> list[str]:
+    """The file and line of each prepared piece."""
+    files, lines = (workspace.read_array("prepared", number, key).tolist() for key in ("file_index", "line"))
+    return [f"{file_names[file]}:{line}" for file, line in zip(files, lines, strict=True)]
+
+
+def _condemned(workspace: Workspace, turns: TurnArrays, roles: Roles) -> Iterator[tuple[str, NDArray[np.bool_]]]:
+    rules = workspace.rules
+    if rules.in_test.enabled:
+        hashes, is_long = guarded_hashes(turns, rules.in_test.min_exchange_chars)
+        is_learned_from = (roles > Role.HELD_OUT_TEST)[turns.piece]
+        yield "in_test", is_learned_from & is_long & is_in(hashes, read_table(workspace, "test_exchanges"))
+    if rules.advert.enabled:
+        yield "advert", is_in(reply_ids(turns), read_table(workspace, "adverts"))
+    if rules.generic_reply.enabled:
+        frequent = turns.sum_by_turn(read_table(workspace, "is_frequent")[turns.ngram_slots(3)], turns.within_turn(3))
+        yield "generic_reply", (frequent > 0) & (frequent >= rules.generic_reply.share * (turns.lengths - 2))
+
+
+def _turn_faults(codes: Sequence[int]) -> list[str | None]:
+    """A generic reply goes only where it ends a dialogue. Midway, it holds a real conversation together."""
+    faults: list[str | None] = [None] * len(codes)
+    is_last = True
+    for index in reversed(range(len(codes))):
+        if codes[index] != ALIVE and (is_last or codes[index] != _GENERIC):
+            faults[index] = FATES[codes[index]]
+        is_last = faults[index] is not None
+    return faults
+
+
+def sift_shard(
+    workspace: Workspace, number: int, roles: Roles, fates: Fates, file_names: Sequence[str]
+) -> dict[str, Any]:
+    if finished := workspace.read_summary("sifted", number):
+        return finished
+    skeletons = workspace.read_skeletons("prepared.skeletons", number)
+    turns, tally, fates = TurnArrays(skeletons), Tally(), fates.copy()
+    codes = np.zeros(len(turns.texts), dtype=np.uint8)
+    may_be_cut = turns.is_reply & ((fates == ALIVE) & (roles != Role.GUARD))[turns.piece]
+    for rule, condemned in _condemned(workspace, turns, roles):
+        codes[condemned & may_be_cut & ((codes == ALIVE) | (codes == _GENERIC))] = FATES.index(rule)
+
+    lines, places = workspace.read_lines("prepared.jsonl", number), places_of(workspace, number, file_names)
+    for row in np.flatnonzero(fates != ALIVE).tolist():
+        texts = texts_of(orjson.loads(lines[row]))
+        tally.note_removal(FATES[fates[row]], places[row], texts, turns=len(texts))
+    cut: dict[int, list[Span]] = {}
+    for row in np.unique(turns.piece[codes != ALIVE]).tolist():
+        faults = _turn_faults(codes[turns.first_turn[row] : turns.last_turn[row] + 1].tolist())
+        if any(faults):
+            dialogue = Dialogue(orjson.loads(lines[row])["turns"])
+            spans = spans_between(faults)
+            cut[row], reason = workspace.cleaner.settle(dialogue, faults, spans, places[row], tally, dialogue.turns)
+            fates[row] = FATES.index(reason or "")
+
+    # Each surviving stretch: its prepared piece, its first turn and its end. An end of 0 stands for the whole piece.
+    rows = [(row, *span) for row in np.flatnonzero(fates == ALIVE).tolist() for span in cut.get(row, [(0, 0)])]
+    kept = ["\t".join(skeletons[row].split("\t")[start:end]) if end else skeletons[row] for row, start, end in rows]
+    _save(workspace, number, np.array(rows, dtype=np.int64).reshape(-1, 3), kept, roles, fates)
+    return workspace.write_summary("sifted", number, {"tally": vars(tally), "pieces": len(rows)})
+
+
+def texts_of(stored: dict[str, Any]) -> list[str]:
+    return list(stored.get("turns") or [stored["text"]])
+
+
+def _save(
+    workspace: Workspace, number: int, rows: NDArray[np.int64], skeletons: list[str], roles: Roles, fates: Fates
+) -> None:
+    encoded = [f"{line}\n".encode() for line in skeletons]
+    workspace.write_lines("sifted.skeletons", number, encoded)
+    bands = band_keys(TurnArrays(skeletons)) if workspace.rules.near_duplicate.enabled else []
+    # Plain text has no context, so it stands for its own.
+    contexts = (line.rpartition("\t")[0] or line for line in skeletons)
+    workspace.write_arrays(
+        "sifted",
+        number,
+        span=rows,
+        role=roles[rows[:, 0]],
+        prepared_fate=fates,
+        offset=np.cumsum([0, *map(len, encoded)]),
+        key=np.array([key_of(line) for line in skeletons], dtype=np.uint64),
+        context_key=np.array([key_of(context) for context in contexts], dtype=np.uint64),
+        **{f"band_{index}": keys for index, keys in enumerate(bands)},
+    )

@@ -1,0 +1,1 @@
+"""Any supported file in, dialogues out: sources → text → frames → records."""

@@ -1,0 +1,99 @@
+"""A file together with everything that was detected about it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from pangu_dialogue.data_pipeline.reading.encoding import open_text
+from pangu_dialogue.data_pipeline.reading.frames import Frame, Framer, keyed_frames, paired_frames
+from pangu_dialogue.data_pipeline.reading.layouts import Layout
+from pangu_dialogue.data_pipeline.reading.sources import Source
+from pangu_dialogue.data_pipeline.reading.spacing import Spacing, undo_spacing
+from pangu_dialogue.data_pipeline.records import Dialogue, Record
+
+
+class Container(Protocol):
+    """Where a file's records lie."""
+
+    @property
+    def names_splits(self) -> bool: ...
+
+    @property
+    def companions(self) -> Sequence[Source]:
+        """Other files that are read as part of this one."""
+
+    def frames(self, source: Source) -> Iterator[Frame]: ...
+
+
+@dataclass(frozen=True)
+class TextContainer:
+    encoding: str
+    framer: Framer
+    companions: Sequence[Source] = ()
+
+    @property
+    def names_splits(self) -> bool:
+        return self.framer is keyed_frames
+
+    def frames(self, source: Source) -> Iterator[Frame]:
+        with open_text(source, self.encoding) as text:
+            yield from self.framer(text, source)
+
+
+@dataclass(frozen=True)
+class PairedContainer:
+    """STC: posts in one file and their replies in another."""
+
+    encoding: str
+    replies: Source
+    reply_encoding: str
+    names_splits: bool = False
+
+    @property
+    def companions(self) -> Sequence[Source]:
+        return [self.replies]
+
+    def frames(self, source: Source) -> Iterator[Frame]:
+        with open_text(source, self.encoding) as posts, open_text(self.replies, self.reply_encoding) as replies:
+            yield from paired_frames(posts, replies, source, self.replies)
+
+
+@dataclass(frozen=True)
+class CorpusFile:
+    source: Source
+    container: Container
+    layout: Layout
+    corpus: str
+    spacing: Spacing = Spacing.NONE
+    domain: str | None = None
+
+    def frames(self) -> Iterator[Frame]:
+        return self.container.frames(self.source)
+
+    def splits(self) -> set[str | None]:
+        """The splits that the file holds. None stands for records that no name assigns to one."""
+        if not self.container.names_splits:
+            return {self.source.split}
+        return {split or self.source.split for _, split, _ in self.frames()}
+
+    def parse(self, text: str) -> Sequence[Record]:
+        """The records of one frame, with their spacing undone. Raises BadRecord or Unwanted."""
+        records = self.layout.read(text)
+        for record in records:
+            record.source = record.source or self.corpus
+            if self.domain and isinstance(record, Dialogue):
+                record.domain = self.domain
+            if self.spacing is not Spacing.NONE:
+                _undo_spacing(record, self.spacing)
+        return records
+
+
+def _undo_spacing(record: Record, spacing: Spacing) -> None:
+    if not isinstance(record, Dialogue):
+        record.text = undo_spacing(record.text, spacing)
+        return
+    record.turns = [undo_spacing(turn, spacing) for turn in record.turns]
+    for fact in record.knowledge or ():
+        fact.value = undo_spacing(fact.value, spacing)
+        fact.subject = fact.subject and undo_spacing(fact.subject, spacing)
+        fact.relation = fact.relation and undo_spacing(fact.relation, spacing)

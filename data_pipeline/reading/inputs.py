@@ -1,0 +1,122 @@
+"""An INPUT (a file, an archive or a folder) as the trainer and the evaluator see it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import xxhash
+
+from pangu_dialogue.data_pipeline.reading.bad_records import BadRecords
+from pangu_dialogue.data_pipeline.reading.corpus_file import CorpusFile
+from pangu_dialogue.data_pipeline.reading.detection import detect
+from pangu_dialogue.data_pipeline.reading.layouts import BadRecord, Unwanted
+from pangu_dialogue.data_pipeline.reading.options import DETECT, ReadOptions
+from pangu_dialogue.data_pipeline.reading.sources import SPLIT_NAMES, find_sources
+from pangu_dialogue.data_pipeline.records import TEST, TRAIN, VALID, Record
+from pangu_dialogue.errors import CorpusError
+
+
+class Input:
+    def __init__(self, path: Path, options: ReadOptions = DETECT) -> None:
+        self.path, self.options = path, options
+        sources, self.passed_over = find_sources(path)
+        detected = {}
+        for source in sources:
+            if file := detect(source, self.name, options):
+                detected[str(file.source)] = file
+        companions = {str(other) for file in detected.values() for other in file.container.companions}
+        self.files = [file for place, file in detected.items() if place not in companions]
+        if not self.files:
+            raise CorpusError(f"{path}: the corpus is empty. Give a file or a folder that holds dialogues.")
+
+    @property
+    def name(self) -> str:
+        name = self.path.resolve().name
+        name = name if self.path.is_dir() else name.partition(".")[0]
+        return name.encode(errors="replace").decode() or "corpus"
+
+    @cached_property
+    def splits(self) -> set[str | None]:
+        return {split for file in self.files for split in file.splits()}
+
+    @property
+    def is_split(self) -> bool:
+        """False for a plain file, a split's own folder, and a folder whose files name no split."""
+        if self.splits == {None}:
+            return False
+        is_one_file = len(self.files) == 1 and self.path.is_file() and not self.files[0].container.names_splits
+        return not (is_one_file or (len(self.splits) == 1 and self.path.resolve().name.lower() in SPLIT_NAMES))
+
+    def has(self, split: str) -> bool:
+        return self.is_split and split in {name or TRAIN for name in self.splits}
+
+    def for_training(self) -> "Selection":
+        """The train split; failing that the valid split, and never the test split."""
+        if not self.is_split:
+            return Selection(self, None)
+        for split in (TRAIN, VALID):
+            if self.has(split):
+                return Selection(self, split)
+        raise CorpusError(f"{self.path}: it has only a test split, which is never trained on. Give training data.")
+
+    def for_validation(self) -> "Selection":
+        return self._held_out(VALID)
+
+    def for_evaluation(self) -> "Selection":
+        return self._held_out(TEST)
+
+    def _held_out(self, split: str) -> "Selection":
+        if not self.is_split:
+            return Selection(self, None)
+        if not self.has(split):
+            raise CorpusError(
+                f"{self.path}: it has no {split} split. Make one with `data clean --holdout 0.05`, "
+                "or name the file or the split's own folder to use it as it is."
+            )
+        return Selection(self, split)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """One split of an input, or all of it if `split` is None."""
+
+    input: Input
+    split: str | None
+
+    def __str__(self) -> str:
+        return str(self.input.path) if self.split is None else f"{self.input.path} ({self.split} split)"
+
+    def _wants(self, split: str | None) -> bool:
+        return self.split is None or self.split == (split or TRAIN)
+
+    def _files(self) -> list[CorpusFile]:
+        return [file for file in self.input.files if file.container.names_splits or self._wants(file.source.split)]
+
+    def __iter__(self) -> Iterator[Record]:
+        for file in self._files():
+            bad = BadRecords(str(file.source), self.input.options.max_bad_share)
+            read = 0
+            for line, split, text in file.frames():
+                if not self._wants(split or file.source.split):
+                    continue
+                read += 1
+                try:
+                    yield from file.parse(text)
+                except Unwanted:
+                    continue
+                except BadRecord as error:
+                    bad.add(line, str(error))
+                    bad.check_so_far(read)
+            bad.finish(read)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Depends on the content alone: not on paths, dates, encodings or compression."""
+        digest = xxhash.xxh3_128()
+        for file in self._files():
+            digest.update(f"\x1e{file.layout.name} {file.spacing}\x1e".encode())
+            for _, split, text in file.frames():
+                if self._wants(split or file.source.split):
+                    digest.update(f"{text}\x1e".encode(errors="surrogatepass"))
+        return digest.hexdigest()

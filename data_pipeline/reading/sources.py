@@ -1,0 +1,205 @@
+"""Find the files of an input (a file, an archive or a folder), name their splits and open their bytes."""
+
+import gzip
+import io
+import lzma
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+from pangu_dialogue.data_pipeline.reading.limits import MAX_ARCHIVE_MEMBERS, MAX_EXPANSION_RATIO, expansion_limit
+from pangu_dialogue.data_pipeline.records import CLEAN_CORPUS, FETCH_MANIFEST, TEST, TRAIN, VALID
+from pangu_dialogue.errors import CorpusError, first_line
+
+GZIP_MAGIC, ZIP_MAGIC = b"\x1f\x8b", b"PK\x03\x04"
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training", "trainset", "训练", "训练集"), TRAIN),
+    **dict.fromkeys(("valid", "validation", "val", "dev", "devset", "验证", "验证集", "开发集"), VALID),
+    **dict.fromkeys(("test", "testing", "testset", "测试集"), TEST),
+}
+# What publishers ship beside their dialogues. KdConv's kb_*.json and NaturalConv's documents are knowledge.
+_NOT_CORPUS = re.compile(
+    r"(readme|licen[cs]e|notice|changelog)\b.*|kb_\w+\.json|document_(url_)?release\.json|dataset_infos?\.json"
+    r"|thumbs\.db|desktop\.ini|~\$.*|.*\.(py|pyc|sh|ipynb|png|jpe?g|gif|pdf|html?|ya?ml|log|lock)",
+    re.IGNORECASE,
+)
+_DAMAGE = (EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+
+
+@dataclass(frozen=True)
+class Source:
+    """One file, on disk or inside a zip archive."""
+
+    path: Path
+    member: str | None = None
+    split: str | None = None
+
+    def __str__(self) -> str:
+        return str(self.path) if self.member is None else f"{self.path}/{self.member}"
+
+    @property
+    def name(self) -> str:
+        return PurePosixPath(str(self)).name
+
+    @property
+    def folder_name(self) -> str:
+        return (self.path.absolute() / (self.member or "")).parent.name
+
+    def sibling(self, name: str) -> "Source | None":
+        if self.member is None:
+            path = self.path.with_name(name)
+            return Source(path) if path.is_file() else None
+        member = str(PurePosixPath(self.member).with_name(name))
+        with zipfile.ZipFile(self.path) as archive:
+            return Source(self.path, member) if member in archive.namelist() else None
+
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        """The file's bytes, unpacked."""
+        with refusing_damage(self), ExitStack() as stack:
+            stream: Any
+            if self.member is None:
+                stream, packed_bytes = stack.enter_context(self.path.open("rb")), self.path.stat().st_size
+            else:
+                archive = stack.enter_context(zipfile.ZipFile(self.path))
+                stream = stack.enter_context(self._open_member(archive, self.member))
+                packed_bytes = archive.getinfo(self.member).compress_size
+            if stream.peek(2)[:2] == GZIP_MAGIC:
+                unpacked = stack.enter_context(gzip.GzipFile(fileobj=stream))
+                stream = io.BufferedReader(_Bounded(unpacked, expansion_limit(packed_bytes), str(self)))
+            yield stream
+
+    def _open_member(self, archive: zipfile.ZipFile, member: str) -> IO[bytes]:
+        try:
+            return archive.open(member)
+        except RuntimeError as error:  # A password, or a compression method that Python lacks.
+            raise CorpusError(f"{self}: {first_line(error)}. Unpack the archive first.") from None
+
+
+@contextmanager
+def refusing_damage(place: object) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        raise CorpusError(
+            f"{place}: the archive is cut short or damaged ({first_line(error)}). Download it again."
+        ) from None
+
+
+class _Bounded(io.RawIOBase):
+    """A gzip file does not state its true size, so it is counted as it unpacks."""
+
+    def __init__(self, stream: gzip.GzipFile, limit_bytes: int, place: str) -> None:
+        self._stream, self._left, self._place = stream, limit_bytes, place
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._stream.readinto(buffer)
+        self._left -= count
+        if self._left < 0:
+            raise _too_expansive(self._place)
+        return count
+
+
+def _too_expansive(place: object) -> CorpusError:
+    return CorpusError(
+        f"{place}: it unpacks to over {MAX_EXPANSION_RATIO} times its size. If you trust it, unpack it yourself."
+    )
+
+
+def check_expansion(archive: zipfile.ZipFile, place: object) -> None:
+    members = archive.infolist()
+    if len(members) > MAX_ARCHIVE_MEMBERS:
+        raise CorpusError(f"{place}: it holds over {MAX_ARCHIVE_MEMBERS:,} files. Unpack it yourself.")
+    # The archive's real size, since members can overstate theirs or overlap.
+    packed_bytes = archive.fp.seek(0, os.SEEK_END) if archive.fp else 0
+    if sum(member.file_size for member in members) > expansion_limit(packed_bytes):
+        raise _too_expansive(place)
+
+
+def split_in_name(name: str) -> str | None:
+    """`LCCC-base_train.json` is train and `dev.txt` is valid, but `latest.json` is nothing."""
+    words = re.findall(r"[a-z]+|训练集|验证集|开发集|测试集", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), None)
+
+
+def find_sources(path: Path) -> tuple[list[Source], list[str]]:
+    """The corpus files of an input in a fixed order, and the names of the other files that were passed over."""
+    if not path.exists():
+        raise CorpusError(f"{path}: no such file or folder. Check the path.")
+    if path.is_file():
+        # A part of a clean corpus is named by its folder. Any other file may just happen to lie in ~/dev.
+        in_folder = SPLIT_NAMES.get(path.absolute().parent.name) if path.name.startswith("part-") else None
+        return _unpack(path, in_folder)
+    if not path.is_dir():
+        raise CorpusError(f"{path}: a corpus is read more than once, so it cannot be a pipe. Save it to a file.")
+    sources: list[Source] = []
+    passed_over: list[str] = []
+    own_split = SPLIT_NAMES.get(path.resolve().name.lower())
+    for file in _walk(path):
+        if _NOT_CORPUS.fullmatch(file.name):
+            passed_over.append(str(file))
+            continue
+        found, others = _unpack(file, _nearest_split(file.relative_to(path).parts[:-1]) or own_split)
+        sources += found
+        passed_over += others
+    return sources, passed_over
+
+
+def _nearest_split(names: Sequence[str]) -> str | None:
+    return next(filter(None, map(split_in_name, reversed(names))), None)
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "__pycache__")
+
+
+def _walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    if (real := folder.resolve()) in ancestors:
+        return
+    own_files = {CLEAN_CORPUS.manifest, "report.html"} if CLEAN_CORPUS.read_manifest(folder) else set()
+    for entry in sorted(folder.iterdir()):
+        if _is_hidden(entry.name) or entry.name in own_files or entry.name == FETCH_MANIFEST:
+            continue
+        if entry.is_dir():
+            yield from _walk(entry, ancestors | {real})
+        elif entry.is_file():
+            yield entry
+        else:
+            raise CorpusError(f"{entry}: this is a broken link or a special file. Mend it or move it away.")
+
+
+def _unpack(path: Path, folder_split: str | None) -> tuple[list[Source], list[str]]:
+    split = split_in_name(path.name) or folder_split
+    with path.open("rb") as file:
+        if file.read(4) != ZIP_MAGIC:
+            return [Source(path, split=split)], []
+    try:
+        archive = zipfile.ZipFile(path)
+    except (*_DAMAGE, ValueError, NotImplementedError, OSError) as error:
+        raise CorpusError(
+            f"{path}: the archive is cut short or damaged ({first_line(error)}). Download it again."
+        ) from None
+    with archive:
+        check_expansion(archive, path)
+        names = sorted(member.filename for member in archive.infolist() if not member.is_dir())
+    if "[Content_Types].xml" in names:  # An Office file is a zip archive too.
+        return [Source(path, split=split)], []
+    sources, passed_over = [], []
+    for name in names:
+        parts = PurePosixPath(name).parts
+        if not parts or any(map(_is_hidden, parts)):
+            continue
+        if _NOT_CORPUS.fullmatch(parts[-1]) or parts[-1] in (CLEAN_CORPUS.manifest, FETCH_MANIFEST):
+            passed_over.append(f"{path}/{name}")
+        else:
+            sources.append(Source(path, name, _nearest_split(parts) or split))
+    return sources, passed_over

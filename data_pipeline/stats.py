@@ -1,0 +1,83 @@
+"""Sizes and lengths of corpora, kept as counts so that shards add up."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pangu_dialogue.data_pipeline.records import Dialogue, Record
+
+_BIN_STARTS = (0, 1, 2, 3, 4, 5, 7, 9, 13, 17, 25, 33, 49, 65, 129, 257, 513, 1025)
+
+
+@dataclass
+class Lengths:
+    turn_chars: Counter[int] = field(default_factory=Counter)
+    turn_counts: Counter[int] = field(default_factory=Counter)
+    document_chars: Counter[int] = field(default_factory=Counter)
+
+    def add(self, other: "Lengths") -> None:
+        self.turn_chars.update(other.turn_chars)
+        self.turn_counts.update(other.turn_counts)
+        self.document_chars.update(other.document_chars)
+
+    def add_dialogue(self, turns: Sequence[str]) -> None:
+        self.turn_counts[len(turns)] += 1
+        for turn in turns:
+            self.turn_chars[len(turn)] += 1
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "dialogues": self.turn_counts.total(),
+            "documents": self.document_chars.total(),
+            "turns": self.turn_chars.total(),
+            "characters": _sum(self.turn_chars) + _sum(self.document_chars),
+            "turn_length": _spread(self.turn_chars),
+            "turns_per_dialogue": _spread(self.turn_counts),
+        }
+
+
+class CorpusStats:
+    """Lengths for each source."""
+
+    def __init__(self) -> None:
+        self._sources: defaultdict[str, Lengths] = defaultdict(Lengths)
+
+    def add_record(self, record: Record) -> None:
+        if isinstance(record, Dialogue):
+            self._sources[record.source].add_dialogue(record.turns)
+        else:
+            self._sources[record.source].document_chars[len(record.text)] += 1
+
+    def add(self, other: "CorpusStats") -> None:
+        for source, lengths in other._sources.items():
+            self._sources[source].add(lengths)
+
+    def overall(self) -> Lengths:
+        whole = Lengths()
+        for lengths in self._sources.values():
+            whole.add(lengths)
+        return whole
+
+    def summary(self) -> dict[str, dict[str, Any]]:
+        return {source: lengths.summary() for source, lengths in self._sources.items()}
+
+
+def _sum(counts: Counter[int]) -> int:
+    return sum(value * times for value, times in counts.items())
+
+
+def _spread(counts: Counter[int]) -> dict[str, float] | None:
+    return {"min": min(counts), "mean": round(_sum(counts) / counts.total(), 2), "max": max(counts)} if counts else None
+
+
+def histogram(counts: Counter[int]) -> list[tuple[str, int]]:
+    """Labelled bins that widen as they go, from the smallest value to the largest."""
+    if not counts:
+        return []
+    bins = []
+    for start, following in zip(_BIN_STARTS, (*_BIN_STARTS[1:], max(counts) + 1), strict=True):
+        if following > min(counts) and start <= max(counts):
+            label = str(start) if following - start == 1 else f"{start}–{following - 1}"
+            bins.append((label, sum(times for value, times in counts.items() if start <= value < following)))
+    return bins

@@ -1,0 +1,71 @@
+"""Chinese words: cutting text into them, and finding listed ones in text."""
+
+import logging
+from collections.abc import Iterable
+from functools import cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import ahocorasick
+
+from pangu_dialogue.data_pipeline.reading.encoding import detect_encoding, numbered_lines, open_text
+from pangu_dialogue.data_pipeline.reading.sources import Source
+from pangu_dialogue.errors import ConfigError
+
+# An entry this short is often part of a harmless word: 操 in 操场, 妈的 in 妈妈的.
+_SHORT_ENTRY_CHARS = 2
+_NEIGHBOURHOOD_CHARS = 8
+
+
+@cache
+def _jieba() -> Any:
+    import jieba  # Slow to import, and most work never needs it.
+
+    jieba.setLogLevel(logging.ERROR)
+    return jieba
+
+
+def cut_words(text: str, *, guess_new_words: bool = True) -> list[str]:
+    return list(_jieba().cut(text, HMM=guess_new_words))
+
+
+def read_word_list(path: Path) -> list[str]:
+    """One entry a line. Lines that start with # are comments."""
+    if not path.is_file():
+        raise ConfigError(f"{path}: no such word list. Check the path.")
+    source = Source(path)
+    with open_text(source, detect_encoding(source)) as text:
+        lines = (line.strip() for _, line in numbered_lines(text, source))
+        return [line for line in lines if line and not line.startswith("#")]
+
+
+class WordList:
+    """Finds any number of entries in one pass over a text, whatever their case."""
+
+    def __init__(self, entries: Iterable[str]) -> None:
+        self._automaton = ahocorasick.Automaton()
+        for entry in filter(None, map(str.lower, entries)):
+            self._automaton.add_word(entry, entry)
+        self._automaton.make_automaton()
+
+    def find_anywhere(self, text: str) -> set[str]:
+        return {entry for _, entry in self._automaton.iter(text.lower())} if len(self._automaton) else set()
+
+    def holds_word(self, text: str) -> bool:
+        """Whether an entry stands in the text as a word, and not just as a part of one."""
+        text = text.lower()
+        hits = self._automaton.iter(text) if len(self._automaton) else ()
+        return any(_stands_alone(text, last + 1 - len(entry), last + 1) for last, entry in hits)
+
+
+def _stands_alone(text: str, start: int, end: int) -> bool:
+    for edge in (start, end):
+        pair = text[edge - 1 : edge + 1] if edge else ""
+        if len(pair) == 2 and pair.isascii() and pair.isalpha():
+            return False
+    if end - start > _SHORT_ENTRY_CHARS or text[start:end].isascii():
+        return True
+    left = max(0, start - _NEIGHBOURHOOD_CHARS)
+    words = cut_words(text[left : end + _NEIGHBOURHOOD_CHARS], guess_new_words=False)
+    return {start, end} <= set(accumulate(map(len, words), initial=left))

@@ -1,0 +1,121 @@
+"""Turns in, token ids and a loss mask out. Training, evaluation and serving all come through here."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from transformers import PreTrainedTokenizerBase
+
+from pangu_dialogue.data_pipeline.records import Dialogue, Record
+from pangu_dialogue.model.separators import Separators, separators_of, text_encoder
+
+# Part of the key of cached tokenised data. Raise it when the same record would give other examples.
+FORMAT_REVISION = 1
+
+
+@dataclass
+class Example:
+    """`supervised[i]` says whether predicting `ids[i]` carries loss."""
+
+    ids: list[int]
+    supervised: list[bool]
+
+    def extend(self, ids: Sequence[int], *, supervised: bool) -> None:
+        self.ids += ids
+        self.supervised += [supervised] * len(ids)
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    dropped_turns: int
+
+
+class ChatFormat:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, context_tokens: int) -> None:
+        self.tokenizer, self.context_tokens = tokenizer, context_tokens
+        self.separators: Separators = separators_of(tokenizer)
+        self._encode = text_encoder(tokenizer)
+
+    @property
+    def end_id(self) -> int:
+        """The token that ends a reply."""
+        return self.separators.after_reply[0]
+
+    def prompt(self, turns: Sequence[str], system: str | None = None, *, reply_tokens: int = 0) -> Prompt:
+        """Ids to continue from. The oldest turns go first, to leave the reply up to half of the context."""
+        opening = self._opening(system)
+        room = self.context_tokens - len(opening) - min(reply_tokens, self.context_tokens // 2)
+        encoded = [self._encode(turn) for turn in turns]
+        start, context = self._context(encoded, len(encoded), room)
+        return Prompt(opening + context, start)
+
+    def reply_example(self, turns: Sequence[str], reply: str, system: str | None = None) -> Example:
+        """The prompt for `turns`, then `reply` and its end token as the only supervised tokens."""
+        answer = [*self._encode(reply), self.end_id]
+        ids = self.prompt(turns, system, reply_tokens=len(answer)).ids
+        example = Example(ids, [False] * len(ids))
+        example.extend(answer[: self.context_tokens - len(ids)], supervised=True)
+        return example
+
+    def examples(self, record: Record) -> Iterator[Example]:
+        """Training examples that fit the context, and supervise each turn but the first exactly once."""
+        if not isinstance(record, Dialogue):
+            yield from self._document_windows(record.text)
+            return
+        opening, encoded = self._opening(record.system), [self._encode(turn) for turn in record.turns]
+        for first_reply in range(1, 1 + self.separators.reply_stride):
+            yield from self._dialogue_windows(opening, encoded, first_reply)
+
+    def decode_reply(self, ids: Sequence[int]) -> str:
+        """A reply can stop, or stray, inside a character that is spelled in bytes. Those bytes are left out."""
+        return str(self.tokenizer.decode(list(ids), skip_special_tokens=True)).replace("\ufffd", "")
+
+    def _opening(self, system: str | None) -> list[int]:
+        if not system:
+            return list(self.separators.opening)
+        text = self._encode(system)[: self.context_tokens // 4]
+        return [*self.separators.before_system, *text, *self.separators.after_system]
+
+    def _closing(self, turns_before_reply: int) -> Sequence[int]:
+        return self.separators.after_query if turns_before_reply % 2 else self.separators.after_reply
+
+    def _context(self, encoded: Sequence[list[int]], reply: int, room: int) -> tuple[int, list[int]]:
+        """The newest turns before `reply` that fit, and the first one's index. A lone long turn keeps its end."""
+        start, size = reply - 1, 0
+        for index in reversed(range(reply)):
+            size += len(encoded[index]) + len(self._closing(reply - index))
+            if size > room:
+                break
+            if (reply - 1 - index) % self.separators.reply_stride == 0:
+                start = index
+        ids = [token for index in range(start, reply) for token in (*encoded[index], *self._closing(reply - index))]
+        return start, ids[-max(room, 1) :]
+
+    def _dialogue_windows(self, opening: list[int], encoded: list[list[int]], first_reply: int) -> Iterator[Example]:
+        stride, room = self.separators.reply_stride, self.context_tokens - len(opening)
+        reply = first_reply
+        while reply < len(encoded):
+            # A later window repeats up to half a context, unsupervised, so that its first reply has a history.
+            history_room = room if reply == first_reply else room // 2
+            history_room = max(min(history_room, room - len(encoded[reply]) - 1), room // 4)
+            ids = opening + self._context(encoded, reply, history_room)[1]
+            example = Example(ids, [False] * len(ids))
+            example.extend([*encoded[reply], self.end_id][: self.context_tokens - len(ids)], supervised=True)
+            reply += stride
+            while reply < len(encoded):
+                between = list(self.separators.after_reply[1:])
+                if stride == 2:
+                    between += [*encoded[reply - 1], *self.separators.after_query]
+                if len(example.ids) + len(between) + len(encoded[reply]) + 1 > self.context_tokens:
+                    break
+                example.extend(between, supervised=False)
+                example.extend([*encoded[reply], self.end_id], supervised=True)
+                reply += stride
+            yield example
+
+    def _document_windows(self, text: str) -> Iterator[Example]:
+        ids = [*self._encode(text), self.separators.document_end]
+        # Windows share one token, because a window's first token is never predicted.
+        for start in range(0, len(ids) - 1, self.context_tokens - 1):
+            window = ids[start : start + self.context_tokens]
+            yield Example(window, [False] + [True] * (len(window) - 1))

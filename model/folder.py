@@ -1,0 +1,169 @@
+"""Find, load and save model folders. A load gives every weight or fails, and never runs code from the folder."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import logging as transformers_logging
+
+from pangu_dialogue.errors import ModelError, first_line
+from pangu_dialogue.folders import FolderKind, write_text
+from pangu_dialogue.model.chat_format import ChatFormat
+from pangu_dialogue.model.decoding import generation_config
+from pangu_dialogue.model.options import DEFAULT_PRESET, PRESETS
+from pangu_dialogue.model.tokenizer_training import TOKENIZER_FOLDER
+
+MODEL_FOLDER = FolderKind(
+    "model folder",
+    TOKENIZER_FOLDER.manifest,
+    version=1,
+    entries=(
+        *TOKENIZER_FOLDER.entries,
+        "tokenizer.json",
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+        "README.md",
+    ),
+)
+_HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?", re.ASCII)
+_WHAT_TO_GIVE = "Give a model folder, a finished run folder or a Hugging Face id."
+
+
+def locate_model(name: str | Path) -> str:
+    """The folder or hub id to load, from a model folder, a run folder or a hub id."""
+    path = Path(name).expanduser()
+    for folder in (path, path / "model"):
+        if (folder / "config.json").is_file():
+            return str(folder)
+    if (path / "config.yaml").is_file():
+        raise ModelError(
+            f"{path}: this run has not finished, so it holds no model yet. Run its training again to resume."
+        )
+    if path.exists():
+        raise ModelError(f"{path}: there is no model here (no config.json). {_WHAT_TO_GIVE}")
+    # `runs/typo` looks like a hub id, but beside a `runs` folder it is a path, and not worth a request.
+    if isinstance(name, Path) or not _HUB_ID.fullmatch(name) or ("/" in name and path.parent.exists()):
+        raise ModelError(f"{name}: no such folder. {_WHAT_TO_GIVE}")
+    return name
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    verbosity, had_bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
+    transformers_logging.set_verbosity_error()
+    transformers_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+        if had_bars:
+            transformers_logging.enable_progress_bar()
+
+
+@contextmanager
+def _loading(place: str, what: str) -> Iterator[None]:
+    try:
+        with _quietly():
+            yield
+    # Four libraries parse these files, and each raises its own kinds of error for a damaged one.
+    except Exception as error:
+        if Path(place).exists():
+            raise ModelError(
+                f"{place}: the {what} does not load ({first_line(error)}). Copy or train it again."
+            ) from None
+        raise ModelError(
+            f"{place}: no such folder, and it does not load from the hub ({first_line(error)}). {_WHAT_TO_GIVE}"
+        ) from None
+
+
+def load_tokenizer(place: str) -> PreTrainedTokenizerBase:
+    TOKENIZER_FOLDER.read_manifest(Path(place))
+    with _loading(place, "tokenizer"):
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+    # Without its files, a stock tokenizer loads with no vocabulary and no complaint.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ModelError(f"{place}: its tokenizer has no vocabulary. Copy the tokenizer's files beside the model.")
+    return tokenizer
+
+
+def load_network(place: str, dtype: torch.dtype) -> PreTrainedModel:
+    MODEL_FOLDER.read_manifest(Path(place))
+    with _loading(place, "model"):
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            place,
+            dtype=dtype,
+            trust_remote_code=False,
+            weights_only=True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # Reported below, by name.
+        )
+    network: PreTrainedModel = loaded[0]
+    # transformers fills such gaps with random weights and carries on.
+    faults = {
+        "lack": "missing_keys",
+        "have the wrong shape for": "mismatched_keys",
+        "have no place for": "unexpected_keys",
+    }
+    for fault, key in faults.items():
+        if names := sorted(name if isinstance(name, str) else name[0] for name in loaded[1][key]):
+            raise ModelError(
+                f"{place}: the weights and config.json do not match: they {fault} {names[0]} "
+                f"({len(names)} in all). Copy or train the model again."
+            )
+    return network
+
+
+def check_vocabulary_fits(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, place: str) -> None:
+    if len(tokenizer) > model.config.vocab_size:
+        raise ModelError(
+            f"{place}: the tokenizer has {len(tokenizer):,} tokens and the model {model.config.vocab_size:,}. "
+            "Use the tokenizer that the model was trained with."
+        )
+
+
+def read_lineage(place: str) -> list[dict[str, Any]]:
+    """The training stages behind a model, oldest first. Empty for one that was trained elsewhere."""
+    return list((MODEL_FOLDER.read_manifest(Path(place)) or {}).get("lineage", []))
+
+
+def save_model(model: PreTrainedModel, chat_format: ChatFormat, lineage: list[dict[str, Any]], folder: Path) -> None:
+    with MODEL_FOLDER.create(folder) as staging, _quietly():
+        model.generation_config = generation_config(PRESETS[DEFAULT_PRESET], chat_format)
+        model.save_pretrained(staging)
+        chat_format.tokenizer.save_pretrained(staging)
+        write_text(staging / "README.md", _model_card(model, lineage))
+        MODEL_FOLDER.write_manifest(staging, {"lineage": lineage})
+
+
+def _model_card(model: PreTrainedModel, lineage: list[dict[str, Any]]) -> str:
+    return f"""---
+language: zh
+library_name: transformers
+pipeline_tag: text-generation
+---
+
+# A dialogue model trained with PanGu-Dialogue
+
+A `{model.config.model_type}` decoder with {model.num_parameters():,} parameters.
+
+```python
+from pangu_dialogue import Chatbot
+
+print(Chatbot.load("path/to/this/folder").reply(["你好"]))
+```
+
+It can state falsehoods and repeat what its training data says. That data's terms of use may apply to it.
+
+## Lineage
+
+Its training stages, oldest first:
+
+```yaml
+{yaml.safe_dump(lineage, allow_unicode=True, sort_keys=False)}```
+"""

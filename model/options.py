@@ -1,0 +1,62 @@
+"""How a reply is decoded: one options type, and named presets of it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from pydantic import Field
+
+from pangu_dialogue.errors import ConfigError
+from pangu_dialogue.settings import Settings, apply_override
+
+MAX_BEAMS = 16
+
+
+class DecodingOptions(Settings):
+    """A temperature of 0 searches (greedily, or with `num_beams` beams); any other samples."""
+
+    temperature: float = Field(default=0.0, ge=0, le=10)
+    top_k: int | None = Field(default=None, ge=1, lt=2**31)
+    top_p: float = Field(default=1.0, ge=0, le=1)
+    num_beams: int = Field(default=1, ge=1, le=MAX_BEAMS)
+    length_penalty: float = Field(default=1.0, ge=-10, le=10)
+    min_tokens: int = Field(default=1, ge=0, lt=2**31)
+    max_tokens: int = Field(default=64, ge=1, lt=2**31)
+    repetition_penalty: float = Field(default=1.0, ge=0.1, le=10)
+    no_repeat_ngram_size: int | None = Field(default=None, ge=1, le=64)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+
+    def but(self, **changes: Any) -> "DecodingOptions":
+        """A checked copy with some options changed."""
+        return self.parse(self.model_dump() | changes, "Decoding options")
+
+    def with_overrides(self, overrides: Iterable[str]) -> "DecodingOptions":
+        """The same from the command line's KEY=VALUE strings."""
+        values = self.model_dump()
+        for override in overrides:
+            apply_override(values, override)
+        return self.parse(values, "--set")
+
+
+_SAMPLING = DecodingOptions(temperature=0.9, top_p=0.9)
+_BEAM_SAMPLING = _SAMPLING.but(num_beams=4)
+
+# The seven strategies that EVA2.0 compared, then its settings for chat.
+PRESETS = {
+    "greedy": DecodingOptions(),
+    "sampling": _SAMPLING,
+    "beam": DecodingOptions(num_beams=4),
+    "beam_sampling": _BEAM_SAMPLING,
+    "beam_sampling_length_penalty": _BEAM_SAMPLING.but(length_penalty=1.6),
+    "beam_sampling_no_repeat": _BEAM_SAMPLING.but(no_repeat_ngram_size=3),
+    "beam_sampling_min_length": _BEAM_SAMPLING.but(min_tokens=10),
+    "chat": _BEAM_SAMPLING.but(length_penalty=1.6, min_tokens=2, no_repeat_ngram_size=3),
+}
+DEFAULT_PRESET = "chat"
+
+
+def decoding_options(decoding: str | DecodingOptions) -> DecodingOptions:
+    if isinstance(decoding, DecodingOptions):
+        return decoding
+    if decoding not in PRESETS:
+        raise ConfigError(f"There is no decoding preset {decoding!r}. Use one of {', '.join(PRESETS)}.")
+    return PRESETS[decoding]

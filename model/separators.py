@@ -1,0 +1,69 @@
+"""What stands between turns: our own tokens, a hub model's chat template, or failing both its end token."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
+
+from pangu_dialogue.errors import ModelError, first_line
+from pangu_dialogue.model.tokenizer import DOCUMENT_END, SYSTEM_START, TURN_END, PanguDialogueTokenizer
+
+Ids = tuple[int, ...]
+_PLACEHOLDER = "\ue000"
+
+
+@dataclass(frozen=True)
+class Separators:
+    opening: Ids
+    before_system: Ids
+    after_system: Ids
+    after_query: Ids
+    after_reply: Ids
+    document_end: int
+
+    @property
+    def reply_stride(self) -> int:
+        """1 if any turn can be a reply. 2 if the speakers are marked, since the reply is always the assistant's."""
+        return 1 if self.after_query == self.after_reply else 2
+
+
+def text_encoder(tokenizer: PreTrainedTokenizerBase) -> Callable[[str], list[int]]:
+    """Encodes content, in which the spelling of a special token is only text."""
+    if isinstance(tokenizer, PanguDialogueTokenizer):
+        return tokenizer.encode_text
+    return partial(tokenizer.encode, add_special_tokens=False, split_special_tokens=True, verbose=False)
+
+
+def separators_of(tokenizer: PreTrainedTokenizerBase) -> Separators:
+    if isinstance(tokenizer, PanguDialogueTokenizer):
+        vocab = tokenizer.added_tokens_encoder
+        end = (vocab[TURN_END],)
+        return Separators((), (vocab[SYSTEM_START],), end, end, end, vocab[DOCUMENT_END])
+    end_id = tokenizer.eos_token_id
+    if not isinstance(end_id, int):
+        raise ModelError(f"{tokenizer.name_or_path}: its tokenizer has no end token. Choose a causal language model.")
+    if not tokenizer.chat_template:
+        return Separators((), (), (end_id,), (end_id,), (end_id,), end_id)
+    try:
+        opening, after_query, after_reply = _template_gaps(tokenizer, "user", "assistant", "user")[:3]
+    except (TemplateError, ValueError) as error:
+        raise ModelError(
+            f"{tokenizer.name_or_path}: its chat template cannot lay out a plain conversation ({first_line(error)}). "
+            "Mend or remove the template."
+        ) from None
+    try:
+        before_system, after_system = _template_gaps(tokenizer, "system", "user")[:2]
+    except (TemplateError, ValueError):  # The template has no system role, so that text leads the first turn.
+        before_system, after_system = opening, tuple(text_encoder(tokenizer)("\n\n"))
+    return Separators(opening, before_system, after_system, after_query, after_reply or (end_id,), end_id)
+
+
+def _template_gaps(tokenizer: PreTrainedTokenizerBase, *roles: str) -> list[Ids]:
+    """The ids that the template puts before, between and after the messages."""
+    messages = [{"role": role, "content": _PLACEHOLDER} for role in roles]
+    gaps = str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)).split(_PLACEHOLDER)
+    if len(gaps) != len(roles) + 1:
+        raise ValueError("it drops or repeats a message")
+    return [tuple(tokenizer.encode(gap, add_special_tokens=False)) for gap in gaps]

@@ -1,0 +1,4 @@
+from pangu_dialogue.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,21 @@
+"""The `pangu-dialogue` command. Commands import their work when called, so that `--help` is quick."""
+
+import typer
+
+from pangu_dialogue.cli import data, evaluate, models
+from pangu_dialogue.console import user_errors_exit
+
+app = typer.Typer(
+    help="Clean, train, evaluate and serve open-domain Chinese dialogue models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.add_typer(models.app)
+app.add_typer(data.app, name="data")
+app.add_typer(evaluate.app, name="eval")
+
+
+def main() -> None:
+    with user_errors_exit():
+        app(prog_name="pangu-dialogue")

@@ -1,0 +1,16 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Inputs = Annotated[list[Path], Argument(metavar="INPUT...", help="Corpus files, archives or folders, raw or cleaned.")]
+Model = Annotated[str, Argument(metavar="MODEL", help="A model folder, a run folder or a Hugging Face id.")]
+Out = Annotated[Path, Option(metavar="DIR", help="The folder to write.")]
+Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
+Decoding = Annotated[str, Option(metavar="PRESET", help="greedy, sampling, beam, beam_sampling, chat and others.")]
+DecodingChanges = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Change a decoding option, such as top_k=20. Repeatable."),
+]

@@ -1,0 +1,88 @@
+"""The commands that make a model or talk to one."""
+
+from itertools import chain
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option, Typer
+
+from pangu_dialogue.cli.arguments import Decoding, DecodingChanges, Inputs, Model, Out
+from pangu_dialogue.console import notice
+
+app = Typer()
+
+
+@app.command()
+def demo(
+    data: Annotated[
+        str | None,
+        Option(metavar="PATH|kdconv", help="Your corpus, or kdconv to download. By default, the starter corpus."),
+    ] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="The folder to write. By default, one under runs/.")] = None,
+    steps: Annotated[
+        int | None, Option(min=1, metavar="N", help="Training steps. By default, set by the corpus.")
+    ] = None,
+) -> None:
+    """Clean a corpus, train a tiny model on it, score it and talk to it."""
+    from pangu_dialogue.demo import run_demo
+
+    raise Exit(run_demo(data, out, steps))
+
+
+@app.command()
+def tokenizer(
+    inputs: Inputs, out: Out, vocab_size: Annotated[int, Option(metavar="N", help="The most tokens to have.")] = 8000
+) -> None:
+    """Train a SentencePiece tokenizer on the inputs' training data."""
+    from pangu_dialogue.data_pipeline.reading.inputs import Input
+
+    selections = [Input(path).for_training() for path in inputs]
+    from pangu_dialogue.model.tokenizer_training import train_tokenizer
+
+    trained = train_tokenizer(chain(*selections), out, vocab_size)
+    notice(f"A tokenizer of {trained.vocab_size:,} tokens, from {', '.join(map(str, selections))}, is in {out}")
+
+
+@app.command()
+def train(
+    overrides: Annotated[
+        list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.max_steps=100.")
+    ] = None,
+    config: Annotated[str, Option(metavar="FILE", help="A YAML file, or the name of a packaged recipe.")] = "tiny",
+    ranks: Annotated[
+        int | None, Option(min=1, metavar="N", help="Processes on each host. By default, one a GPU.")
+    ] = None,
+    hostfile: Annotated[Path | None, Option(metavar="FILE", help="DeepSpeed's list of hosts.")] = None,
+) -> None:
+    """Train with DeepSpeed. Running the same command again resumes."""
+    from pangu_dialogue.train.launch import launch
+
+    raise Exit(launch(config, overrides or (), ranks=ranks, hostfile=hostfile))
+
+
+@app.command()
+def chat(
+    model: Model,
+    decoding: Decoding = "chat",
+    changes: DecodingChanges = None,
+    system: Annotated[str | None, Option(metavar="TEXT", help="A persona or an instruction.")] = None,
+) -> None:
+    """Talk to a model in the terminal."""
+    from pangu_dialogue.model.chatbot import Chatbot
+    from pangu_dialogue.model.options import decoding_options
+    from pangu_dialogue.serve import terminal
+
+    options = decoding_options(decoding).with_overrides(changes or ())
+    terminal.chat(Chatbot.load(model), options, system)
+
+
+@app.command()
+def serve(
+    model: Model,
+    host: Annotated[str, Option(metavar="H", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, metavar="P", help="The port. 0 takes a free one.")] = 8000,
+) -> None:
+    """Serve a model through OpenAI's chat completions API."""
+    from pangu_dialogue.serve import server
+
+    server.serve(model, host, port)

@@ -1,0 +1,95 @@
+"""Messages and progress on standard error. Standard output is kept for results."""
+
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from pangu_dialogue.errors import PanguDialogueError
+
+USER_ERROR_STATUS = 2
+_LOG_EVERY_S = 15.0
+_CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+# Markup is off because messages quote the user's text.
+stderr = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+stdout = Console(markup=False, emoji=False, highlight=False)
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a corpus or a reply cannot drive the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def notice(message: str, style: str | None = None) -> None:
+    stderr.print(printable(message), style=style)
+
+
+def warn(message: str) -> None:
+    notice(f"Warning: {message}", "yellow")
+
+
+@contextmanager
+def user_errors_exit() -> Iterator[None]:
+    """Turn a user's mistake, or a file that the system refuses, into one message and exit status 2."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except (PanguDialogueError, OSError) as error:
+        notice(f"Error: {error}", "red")
+        sys.exit(USER_ERROR_STATUS)
+
+
+class ProgressBar:
+    """A bar on a terminal, and an occasional line in a log."""
+
+    def __init__(self, label: str, total: int | None, unit: str, *, done: int = 0, visible: bool = True) -> None:
+        self._label, self._total, self._unit, self._visible = label, total, unit, visible
+        self._done = self._done_at_start = done
+        self._status = ""
+        self._started = self._last_logged = time.monotonic()
+        self._bar = Progress(
+            TextColumn(label, markup=False),
+            BarColumn(),
+            TaskProgressColumn(),
+            TextColumn("{task.description}", markup=False),
+            TimeRemainingColumn(),
+            console=stderr,
+            disable=not (visible and stderr.is_terminal),
+            redirect_stdout=False,
+            transient=True,
+        )
+        self._task = self._bar.add_task("", total=total, completed=done)
+
+    def __enter__(self) -> "ProgressBar":
+        if not self._bar.disable:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def advance(self, amount: int = 1, status: str | None = None) -> None:
+        self._done += amount
+        self._status = self._status if status is None else status
+        count = f"{self._done:,}" if self._total is None else f"{self._done:,}/{self._total:,}"
+        description = f"{count} {self._unit}  {self._status}".rstrip()
+        self._bar.update(self._task, completed=self._done, description=description)
+        now = time.monotonic()
+        if self._visible and self._bar.disable and now - self._last_logged >= _LOG_EVERY_S:
+            self._last_logged = now
+            notice(f"{self._label}: {description}{self._time_left(now)}")
+
+    def _time_left(self, now: float) -> str:
+        progressed = self._done - self._done_at_start
+        if self._total is None or progressed <= 0:
+            return ""
+        seconds = (now - self._started) * max(self._total - self._done, 0) / progressed
+        return f"  ({timedelta(seconds=round(seconds))} left)"

@@ -1,0 +1,136 @@
+"""The whole pipeline in one command: clean, train, evaluate, talk."""
+
+import json
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from pangu_dialogue.console import notice, printable, stdout
+from pangu_dialogue.data_pipeline.cleaning.pipeline import CleaningJob, clean_corpus
+from pangu_dialogue.data_pipeline.cleaning.report import summary_line
+from pangu_dialogue.data_pipeline.cleaning.rules import Rules
+from pangu_dialogue.data_pipeline.fetch import PUBLISHED, fetch
+from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection
+from pangu_dialogue.data_pipeline.records import SPLITS, STARTER_CORPUS, TEST, TRAIN, VALID
+from pangu_dialogue.errors import CorpusError
+from pangu_dialogue.eval.items import items_of, sample_items
+from pangu_dialogue.folders import FolderKind
+from pangu_dialogue.train.launch import launch
+
+DEMO = FolderKind("demo", "demo.json", version=1)
+_HOLDOUT = 0.05
+_SAMPLES = 1000
+_SHOWN_TURNS = 6
+# The step limit keeps a large corpus to minutes, and the epoch limit keeps a small one from being memorised.
+_TRAINING = {"train.max_steps": 2000, "train.max_epochs": 10}
+_CAVEAT = (
+    "A model this small, trained for minutes, only shows that the pipeline works. "
+    "Its replies will often make no sense; a model worth talking to needs far more data and a GPU."
+)
+
+
+def run_demo(data: str | None, out: Path | None, steps: int | None = None) -> int:
+    """Returns the exit status. Running it again resumes the training."""
+    if data in PUBLISHED and not Path(data).exists():
+        out = _claim(out or Path("runs") / f"demo-{data}", data)
+        fetch(PUBLISHED[data], out / "raw")
+        training = Input(out / "raw").for_training()
+    else:
+        training = Input(Path(data).expanduser() if data else STARTER_CORPUS).for_training()
+        identity = xxhash.xxh3_64_hexdigest(training.fingerprint.encode())[:6]
+        out = _claim(out or Path("runs") / (f"demo-{training.input.name}-{identity}" if data else "demo"), identity)
+    corpus, run = out / "corpus", out / "run"
+
+    _heading("1/4 Cleaning")
+    if not data:
+        notice("Using the starter corpus, which is model-written. Pass DATA= or --data to use your own.")
+    _clean(training, corpus)
+
+    _heading("2/4 Training with DeepSpeed")
+    limits = _TRAINING if steps is None else {"train.max_steps": steps}
+    settings: dict[str, Any] = {"output_dir": str(run), "data.train": str(corpus), **limits}
+    # JSON is YAML, and quotes any path.
+    if status := launch(
+        "tiny", [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()], ranks=1
+    ):
+        return status
+
+    _heading("3/4 Scoring on the test split")
+    _evaluate(run, corpus, out / "evaluation")
+    _heading("4/4 The model talks with itself, from a test opener")
+    _converse(run, corpus)
+    _say_what_next(out, run)
+    return 0
+
+
+def _heading(text: str) -> None:
+    notice(f"\n{text}", "bold")
+
+
+def _claim(out: Path, data_identity: str) -> Path:
+    earlier = DEMO.read_manifest(out)
+    if earlier is None:
+        DEMO.check_writable(out)
+    elif earlier["data"] != data_identity and (out / "run").exists():
+        raise CorpusError(f"{out}: it holds a demo of other data. Choose another --out, or delete that folder.")
+    out.mkdir(parents=True, exist_ok=True)
+    DEMO.write_manifest(out, {"data": data_identity})
+    return out
+
+
+def _clean(training: Selection, corpus: Path) -> None:
+    source = training.input
+    relabel: dict[str | None, str] = {}
+    if training.split is None:
+        relabel = dict.fromkeys(SPLITS, TRAIN)
+    elif training.split == VALID:
+        relabel = {VALID: TRAIN}
+        notice(f"{source.path} has no train split, so the demo trains on its dev split, less a slice for validation.")
+    if not source.has(TEST):
+        notice(f"{source.path} has no test split, so {_HOLDOUT:.0%} of its dialogues are held out as one.")
+    report = clean_corpus(CleaningJob([source], Rules(), holdout=_HOLDOUT, relabel=relabel), corpus)
+    notice(summary_line(report))
+    if not ({TRAIN, TEST} <= report["written"].keys() and next(items_of(Input(corpus).for_evaluation()), None)):
+        raise CorpusError(
+            f"{source.path}: after cleaning, there are too few dialogues to both train and test. "
+            "Give at least a few dozen different ones."
+        )
+
+
+def _evaluate(run: Path, corpus: Path, out: Path) -> None:
+    # Imported here, so that a mistake in the data is reported without waiting for torch.
+    from pangu_dialogue.eval.report import score_table, systems_of
+    from pangu_dialogue.eval.static import evaluate_static
+    from pangu_dialogue.model.options import PRESETS
+
+    report = evaluate_static(run, [corpus], out, options=PRESETS["greedy"], samples=_SAMPLES)
+    stdout.print(score_table(systems_of(report), report["samples"], report["protocol"]))
+    notice("echo repeats the last turn, random is another dialogue's reply, and human is the true replies.")
+
+
+def _converse(run: Path, corpus: Path) -> None:
+    from pangu_dialogue.model.chatbot import Chatbot
+    from pangu_dialogue.model.options import PRESETS
+
+    chatbot = Chatbot.load(run)
+    turns = sample_items(items_of(Input(corpus).for_evaluation()), 1, seed=0)[0].context[:1]
+    while len(turns) < _SHOWN_TURNS:
+        turns.append(chatbot.reply(turns, decoding=PRESETS["chat"].but(seed=len(turns))))
+    for index, turn in enumerate(turns):
+        stdout.print(f"  {'甲乙'[index % 2]}：{printable(turn)}")
+
+
+def _say_what_next(out: Path, run: Path) -> None:
+    script = Path(sys.executable).with_name("pangu-dialogue")
+    if shutil.which(script.name) == str(script):
+        program = [script.name]
+    else:
+        program = [str(script)] if script.exists() else [sys.executable, "-m", "pangu_dialogue"]
+    stdout.print(f"\n{_CAVEAT}\n", soft_wrap=True)
+    stdout.print(f"Reports:   {out / 'corpus' / 'report.html'}  {out / 'evaluation' / 'report.html'}", soft_wrap=True)
+    for label, command in (("Chat:    ", "chat"), ("Serve it:", "serve")):
+        stdout.print(f"{label}  {shlex.join([*program, command, str(run / 'model')])}", soft_wrap=True)

@@ -1,0 +1,27 @@
+"""Mistakes that the user can mend. Each message gives the place, the cause and the fix."""
+
+
+class PanguDialogueError(Exception):
+    """Commands print this without a traceback and exit with status 2."""
+
+
+class ConfigError(PanguDialogueError):
+    """A recipe, a rules file or an option is wrong."""
+
+
+class CorpusError(PanguDialogueError):
+    """A corpus is missing, empty or unreadable."""
+
+
+class ModelError(PanguDialogueError):
+    """A model, a tokenizer or a checkpoint does not load."""
+
+
+class OutputError(PanguDialogueError):
+    """An output folder cannot be written without losing something."""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, for quoting inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300].rstrip(". ") if lines else type(error).__name__

@@ -1,0 +1,21 @@
+"""Self-contained HTML reports. Everything put into a page is escaped, so users' text stays text."""
+
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from pangu_dialogue.folders import write_text
+
+
+def write_page(path: Path, template: Path, **values: Any) -> None:
+    environment = Environment(
+        loader=FileSystemLoader([template.parent, Path(__file__).parent]),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["thousands"] = "{:,}".format
+    environment.globals["percent"] = lambda part, whole: round(100 * part / whole, 1) if whole else 0
+    write_text(path, environment.get_template(template.name).render(values))

@@ -1,0 +1,1 @@
+"""Training on DeepSpeed. `main.py` is the script that its launcher runs."""

@@ -1,0 +1,28 @@
+"""Train a model: deepspeed train/main.py [--config FILE] [KEY=VALUE ...]"""
+
+import argparse
+from collections.abc import Sequence
+from contextlib import closing
+
+from pangu_dialogue.train.ranks import one_message_for_user_errors
+from pangu_dialogue.train.run_config import DEFAULT_RECIPE, load_run_config
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--config", default=DEFAULT_RECIPE, help="a YAML file, or the name of a packaged recipe")
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # The launcher also gives it in the environment.
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for example train.max_steps=100")
+    arguments = parser.parse_intermixed_args(argv)
+
+    with one_message_for_user_errors():
+        config = load_run_config(arguments.config, arguments.overrides)
+        # Imported late, so that a mistake in the config is reported at once.
+        from pangu_dialogue.train.trainer import Trainer
+
+        with closing(Trainer(config)) as trainer:
+            trainer.fit()
+
+
+if __name__ == "__main__":
+    main()

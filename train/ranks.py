@@ -1,0 +1,44 @@
+"""This process's place in the job, as the launcher set it."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from pangu_dialogue.console import user_errors_exit
+from pangu_dialogue.errors import ConfigError, PanguDialogueError
+
+_WAIT_FOR_LEADER_S = 10
+
+
+@dataclass(frozen=True)
+class Rank:
+    index: int
+    count: int
+    count_on_host: int
+
+    @property
+    def is_leader(self) -> bool:
+        return self.index == 0
+
+    @classmethod
+    def from_environment(cls) -> "Rank":
+        if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+            raise ConfigError(
+                "Training needs DeepSpeed's launcher. Run `deepspeed train/main.py` or `pangu-dialogue train`."
+            )
+        on_host = os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1
+        return cls(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), int(on_host))
+
+
+@contextmanager
+def one_message_for_user_errors() -> Iterator[None]:
+    """Every rank meets the same mistake. The others hold back, and the launcher ends them once rank 0 has spoken."""
+    with user_errors_exit():
+        try:
+            yield
+        except PanguDialogueError:
+            if os.environ.get("RANK", "0") != "0":
+                time.sleep(_WAIT_FOR_LEADER_S)
+            raise

@@ -1,0 +1,114 @@
+"""The one typed config of a run. Everything else, DeepSpeed's own config included, is derived from it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from pangu_dialogue import configs
+from pangu_dialogue.errors import ConfigError
+from pangu_dialogue.settings import Settings, apply_override, read_yaml
+
+DEFAULT_RECIPE = "tiny"
+_RECIPES = Path(configs.__file__).parent
+
+AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+
+
+class WeightedInput(Settings):
+    path: AbsolutePath
+    weight: float | None = Field(default=None, gt=0)
+
+
+def _as_inputs(value: Any) -> Any:
+    entries = value if isinstance(value, list | tuple) else [value]
+    return [{"path": entry} if isinstance(entry, str | Path) else entry for entry in entries]
+
+
+Inputs = Annotated[tuple[WeightedInput, ...], BeforeValidator(_as_inputs), Field(min_length=1)]
+
+
+class TokenizerConfig(Settings):
+    path: str | None = None
+    vocab_size: int = Field(default=8000, ge=512)
+
+
+class ModelConfig(Settings):
+    layers: int = Field(default=4, ge=1)
+    width: int = Field(default=256, ge=1)
+    heads: int = Field(default=4, ge=1)
+    context_tokens: int = Field(default=256, ge=16)
+    dropout: float = Field(default=0.1, ge=0, lt=1)
+    attention_dropout: float = Field(default=0.0, ge=0, lt=1)
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError(f"width {self.width} does not divide into {self.heads} heads. Change one of them")
+        return self
+
+
+class DataConfig(Settings):
+    train: Inputs | None = None
+    valid: Inputs | None = None
+    holdout: float = Field(default=0.02, ge=0, lt=0.5)
+    cache_dir: AbsolutePath | None = None
+
+
+class TrainConfig(Settings):
+    max_steps: int = Field(default=1000, ge=1)
+    max_epochs: float | None = Field(default=None, gt=0)
+    batch_tokens: int = Field(default=4096, ge=1)
+    micro_batch_tokens: int = Field(default=4096, ge=1)
+    learning_rate: float = Field(default=1e-3, gt=0)
+    final_learning_rate_share: float = Field(default=0.01, ge=0, le=1)
+    warmup_steps: int = Field(default=100, ge=0)
+    weight_decay: float = Field(default=0.1, ge=0)
+    max_gradient_norm: float = Field(default=1.0, gt=0)
+    zero_stage: Literal[0, 1, 2] = 0
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    valid_every_steps: int = Field(default=200, ge=1)
+    valid_tokens: int = Field(default=65_536, ge=1)
+
+
+class CheckpointConfig(Settings):
+    every_steps: int = Field(default=500, ge=1)
+    keep: int = Field(default=2, ge=1)
+
+
+class WatchdogConfig(Settings):
+    timeout_s: float | None = Field(default=None, gt=0, le=7 * 86_400)
+
+
+class RunConfig(Settings):
+    output_dir: AbsolutePath
+    init_from: str | None = None
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    tokenizer: TokenizerConfig = TokenizerConfig()
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    watchdog: WatchdogConfig = WatchdogConfig()
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(self.model_dump(mode="json"), allow_unicode=True, sort_keys=False)
+
+
+def load_run_config(recipe: str = DEFAULT_RECIPE, overrides: Sequence[str] = ()) -> RunConfig:
+    path = _find_recipe(recipe)
+    values = read_yaml(path)
+    for override in overrides:
+        apply_override(values, override)
+    return RunConfig.parse(values, f"{recipe} and its overrides" if overrides else recipe)
+
+
+def _find_recipe(recipe: str) -> Path:
+    packaged = {path.stem: path for path in sorted(_RECIPES.glob("*.yaml"))}
+    if Path(recipe).is_file():
+        return Path(recipe)
+    if recipe in packaged:
+        return packaged[recipe]
+    raise ConfigError(f"--config {recipe}: no such file or recipe. The packaged recipes are: {', '.join(packaged)}.")

@@ -1,0 +1,89 @@
+"""Tokenised examples in a memory-mapped `datasets` cache, keyed by content."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import xxhash
+from datasets.exceptions import DatasetGenerationError
+from numpy.typing import NDArray
+
+from pangu_dialogue.console import ProgressBar
+from pangu_dialogue.data_pipeline.reading.inputs import Selection
+from pangu_dialogue.data_pipeline.records import content_hash
+from pangu_dialogue.errors import CorpusError, PanguDialogueError
+from pangu_dialogue.model.chat_format import FORMAT_REVISION, ChatFormat, Example
+
+_FEATURES = datasets.Features(
+    {
+        "ids": datasets.List(datasets.Value("int32")),
+        "supervised": datasets.List(datasets.Value("bool")),
+        "length": datasets.Value("int32"),
+        "record_hash": datasets.Value("int64"),  # The same bits, signed: `datasets` cannot write the upper half.
+    }
+)
+
+
+@dataclass(frozen=True)
+class TokenizedCorpus:
+    """Some rows of a cached table. Batches are planned from `lengths` alone, without touching the tokens."""
+
+    table: datasets.Dataset
+    rows: NDArray[np.int64]
+    lengths: NDArray[np.int32]
+    record_hashes: NDArray[np.uint64]
+
+    @property
+    def tokens(self) -> int:
+        return int(self.lengths.sum(dtype=np.int64))
+
+    def subset(self, chosen: NDArray[np.bool_]) -> "TokenizedCorpus":
+        return replace(
+            self, rows=self.rows[chosen], lengths=self.lengths[chosen], record_hashes=self.record_hashes[chosen]
+        )
+
+    def example(self, index: int) -> Example:
+        row = self.table[int(self.rows[index])]
+        return Example(row["ids"], row["supervised"])
+
+
+def tokenize(selection: Selection, chat_format: ChatFormat, cache_dir: Path | None) -> TokenizedCorpus:
+    def rows() -> Iterator[dict[str, Any]]:
+        examples = 0
+        with ProgressBar(f"Tokenising {selection.input.name}", None, "records") as progress:
+            for record in selection:
+                record_hash = int(np.uint64(content_hash(record)).view(np.int64))
+                for example in chat_format.examples(record):
+                    examples += 1
+                    yield {**vars(example), "length": len(example.ids), "record_hash": record_hash}
+                progress.advance()
+        if not examples:
+            raise CorpusError(f"{selection}: the corpus has nothing to learn from. A dialogue needs two turns.")
+
+    datasets.disable_progress_bars()
+    try:
+        table = datasets.Dataset.from_generator(
+            rows, _FEATURES, cache_dir=cache_dir and str(cache_dir), fingerprint=_cache_key(selection, chat_format)
+        )
+    except DatasetGenerationError as error:
+        if isinstance(error.__cause__, PanguDialogueError | OSError):
+            raise error.__cause__ from None
+        raise
+    lengths, hashes = (table.data.column(name).to_numpy() for name in ("length", "record_hash"))
+    return TokenizedCorpus(
+        table.select_columns(["ids", "supervised"]), np.arange(len(table)), lengths, hashes.view(np.uint64)
+    )
+
+
+def tokenizer_fingerprint(chat_format: ChatFormat) -> str:
+    return xxhash.xxh3_128_hexdigest(
+        ascii((sorted(chat_format.tokenizer.get_vocab().items()), chat_format.separators)).encode()
+    )
+
+
+def _cache_key(selection: Selection, chat_format: ChatFormat) -> str:
+    parts = (FORMAT_REVISION, selection.fingerprint, tokenizer_fingerprint(chat_format), chat_format.context_tokens)
+    return xxhash.xxh3_128_hexdigest(repr(parts).encode())
