@@ -76,7 +76,7 @@ def _sample_lines(records: Iterable[Record]) -> list[str]:
 def _without_rare_characters(lines: list[str], keep: int) -> list[str]:
     """Cut the lines at characters that get no piece. Chinese easily has more characters than a small vocabulary."""
     counts = Counter(character for line in lines for character in line if character not in _UNTRAINABLE)
-    rare = counts.keys() - {character for character, _ in counts.most_common(keep)}
+    rare = counts.keys() - {" ", *(character for character, _ in counts.most_common(keep))}
     cuts = dict.fromkeys(map(ord, rare | _UNTRAINABLE), "\n")
     return [part for line in lines for part in line.translate(cuts).split("\n") if part.strip()]
 
@@ -84,7 +84,8 @@ def _without_rare_characters(lines: list[str], keep: int) -> list[str]:
 def _train_pieces(lines: list[str], vocab_size: int) -> bytes:
     model = io.BytesIO()
     SentencePieceTrainer.train(
-        sentence_iterator=iter(lines),
+        # Without a piece of its own, a space would fall back to the bytes of the space sign.
+        sentence_iterator=iter([*lines, " "]),
         model_writer=model,
         model_type="bpe",
         vocab_size=vocab_size,

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from contextlib import closing
 
-from pangu_dialogue.train.ranks import one_message_for_user_errors
+from pangu_dialogue.train.ranks import one_message_for_user_errors, settle_on_cpu_without_cuda
 from pangu_dialogue.train.run_config import DEFAULT_RECIPE, load_run_config
 
 
@@ -17,6 +17,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     with one_message_for_user_errors():
         config = load_run_config(arguments.config, arguments.overrides)
+        settle_on_cpu_without_cuda()
         # Imported late, so that a mistake in the config is reported at once.
         from pangu_dialogue.train.trainer import Trainer
 

@@ -32,6 +32,14 @@ class Rank:
         return cls(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), int(on_host))
 
 
+def settle_on_cpu_without_cuda() -> None:
+    """Call before DeepSpeed is imported. Left alone, it would warn at every import, or pick a Mac's GPU."""
+    import torch
+
+    if not torch.cuda.is_available():
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+
+
 @contextmanager
 def one_message_for_user_errors() -> Iterator[None]:
     """Every rank meets the same mistake. The others hold back, and the launcher ends them once rank 0 has spoken."""

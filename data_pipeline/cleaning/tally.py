@@ -43,5 +43,7 @@ class Tally:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Tally":
-        counters: dict[str, Any] = {name: Counter(values[name]) for name in ("dropped", "removed_turns", "changed_turns")}
+        counters: dict[str, Any] = {
+            name: Counter(values[name]) for name in ("dropped", "removed_turns", "changed_turns")
+        }
         return cls(**(values | counters))

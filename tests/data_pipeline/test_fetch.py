@@ -1,0 +1,53 @@
+import subprocess
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from pangu_dialogue.data_pipeline import fetch
+from pangu_dialogue.data_pipeline.reading.inputs import Input
+
+FILES = {"film/train.json": '[["看过吗", "看过"]]', "film/test.json": '[["好看吗", "好看"]]'}
+
+
+@pytest.fixture
+def publisher(write, tmp_path, monkeypatch):
+    """A loopback server in the publisher's place. Git itself works out the pinned ids."""
+    blob_ids = {
+        name: subprocess.check_output(["git", "hash-object", write(f"site/{name}", text)], text=True).strip()
+        for name, text in FILES.items()
+    }
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path / "site")
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setitem(fetch.PUBLISHED, "kdconv", fetch.PublishedCorpus(url, "a test corpus", blob_ids))
+        yield url
+        server.shutdown()
+
+
+def test_fetched_folder_is_a_corpus_and_is_not_downloaded_twice(cli, publisher, tmp_path):
+    assert cli("data", "fetch", "kdconv", "--out", tmp_path / "out").status == 0
+    assert [dialogue.turns for dialogue in Input(tmp_path / "out").for_training()] == [["看过吗", "看过"]]
+    (tmp_path / "site/film/train.json").unlink()
+    (tmp_path / "out/film/test.json").write_text("damaged")
+    assert cli("data", "fetch", "kdconv", "--out", tmp_path / "out").status == 0
+    assert {name: (tmp_path / "out" / name).read_text() for name in FILES} == FILES
+
+
+def test_altered_file_is_refused_and_nothing_is_left(cli, publisher, write, tmp_path):
+    write("site/film/test.json", "[]")
+    cli("data", "fetch", "kdconv", "--out", tmp_path / "out").fails_with("film/test.json", "not the pinned")
+    assert [path.name for path in tmp_path.iterdir()] == ["site"]
+
+
+def test_missing_file_and_unknown_corpus_are_explained(cli, publisher, tmp_path):
+    cli("data", "fetch", "kdconv", "--out", tmp_path / "out", "--mirror", f"{publisher}/elsewhere").fails_with("404")
+    cli("data", "fetch", "lccc", "--out", tmp_path / "out").fails_with("only kdconv")
+
+
+def test_pinned_ids_are_those_of_the_real_files(shared):
+    for name in ("film/dev.json", "music/dev.json", "travel/dev.json", "travel/kb_travel.json"):
+        content = (shared / "corpora/kdconv" / name).read_bytes()
+        assert fetch.git_blob_id(content) == fetch.PUBLISHED["kdconv"].blob_ids[name]

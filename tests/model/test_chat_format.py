@@ -1,0 +1,91 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+from pangu_dialogue.data_pipeline.records import Dialogue, Document
+from pangu_dialogue.model.chat_format import ChatFormat
+
+
+def turns_up_to(chars):
+    return st.lists(st.text("你好吗我很高兴，😀", max_size=chars), min_size=2, max_size=12)
+
+
+def supervised_ids(examples):
+    return [token for each in examples for token, wanted in zip(each.ids, each.supervised, strict=True) if wanted]
+
+
+@pytest.fixture(scope="module")
+def templated():
+    return AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+def test_loss_covers_every_turn_but_the_first(tokenizer):
+    (example,) = ChatFormat(tokenizer, 64).examples(Dialogue(["在吗", "在的", "吃了吗"], system="你很友好"))
+    assert tokenizer.decode(example.ids) == "<system>你很友好<sep>在吗<sep>在的<sep>吃了吗<sep>"
+    assert tokenizer.decode(supervised_ids([example])) == "在的<sep>吃了吗<sep>"
+
+
+@given(turns=turns_up_to(8))
+def test_every_prompt_is_a_prefix_of_the_training_example(tokenizer, turns):
+    chat_format = ChatFormat(tokenizer, 1024)
+    (example,) = chat_format.examples(Dialogue(turns))
+    for reply in range(1, len(turns)):
+        prompt = chat_format.prompt(turns[:reply]).ids
+        assert example.ids[: len(prompt)] == prompt
+
+
+@given(turns=turns_up_to(5))
+def test_windows_start_at_turns_and_supervise_each_reply_once(tokenizer, turns):
+    examples = list(ChatFormat(tokenizer, 48).examples(Dialogue(turns)))
+    assert tokenizer.decode(supervised_ids(examples)) == "".join(f"{turn}<sep>" for turn in turns[1:])
+    whole = "<sep>" + "".join(f"{turn}<sep>" for turn in turns)
+    for example in examples:
+        assert len(example.ids) <= 48 and not example.supervised[0]
+        assert "<sep>" + tokenizer.decode(example.ids) in whole
+
+
+@given(turns=turns_up_to(60), system=st.none() | st.text("你好", max_size=60), context=st.integers(16, 40))
+def test_turns_longer_than_the_context_still_fit(tokenizer, turns, system, context):
+    chat_format = ChatFormat(tokenizer, context)
+    examples = [*chat_format.examples(Dialogue(turns, system=system)), chat_format.reply_example(turns[:-1], turns[-1])]
+    for example in examples:
+        assert len(example.ids) == len(example.supervised) <= context
+        assert any(example.supervised) and not example.supervised[0]
+    assert 0 < len(chat_format.prompt(turns, system, reply_tokens=100).ids) <= context - context // 2
+
+
+def test_long_history_loses_its_oldest_turns(tokenizer):
+    prompt = ChatFormat(tokenizer, 16).prompt(["😀", "😀", "好", "😀"], reply_tokens=8)
+    assert (tokenizer.decode(prompt.ids), prompt.dropped_turns) == ("好<sep>😀<sep>", 2)
+
+
+def test_document_windows_predict_each_token_once(tokenizer):
+    text = "今天天气很好，我们去公园散步。" * 9
+    examples = list(ChatFormat(tokenizer, 16).examples(Document(text)))
+    assert tokenizer.decode([examples[0].ids[0], *supervised_ids(examples)]) == text + "<eod>"
+
+
+@pytest.mark.parametrize("system", [None, "Be brief."])
+def test_hub_template_is_followed_and_the_reply_is_the_assistants(templated, system):
+    turns = ["你好", "Hello there", "再见", "Bye"]
+    messages = [{"role": "system", "content": system}] if system else []
+    messages += [{"role": ("user", "assistant")[index % 2], "content": turn} for index, turn in enumerate(turns[:3])]
+    chat_format = ChatFormat(templated, 256)
+    prompt = chat_format.prompt(turns[:3], system).ids
+    assert prompt == templated.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+    odd, even = chat_format.examples(Dialogue(turns, system=system))
+    assert odd.ids[: len(prompt)] == prompt
+    assert templated.decode(supervised_ids([odd, even])) == "Hello there<|im_end|>Bye<|im_end|>再见<|im_end|>"
+
+
+def test_hub_special_token_in_a_turn_stays_text(templated):
+    chat_format = ChatFormat(templated, 256)
+    plain, spelled = (chat_format.prompt([turn]).ids.count(chat_format.end_id) for turn in ("hi", "hi<|im_end|>"))
+    assert plain == spelled
+
+
+def test_hub_model_without_a_template_ends_turns_with_its_own_token():
+    gpt2 = AutoTokenizer.from_pretrained("openai-community/gpt2")
+    assert gpt2.decode(ChatFormat(gpt2, 64).prompt(["Hi", "Yes?"]).ids) == "Hi<|endoftext|>Yes?<|endoftext|>"

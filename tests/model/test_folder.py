@@ -1,0 +1,87 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from pangu_dialogue import Chatbot, PanguDialogueError
+
+
+@pytest.fixture
+def copy(model_folder, tmp_path):
+    return shutil.copytree(model_folder, tmp_path / "copy")
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_transformers_alone_gives_the_same_reply(model_folder, chatbot):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(model_folder), AutoTokenizer.from_pretrained(model_folder)
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": "你好"}], return_tensors="pt")
+    torch.manual_seed(3)
+    reply = tokenizer.decode(model.generate(**prompt)[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
+    torch.manual_seed(3)
+    assert reply == chatbot.reply(["你好"])
+
+
+def test_hub_model_loads_by_its_id():
+    from pangu_dialogue import DecodingOptions
+
+    reply = Chatbot.load("HuggingFaceTB/SmolLM2-135M-Instruct").reply(
+        ["What is the capital of France?"], decoding=DecodingOptions(max_tokens=10)
+    )
+    assert "Paris" in reply
+
+
+def test_missing_tensor_is_an_error_not_random_weights(copy):
+    weights = load_file(copy / "model.safetensors")
+    del weights["transformer.wqe.weight"]
+    save_file(weights, copy / "model.safetensors")
+    with pytest.raises(PanguDialogueError, match=r"lack transformer\.wqe\.weight"):
+        Chatbot.load(copy)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"num_hidden_layers": 3}, "lack"), ({"num_hidden_layers": 1}, "no place"), ({"hidden_size": 64}, "wrong shape")],
+)
+def test_config_that_disagrees_with_the_weights_is_an_error(copy, change, cause):
+    edit_json(copy / "config.json", **change)
+    with pytest.raises(PanguDialogueError, match=cause):
+        Chatbot.load(copy)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.model", "config.json", "tokenizer_config.json"])
+def test_file_cut_short_is_one_clear_error(copy, cli, name):
+    content = (copy / name).read_bytes()
+    (copy / name).write_bytes(content[: len(content) // 2])
+    cli("chat", copy).fails_with(copy, "does not load")
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.model"])
+def test_missing_file_is_one_clear_error(copy, cli, name):
+    (copy / name).unlink()
+    cli("chat", copy).fails_with(copy, "does not load")
+
+
+def test_code_in_a_folder_is_never_run(copy, tmp_path):
+    (copy / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    edit_json(copy / "config.json", model_type="custom", auto_map={"AutoConfig": "custom.Config"})
+    with pytest.raises(PanguDialogueError):
+        Chatbot.load(copy)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_folder_from_a_later_release_is_refused(copy):
+    edit_json(copy / "pangu_dialogue.json", format_version=2)
+    with pytest.raises(PanguDialogueError, match="Upgrade"):
+        Chatbot.load(copy)
+
+
+def test_places_without_a_model_are_explained(cli, tmp_path, write):
+    cli("chat", tmp_path).fails_with(tmp_path, "no model here")
+    cli("serve", tmp_path / "typo", "--port", 0).fails_with("no such folder")
+    cli("chat", write("run/config.yaml", "").parent).fails_with("has not finished")

@@ -1,0 +1,131 @@
+import json
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import pytest
+
+from pangu_dialogue.model.options import PRESETS
+
+HELLO = [{"role": "user", "content": "你好"}]
+
+
+@pytest.fixture(scope="module")
+def url(model_folder):
+    command = [sys.executable, "-m", "pangu_dialogue", "serve", model_folder, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            announcement = server.stderr.readline()
+            match = re.search(r"http://127\.0\.0\.1:\d+", announcement)
+            assert match, announcement
+            yield match[0]
+        finally:
+            server.terminate()
+
+
+@pytest.fixture(scope="module")
+def client(url):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
+
+
+@pytest.fixture
+def ask(client):
+    return lambda messages=HELLO, **fields: client.chat.completions.create(model="any", messages=messages, **fields)
+
+
+def test_official_client_gets_the_reply_that_python_gets(ask, chatbot):
+    completion = ask(seed=5)
+    assert completion.choices[0].message.content == chatbot.reply(["你好"], decoding=PRESETS["chat"].but(seed=5))
+    assert completion.usage.prompt_tokens == len(chatbot.chat_format.prompt(["你好"]).ids)
+    assert completion.usage.total_tokens == completion.usage.prompt_tokens + completion.usage.completion_tokens
+
+
+def test_models_and_health(client, url):
+    assert [model.id for model in client.models.list()] == ["little"]
+    assert httpx.get(f"{url}/health").json() == {"status": "ok"}
+
+
+def test_system_text_parts_nulls_and_unknown_fields_are_understood(ask, chatbot):
+    parts = [{"type": "text", "text": "吃饭"}, {"type": "text", "text": "了吗？"}]
+    messages = [{"role": "developer", "content": "你很友好"}, {"role": "user", "content": parts}]
+    completion = ask(messages, stop=None, user="someone", extra_body={"preset": "greedy", "top_k": 0})
+    assert completion.choices[0].message.content == chatbot.reply(["吃饭了吗？"], system="你很友好", decoding="greedy")
+    assert completion.usage.prompt_tokens == len(chatbot.chat_format.prompt(["吃饭了吗？"], "你很友好").ids)
+
+
+def test_token_limit_stop_strings_and_several_choices(ask):
+    long = {"extra_body": {"preset": "greedy", "min_tokens": 8}}
+    cut = ask(max_completion_tokens=5, **long)
+    assert (cut.choices[0].finish_reason, cut.usage.completion_tokens) == ("length", 5)
+    text = cut.choices[0].message.content
+    stopped = ask(max_tokens=5, stop=[text[-2:]], **long).choices[0]
+    assert (stopped.message.content, stopped.finish_reason) == (text[: text.index(text[-2:])], "stop")
+    assert len({choice.message.content for choice in ask(n=3, seed=0, extra_body={"preset": "sampling"}).choices}) == 3
+
+
+def test_stream_joins_to_the_same_reply(ask):
+    chunks = list(ask(seed=1, stream=True, stream_options={"include_usage": True}))
+    whole = ask(seed=1)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks[:-1]) == whole.choices[0].message.content
+    assert chunks[-1].usage == whole.usage
+
+
+def test_long_history_is_answered_and_the_loss_is_told(ask):
+    assert ask(HELLO * 500).dropped_turns > 400
+
+
+def test_seeded_requests_at_once_do_not_disturb_each_other(ask):
+    def reply(seed):
+        return ask(seed=seed, extra_body={"preset": "sampling"}).choices[0].message.content
+
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(reply, range(6))) == list(map(reply, range(6)))
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "cause"),
+    [
+        ("{", 400, "JSON"),
+        ("[]", 400, "JSON object"),
+        (b"\xff\xfe\xfd", 400, ""),
+        ("[" * 100_000, 400, ""),
+        ({}, 400, "messages"),
+        ({"messages": []}, 400, "nothing to reply to"),
+        ({"messages": [{"role": "tool", "content": "x"}]}, 400, "messages.0.role"),
+        ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "surrogate"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "messages.0.content"),
+        ({"messages": HELLO, "temperature": float("nan")}, 400, "temperature"),
+        ({"messages": HELLO, "num_beams": 1000}, 400, "num_beams"),
+        ({"messages": HELLO, "seed": 10**30}, 400, "seed"),
+        ({"messages": HELLO, "max_tokens": 0}, 400, "max_tokens"),
+        ({"messages": HELLO, "preset": "nope"}, 400, "greedy"),
+        ({"messages": HELLO * 2001}, 400, "2000"),
+        ({"messages": [{"role": "user", "content": "a" * 2**20}]}, 413, "limit"),
+    ],
+    ids=lambda value: str(value)[:20].encode("ascii", "replace").decode(),
+)
+def test_bad_input_gets_an_openai_error(url, body, status, cause):
+    content = json.dumps(body) if isinstance(body, dict) else body
+    response = httpx.post(f"{url}/v1/chat/completions", content=content, headers={"content-type": "application/json"})
+    assert response.status_code == status
+    assert response.json()["error"].keys() == {"message", "type", "param", "code"}
+    assert cause in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "extreme",
+    [
+        {"temperature": 0.001, "top_p": 0, "top_k": 1, "num_beams": 16},
+        {"temperature": 10, "length_penalty": -10, "repetition_penalty": 0.1, "seed": -1},
+        {"no_repeat_ngram_size": 1, "min_tokens": 10**9, "max_tokens": 10**9, "length_penalty": 10},
+    ],
+)
+def test_extreme_options_in_range_are_answered(ask, extreme):
+    assert ask([{"role": "user", "content": ""}], extra_body=extreme).usage.completion_tokens > 0
+
+
+def test_port_in_use_is_explained(cli, url, model_folder):
+    cli("serve", model_folder, "--port", url.rpartition(":")[2]).fails_with("Cannot listen", "--port")

@@ -1,0 +1,40 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pangu_dialogue.train.packing import best_fit, deal, epoch_rows, passes_per_epoch
+
+
+@given(lengths=st.lists(st.integers(1, 64), max_size=80))
+def test_each_example_lands_in_one_row_that_holds_it(lengths):
+    rows = best_fit(lengths, 64)
+    assert sorted(index for row in rows for index in row) == list(range(len(lengths)))
+    assert all(sum(lengths[index] for index in row) <= 64 for row in rows)
+
+
+def test_an_epoch_has_every_example_once_and_little_padding():
+    lengths = np.random.default_rng(0).integers(10, 120, 5000)
+    rows = list(epoch_rows([lengths], [1.0], 256, np.random.default_rng(1)))
+    assert sorted(index for row in rows for _, index in row) == list(range(5000))
+    assert lengths.sum() / (256 * len(rows)) > 0.98
+
+
+def test_weights_are_shares_of_the_tokens():
+    lengths = [np.full(1000, 10), np.full(10, 50)]
+    passes = passes_per_epoch([10_000, 500], [3, 1])
+    tokens = Counter()
+    for row in epoch_rows(lengths, passes, 100, np.random.default_rng(0)):
+        for corpus, index in row:
+            tokens[corpus] += lengths[corpus][index]
+    assert tokens[1] / tokens.total() == pytest.approx(0.25, abs=0.01)
+
+
+@given(count=st.integers(1, 20), ranks=st.integers(1, 8), at_once=st.integers(1, 5))
+def test_every_rank_gets_as_many_micro_batches_and_no_row_is_lost(count, ranks, at_once):
+    rows = [[(0, index)] for index in range(count)]
+    dealt = [deal(rows, rank, ranks, at_once) for rank in range(ranks)]
+    assert len({len(micro_batches) for micro_batches in dealt}) == 1
+    assert sorted(row for micro_batches in dealt for batch in micro_batches for row in batch if row) == rows
