@@ -37,5 +37,5 @@ $(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/pip
 	@touch $@
 
 $(VENV)/.extras: $(VENV)/.core
-	$(PIP) --editable '.[dev]'
+	$(PIP) --editable '.[bench,dev,ray]'
 	@touch $@

@@ -4,13 +4,13 @@ init_from: null
 seed: 0
 
 tokenizer:
-  vocab_size: 4000
+  vocab_size: 3400
 
 model:
-  layers: 3
-  width: 192
+  layers: 4
+  width: 128
   heads: 4
-  context_tokens: 256
+  context_tokens: 128
   dropout: 0.1
   attention_dropout: 0.0 # On a CPU, any other value gives up the fused attention kernel.
 
@@ -21,7 +21,7 @@ data:
 train:
   max_steps: 400
   batch_tokens: 1024
-  learning_rate: 1.5e-3
+  learning_rate: 3.0e-3
   warmup_steps: 40
   weight_decay: 0.1
   valid_every_steps: 200

@@ -10,13 +10,14 @@ import xxhash
 from pangu_dialogue.folders import FolderKind
 
 TRAIN, VALID, TEST = SPLITS = ("train", "valid", "test")
+USER, ASSISTANT, SYSTEM = "user", "assistant", "system"
 CLEAN_CORPUS = FolderKind(
     "clean corpus",
     "report.json",
     version=1,
-    entries=("report.html", *SPLITS, *(f"{split}/part-*.jsonl" for split in SPLITS)),
+    entries=("report.html", "README.md", *SPLITS, *(f"{split}/part-*.jsonl" for split in SPLITS)),
 )
-FETCH_MANIFEST = "fetched.json"
+FETCH_MANIFEST, EXPORT_MANIFEST = "fetched.json", "exported.json"
 STARTER_CORPUS = Path(__file__).resolve().parent / "starter"
 
 

@@ -100,7 +100,7 @@ _IDENTITY_NUMBER = re.compile(
 )
 _PHONE = re.compile(
     rf"{_NUMBER_START}(?:(?:(?:\+|00)?86[ -]?)?[1１][3-9３-９]\d(?:[ －-]?\d{{4}}){{2}}"
-    rf"|(?:[0０][1-9１-９]\d{{1,2}}[ －—-]?|[(（][0０]\d{{2,3}}[)）] ?)[2-9２-９]\d{{2,3}}[ -]?\d{{4}}"
+    rf"|(?:[0０][1-9１-９]\d{{1,2}}[ －—-]?|[(（][0０]\d{{2,3}}[)）] ?)[1-9１-９]\d{{2,3}}[ -]?\d{{4}}"
     rf"|[48]00-\d{{3,4}}-\d{{3,4}}){_NUMBER_END}"
 )
 # Only a space or a colon marks where a name ends. Without one, just a short name at the end of a clause is safe.

@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 class ExecutorKind(StrEnum):
     LOCAL = "local"
+    RAY = "ray"
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,12 @@ def _follow_parent() -> None:
 @contextmanager
 def open_executor(kind: ExecutorKind, workers: int | None) -> Iterator[Executor]:
     workers = workers or available_cores()
+    if kind is ExecutorKind.RAY:
+        from pangu_dialogue.data_pipeline.cleaning.ray_cluster import ray_cluster
+
+        with ray_cluster(workers) as (submit, cores):
+            yield Executor(submit, cores)
+        return
     if workers == 1:
         yield Executor(None, 1)
         return

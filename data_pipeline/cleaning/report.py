@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pangu_dialogue.data_pipeline.cleaning.card import dataset_card
 from pangu_dialogue.data_pipeline.cleaning.erasers import Eraser, erase_invisible, erase_markup, maskers
 from pangu_dialogue.data_pipeline.cleaning.rules import Rules
 from pangu_dialogue.data_pipeline.cleaning.tally import Tally
@@ -13,6 +14,7 @@ from pangu_dialogue.data_pipeline.reading.bad_records import BadRecords
 from pangu_dialogue.data_pipeline.reading.inputs import Input
 from pangu_dialogue.data_pipeline.records import CLEAN_CORPUS
 from pangu_dialogue.data_pipeline.stats import CorpusStats, histogram
+from pangu_dialogue.folders import write_text
 from pangu_dialogue.pages import write_page
 
 _EXAMPLE_CHARS = 240
@@ -28,7 +30,7 @@ class Outcome:
 
 def write_report(folder: Path, inputs: Sequence[Input], rules: Rules, outcome: Outcome) -> dict[str, Any]:
     tally = outcome.tally
-    report = {
+    report: dict[str, Any] = {
         "read": tally.read,
         "kept": tally.kept,
         "dropped": dict(tally.dropped.most_common()),
@@ -56,6 +58,7 @@ def write_report(folder: Path, inputs: Sequence[Input], rules: Rules, outcome: O
         "rules": rules.model_dump(mode="json"),
     }
     CLEAN_CORPUS.write_manifest(folder, report)
+    write_text(folder / "README.md", dataset_card(report["written"]))
     whole = outcome.stats.overall()
     write_page(
         folder / "report.html",

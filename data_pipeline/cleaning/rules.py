@@ -77,6 +77,16 @@ class GenericReply(Rule):
     share: float = Field(default=0.9, gt=0, le=1)
 
 
+class Relevance(Rule):
+    min_score: float = Field(default=0.01, ge=-1, le=1)
+    encoder: str | None = None
+
+
+class Fluency(Rule):
+    min_score: float = 0.0
+    min_chars: int = Field(default=6, ge=1)
+
+
 class RepliesPerContext(Rule):
     max_replies: int = Field(default=100, ge=1)
 
@@ -124,8 +134,15 @@ class Rules(Settings):
     duplicate: Rule = Rule()
     advert: Advert = Advert()
     generic_reply: GenericReply = GenericReply()
+    # Off unless asked for, because a good reply can share nothing with its context, or use words seen nowhere else.
+    relevance: Relevance = Relevance(enabled=False)
+    fluency: Fluency = Fluency(enabled=False)
     replies_per_context: RepliesPerContext = RepliesPerContext()
     near_duplicate: NearDuplicate = NearDuplicate()
+
+    @property
+    def needs_ngram_counts(self) -> bool:
+        return self.fluency.enabled or (self.relevance.enabled and not self.relevance.encoder)
 
     def word_files(self) -> list[Path]:
         return [path for _, rule in self if isinstance(rule, Listed) and rule.enabled for path in rule.files]

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from pangu_dialogue.data_pipeline.cleaning.near_duplicates import band_keys
 from pangu_dialogue.data_pipeline.cleaning.prepare import key_of
 from pangu_dialogue.data_pipeline.cleaning.record_cleaner import Span, spans_between
-from pangu_dialogue.data_pipeline.cleaning.survey import guarded_hashes, read_table, reply_ids
+from pangu_dialogue.data_pipeline.cleaning.scores import Scores, context_starts, fluency, overlap
+from pangu_dialogue.data_pipeline.cleaning.survey import counted_turns, guarded_hashes, read_table, reply_ids
 from pangu_dialogue.data_pipeline.cleaning.tally import Tally
 from pangu_dialogue.data_pipeline.cleaning.turn_arrays import TurnArrays, is_in
 from pangu_dialogue.data_pipeline.cleaning.workspace import ALIVE, FATES, Fates, Role, Roles, Workspace
@@ -25,17 +26,44 @@ def places_of(workspace: Workspace, number: int, file_names: Sequence[str]) -> l
     return [f"{file_names[file]}:{line}" for file, line in zip(files, lines, strict=True)]
 
 
-def _condemned(workspace: Workspace, turns: TurnArrays, roles: Roles) -> Iterator[tuple[str, NDArray[np.bool_]]]:
+def _condemned(
+    workspace: Workspace, turns: TurnArrays, roles: Roles, fates: Fates, lines: Sequence[bytes]
+) -> Iterator[tuple[str, NDArray[np.bool_]]]:
+    """Each corpus-wide rule with the turns that it strikes."""
     rules = workspace.rules
     if rules.in_test.enabled:
         hashes, is_long = guarded_hashes(turns, rules.in_test.min_exchange_chars)
         is_learned_from = (roles > Role.HELD_OUT_TEST)[turns.piece]
         yield "in_test", is_learned_from & is_long & is_in(hashes, read_table(workspace, "test_exchanges"))
     if rules.advert.enabled:
-        yield "advert", is_in(reply_ids(turns), read_table(workspace, "adverts"))
+        yield "advert", turns.is_reply & is_in(reply_ids(turns), read_table(workspace, "adverts"))
+    if rules.fluency.enabled:
+        scores = fluency(turns, read_table(workspace, "ngrams"), counted_turns(turns, roles, fates))
+        is_judged = (turns.last_turn > turns.first_turn)[turns.piece] & (turns.lengths >= rules.fluency.min_chars)
+        yield "fluency", is_judged & (scores < rules.fluency.min_score)
+    if rules.relevance.enabled:
+        if rules.relevance.encoder:
+            is_wanted = ((fates == ALIVE) & (roles != Role.GUARD))[turns.piece]
+            scores = _encoder_relevance(rules.relevance.encoder, turns, lines, is_wanted)
+        else:
+            scores = overlap(turns, read_table(workspace, "ngrams"))
+        yield "relevance", turns.is_reply & (scores < rules.relevance.min_score)
     if rules.generic_reply.enabled:
         frequent = turns.sum_by_turn(read_table(workspace, "is_frequent")[turns.ngram_slots(3)], turns.within_turn(3))
-        yield "generic_reply", (frequent > 0) & (frequent >= rules.generic_reply.share * (turns.lengths - 2))
+        is_generic = (frequent > 0) & (frequent >= rules.generic_reply.share * (turns.lengths - 2))
+        yield "generic_reply", turns.is_reply & is_generic
+
+
+def _encoder_relevance(name: str, turns: TurnArrays, lines: Sequence[bytes], is_wanted: NDArray[np.bool_]) -> Scores:
+    from pangu_dialogue.data_pipeline.cleaning.encoder import encoder_named
+
+    texts = [text for line in lines for text in texts_of(orjson.loads(line))]
+    pairs = [(reply, start) for reply, start in context_starts(turns) if is_wanted[reply]]
+    replies = [reply for reply, _ in pairs]
+    scores = np.zeros(len(texts))
+    contexts = [" ".join(texts[start:reply]) for reply, start in pairs]
+    scores[replies] = encoder_named(name).similarities(contexts, [texts[reply] for reply in replies])
+    return scores
 
 
 def _turn_faults(codes: Sequence[int]) -> list[str | None]:
@@ -57,11 +85,11 @@ def sift_shard(
     skeletons = workspace.read_skeletons("prepared.skeletons", number)
     turns, tally, fates = TurnArrays(skeletons), Tally(), fates.copy()
     codes = np.zeros(len(turns.texts), dtype=np.uint8)
-    may_be_cut = turns.is_reply & ((fates == ALIVE) & (roles != Role.GUARD))[turns.piece]
-    for rule, condemned in _condemned(workspace, turns, roles):
-        codes[condemned & may_be_cut & ((codes == ALIVE) | (codes == _GENERIC))] = FATES.index(rule)
-
     lines, places = workspace.read_lines("prepared.jsonl", number), places_of(workspace, number, file_names)
+    may_be_cut = ((fates == ALIVE) & (roles != Role.GUARD))[turns.piece]
+    for rule, condemned in _condemned(workspace, turns, roles, fates, lines):
+        codes[condemned & may_be_cut & (codes == ALIVE)] = FATES.index(rule)
+
     for row in np.flatnonzero(fates != ALIVE).tolist():
         texts = texts_of(orjson.loads(lines[row]))
         tally.note_removal(FATES[fates[row]], places[row], texts, turns=len(texts))

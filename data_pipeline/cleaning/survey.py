@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pangu_dialogue.data_pipeline.cleaning.scores import counted_slots
 from pangu_dialogue.data_pipeline.cleaning.turn_arrays import TABLE_BITS, Hashes, TurnArrays
 from pangu_dialogue.data_pipeline.cleaning.workspace import ALIVE, Fates, Role, Roles, Workspace
 
@@ -21,13 +22,17 @@ def guarded_hashes(turns: TurnArrays, min_exchange_chars: int) -> tuple[Hashes, 
     return turns.exchange_hashes, turns.is_reply & (turns.lengths + np.roll(turns.lengths, 1) >= min_exchange_chars)
 
 
+def counted_turns(turns: TurnArrays, roles: Roles, fates: Fates) -> NDArray[np.bool_]:
+    """Copies count once, and test text does not count, so that it cannot shape the training data."""
+    return np.asarray(((fates == ALIVE) & (roles > Role.HELD_OUT_TEST))[turns.piece])
+
+
 def survey_shard(workspace: Workspace, number: int, roles: Roles, fates: Fates) -> dict[str, Any]:
     if finished := workspace.read_summary("surveyed", number):
         return finished
     rules, turns = workspace.rules, TurnArrays(workspace.read_skeletons("prepared.skeletons", number))
     is_test = (roles <= Role.HELD_OUT_TEST)[turns.piece]
-    # Copies count once, and test text does not count, so that it cannot shape the training data.
-    counts = (fates == ALIVE)[turns.piece] & ~is_test
+    counts = counted_turns(turns, roles, fates)
     found: dict[str, NDArray[Any]] = {}
     if rules.in_test.enabled:
         hashes, is_long = guarded_hashes(turns, rules.in_test.min_exchange_chars)
@@ -38,6 +43,8 @@ def survey_shard(workspace: Workspace, number: int, roles: Roles, fates: Fates) 
     if rules.generic_reply.enabled:
         in_reply = (counts & turns.is_reply)[turns.turn_of_code] & turns.within_turn(3)
         found["reply_trigrams"] = _sparse_counts(turns.ngram_slots(3)[in_reply])
+    if rules.needs_ngram_counts:
+        found["ngrams"] = _sparse_counts(counted_slots(turns, counts))
     workspace.write_arrays("surveyed", number, **found)
     return workspace.write_summary("surveyed", number, {"pieces": len(roles)})
 
@@ -50,7 +57,7 @@ def _dense_counts(workspace: Workspace, shards: int, key: str) -> NDArray[np.uin
     table = np.zeros(2**TABLE_BITS, dtype=np.uint32)
     for shard in range(shards):
         slots, counts = workspace.read_array("surveyed", shard, key)
-        table[slots] += counts
+        table[slots] = np.minimum(table[slots] + counts.astype(np.uint64), np.iinfo(np.uint32).max)
     return table
 
 
@@ -73,6 +80,8 @@ def build_tables(workspace: Workspace, shards: int) -> None:
         tables["adverts"] = _adverts(workspace.gather("surveyed", shards, "long_replies"), rules.advert.max_contexts)
     if rules.generic_reply.enabled:
         tables["is_frequent"] = _dense_counts(workspace, shards, "reply_trigrams") > rules.generic_reply.frequent_over
+    if rules.needs_ngram_counts:
+        tables["ngrams"] = _dense_counts(workspace, shards, "ngrams")
     for name, table in tables.items():
         with workspace.writing(f"{name}.npy") as file:
             np.save(file, table)

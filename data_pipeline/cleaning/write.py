@@ -9,7 +9,7 @@ import orjson
 from pangu_dialogue.data_pipeline.cleaning.sift import places_of, texts_of
 from pangu_dialogue.data_pipeline.cleaning.tally import Tally
 from pangu_dialogue.data_pipeline.cleaning.workspace import ALIVE, FATES, Fates, Role, Workspace
-from pangu_dialogue.data_pipeline.reading.layouts import parse_turns
+from pangu_dialogue.data_pipeline.reading.common_layouts import parse_turns
 from pangu_dialogue.data_pipeline.records import SPLITS, TEST, TRAIN, VALID, Dialogue, Record, to_line
 from pangu_dialogue.data_pipeline.stats import CorpusStats
 

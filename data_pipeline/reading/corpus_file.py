@@ -1,15 +1,18 @@
 """A file together with everything that was detected about it."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from pangu_dialogue.data_pipeline.reading.encoding import open_text
-from pangu_dialogue.data_pipeline.reading.frames import Frame, Framer, keyed_frames, paired_frames
+from pangu_dialogue.data_pipeline.reading.encoding import detect_encoding, open_text
+from pangu_dialogue.data_pipeline.reading.frames import Frame, Framer, keyed_frames, line_frames, paired_frames
 from pangu_dialogue.data_pipeline.reading.layouts import Layout
-from pangu_dialogue.data_pipeline.reading.sources import Source
+from pangu_dialogue.data_pipeline.reading.sources import Source, split_in_name
 from pangu_dialogue.data_pipeline.reading.spacing import Spacing, undo_spacing
 from pangu_dialogue.data_pipeline.records import Dialogue, Record
+
+_DIALOGUE_ID = re.compile(r'"dialog_id"\s*:\s*"([^"]*)"')
 
 
 class Container(Protocol):
@@ -56,6 +59,24 @@ class PairedContainer:
     def frames(self, source: Source) -> Iterator[Frame]:
         with open_text(source, self.encoding) as posts, open_text(self.replies, self.reply_encoding) as replies:
             yield from paired_frames(posts, replies, source, self.replies)
+
+
+@dataclass(frozen=True)
+class ListedSplitsContainer:
+    """NaturalConv: one file of dialogues, and beside it a list of ids for each split."""
+
+    dialogues: Container
+    companions: Sequence[Source]
+    names_splits: bool = True
+
+    def frames(self, source: Source) -> Iterator[Frame]:
+        split_of: dict[str, str | None] = {}
+        for id_list in self.companions:
+            with open_text(id_list, detect_encoding(id_list)) as text:
+                split_of |= {line.strip(): split_in_name(id_list.name) for _, _, line in line_frames(text, id_list)}
+        for line, _, record in self.dialogues.frames(source):
+            match = _DIALOGUE_ID.search(record)
+            yield line, split_of.get(match[1]) if match else None, record
 
 
 @dataclass(frozen=True)

@@ -1,60 +1,67 @@
-"""Work out a file's encoding, layout and spacing from its content. Extensions mislead."""
+"""Work out a file's container, encoding, layout and spacing from its content. Extensions mislead."""
 
 import io
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
-from typing import NamedTuple
 
 from pangu_dialogue.data_pipeline.reading import formats
-from pangu_dialogue.data_pipeline.reading.corpus_file import Container, CorpusFile, PairedContainer, TextContainer
-from pangu_dialogue.data_pipeline.reading.encoding import SAMPLE_BYTES, detect_encoding, open_text
-from pangu_dialogue.data_pipeline.reading.frames import (
-    Frame,
-    array_frames,
-    keyed_frames,
-    line_frames,
-    value_frames,
+from pangu_dialogue.data_pipeline.reading.corpus_file import (
+    Container,
+    CorpusFile,
+    ListedSplitsContainer,
+    PairedContainer,
+    TextContainer,
 )
+from pangu_dialogue.data_pipeline.reading.encoding import SAMPLE_BYTES, detect_encoding, open_text
+from pangu_dialogue.data_pipeline.reading.frames import Frame, array_frames, keyed_frames, line_frames, value_frames
 from pangu_dialogue.data_pipeline.reading.layouts import BadRecord, Layout, Unwanted, decode_json
 from pangu_dialogue.data_pipeline.reading.limits import MAX_RECORD_CHARS
 from pangu_dialogue.data_pipeline.reading.options import ReadOptions
-from pangu_dialogue.data_pipeline.reading.sources import Source
+from pangu_dialogue.data_pipeline.reading.plain_detection import detect_plain, find_delimiter, read_as
+from pangu_dialogue.data_pipeline.reading.readings import SAMPLE_RECORDS, Reading, fault_of, take_sample, try_layout
+from pangu_dialogue.data_pipeline.reading.sources import GZIP_MAGIC, ZIP_MAGIC, Source
 from pangu_dialogue.data_pipeline.reading.spacing import Spacing, detect_spacing
+from pangu_dialogue.data_pipeline.reading.tables import NAME_THE_COLUMNS, CsvContainer, ParquetContainer, XlsxContainer
 from pangu_dialogue.errors import CorpusError
 
-_SAMPLE_RECORDS = 200
-_STARTS_AS_JSON = re.compile(r'\s*(\{\s*["}\']|\[\s*([\[{"\]]|$))')
+_STARTS_AS_JSON = re.compile(r"""\s*(\{\s*["}']|\[\s*([\[{"'\]]|$))""")
 _STC_NAME = re.compile(r"(.*[_.-]|)(post|response)((?:\.\w+)*)")
 _KDCONV_DOMAINS = ("film", "music", "travel")
-_NAME_A_FORMAT = f"Name the layout with `data clean --format`: one of {', '.join(formats.FORMAT_NAMES)}."
-
-
-class _Reading(NamedTuple):
-    """One way to read a file, and how many of its first records that way makes sense of."""
-
-    container: Container
-    layout: Layout
-    sample: list[Frame]
-    understood: int
+_UNSUPPORTED = {
+    re.compile(rb"\xd0\xcf\x11\xe0"): "an old Office file, or one with a password. Save it as plain .xlsx or .csv",
+    re.compile(rb"Rar!\x1a|7z\xbc\xaf|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|(?s:.){257}ustar|" + GZIP_MAGIC): (
+        "an archive other than a plain .zip or .gz. Unpack it first"
+    ),
+    re.compile(rb"version https://git-lfs"): "a Git LFS pointer, not the data. Run `git lfs pull`",
+    re.compile(
+        rb"(?i)\s*<(!doctype|html|\?xml)"
+    ): "a web page or XML, perhaps from a failed download. Get the data itself",
+}
 
 
 def detect(source: Source, input_name: str, options: ReadOptions) -> CorpusFile | None:
     """None for a file that holds no records."""
+    reading: Reading | None
     if stc := _stc_pair(source, options):
-        source, container = stc
-        reading: _Reading | None = _try(container, formats.STC, _sample(container.frames(source)))
+        source, pair = stc
+        reading = try_layout(pair, formats.STC, take_sample(pair.frames(source)))
+    elif table := _binary_table(source, options):
+        reading = _detect_rows(source, table, options)
     else:
         reading = _detect_text(source, options)
     if reading is None:
         return None
-    layout = reading.layout
-    in_kdconv_domain = layout.name == "kdconv" and source.folder_name in _KDCONV_DOMAINS
-    domain = source.folder_name if in_kdconv_domain else None
-    file = CorpusFile(source, reading.container, layout, layout.corpus or input_name, domain=domain)
-    return replace(file, spacing=options.spacing or _spacing(reading))
+    layout, container = reading.layout, reading.container
+    if layout.name == "naturalconv":
+        id_lists = [found for name in ("train.txt", "dev.txt", "test.txt") if (found := source.sibling(name))]
+        container = ListedSplitsContainer(container, id_lists) if id_lists else container
+    domain = source.folder_name if layout.name == "kdconv" and source.folder_name in _KDCONV_DOMAINS else None
+    return CorpusFile(
+        source, container, layout, layout.corpus or input_name, options.spacing or _spacing(reading), domain
+    )
 
 
 def _encoding(source: Source, options: ReadOptions) -> str:
@@ -76,93 +83,94 @@ def _stc_pair(source: Source, options: ReadOptions) -> tuple[Source, PairedConta
     return None
 
 
-def _detect_text(source: Source, options: ReadOptions) -> _Reading | None:
+def _binary_table(source: Source, options: ReadOptions) -> Container | None:
+    start = source.first_bytes(512)
+    for magic, what in _UNSUPPORTED.items():
+        if magic.match(start):
+            raise CorpusError(f"{source}: this is {what}.")
+    if start.startswith(ZIP_MAGIC):
+        if source.member and not source.name.lower().endswith((".xlsx", ".xlsm")):
+            raise CorpusError(f"{source}: this is an archive inside an archive. Unpack the outer one first.")
+        return XlsxContainer(options.columns)
+    return ParquetContainer() if start.startswith(b"PAR1") else None
+
+
+def _detect_text(source: Source, options: ReadOptions) -> Reading | None:
     encoding = _encoding(source, options)
     with open_text(source, encoding) as text:
         head = text.read(2 * MAX_RECORD_CHARS + 2)
-    lines = [line for line in head[:SAMPLE_BYTES].split("\n")[:_SAMPLE_RECORDS] if line.strip()]
-    if not head.strip():
-        return None
-    if options.format:
-        is_json = any(layout.name == options.format for layout in formats.JSON_LAYOUTS)
-    else:
-        json_lines = sum(bool(_STARTS_AS_JSON.match(line)) for line in lines)
-        is_json = bool(_STARTS_AS_JSON.match(head)) or json_lines > len(lines) / 2
+        if not head.strip() and not text.read(1):
+            return None
+    lines = [line for line in head[:SAMPLE_BYTES].split("\n")[:SAMPLE_RECORDS] if line.strip()]
+    is_json = _STARTS_AS_JSON.match(head) or sum(bool(_STARTS_AS_JSON.match(line)) for line in lines) > len(lines) / 2
+    if options.format in formats.TEXT_LAYOUTS and not (is_json and options.format == "text"):
+        return read_as(source, encoding, formats.TEXT_LAYOUTS[options.format])
     if is_json:
         return _detect_json(source, encoding, head, options)
-    return _detect_lines(source, encoding, head, options)
+    if delimiter := find_delimiter(source, head, options.columns):
+        return _detect_rows(source, CsvContainer(encoding, delimiter, options.columns), options)
+    if options.columns or options.format in ("qa", "alpaca"):
+        raise CorpusError(f"{source}: it has no such columns. {NAME_THE_COLUMNS}")
+    if options.format == "lccc":  # LCCC is also published as tab-separated text.
+        return read_as(source, encoding, formats.TSV)
+    if options.format:
+        raise CorpusError(f"{source}: {options.format} is a JSON layout, and this is not JSON. {formats.NAME_A_FORMAT}")
+    return detect_plain(source, encoding)
 
 
-def _detect_json(source: Source, encoding: str, head: str, options: ReadOptions) -> _Reading | None:
-    layouts = [layout for layout in formats.JSON_LAYOUTS if options.format in (None, layout.name)]
+def _detect_rows(source: Source, table: Container, options: ReadOptions) -> Reading | None:
+    sample = list(islice(table.frames(source), SAMPLE_RECORDS))
+    layouts = formats.json_layouts(options.format, options.columns)
+    best = max((try_layout(table, layout, sample) for layout in layouts), key=lambda reading: reading.understood)
+    if sample and not best.understood:
+        raise _unknown_layout(source, sample[0], layouts)
+    return best if sample else None
+
+
+def _detect_json(source: Source, encoding: str, head: str, options: ReadOptions) -> Reading | None:
+    layouts = formats.json_layouts(options.format, options.columns)
     readings = []
-    for framer in (line_frames, array_frames, keyed_frames, value_frames):
-        sample = _sample(framer(io.StringIO(head), source))
-        readings += [_try(TextContainer(encoding, framer), layout, sample) for layout in layouts]
-    best = max(readings, key=_rank)
+    # An array with one record a line reads as lines too, so arrays come first and win the tie.
+    for framer in (array_frames, keyed_frames, line_frames, value_frames):
+        sample = take_sample(framer(io.StringIO(head), source))
+        readings += [try_layout(TextContainer(encoding, framer), layout, sample) for layout in layouts]
+    best = max(readings, key=lambda reading: reading.understood)
     if best.understood:
         return best
     # Nothing fits. Read the file in the plainest way, and tell what goes wrong.
-    framer = array_frames if head.lstrip().startswith("[") else value_frames
-    first = next(TextContainer(encoding, framer).frames(source), None)
-    if first is None:
-        return None
-    line, _, text = first
-    cause = _fault(layouts[0], text) if options.format else _describe_unknown(text)
-    raise CorpusError(f"{source}:{line}: {cause}. {_NAME_A_FORMAT}")
-
-
-def _rank(reading: _Reading) -> tuple[int, int]:
-    # An array with one record a line also reads as lines, but then its brackets would count as bad records.
-    return reading.understood, -len(reading.sample)
-
-
-def _describe_unknown(text: str) -> str:
-    try:
-        decode_json(text)
-    except BadRecord as error:
-        return str(error)
-    return f"no known layout has records like {' '.join(text[:200].split())[:80]}"
-
-
-def _fault(layout: Layout, text: str) -> str | None:
-    try:
-        layout.read(text)
-    except BadRecord as error:
-        return str(error)
-    except Unwanted:
-        pass
+    if re.match(r'\s*\{\s*"(train|valid|dev|test|data)"\s*:\s*\[', head):
+        plainest = keyed_frames
+    else:
+        plainest = array_frames if head.lstrip().startswith("[") else value_frames
+    if first := next(TextContainer(encoding, plainest).frames(source), None):
+        raise _unknown_layout(source, first, layouts)
     return None
 
 
-def _detect_lines(source: Source, encoding: str, head: str, options: ReadOptions) -> _Reading:
-    container = TextContainer(encoding, line_frames)
-    sample = list(islice(container.frames(source), _SAMPLE_RECORDS))
-    douban, tsv = _try(container, formats.DOUBAN, sample), _try(container, formats.TSV, sample)
-    if options.format:
-        return douban if options.format == "douban" else tsv
-    if tsv.understood <= len(sample) / 2:
-        raise CorpusError(f"{source}:{sample[0][0]}: this is neither JSON nor turns split by tabs. {_NAME_A_FORMAT}")
-    return douban if douban.understood > tsv.understood / 2 else tsv
+def _unknown_layout(source: Source, frame: Frame, layouts: Sequence[Layout]) -> CorpusError:
+    line, _, text = frame
+    faults = [fault_of(layout, text) or "" for layout in layouts]
+    if rivals := next((fault for fault in faults if "--columns" in fault), None):
+        return CorpusError(f"{source}:{line}: {rivals}.")
+    try:
+        record = decode_json(text)
+    except BadRecord as error:
+        return CorpusError(f"{source}:{line}: {error}. Mend the file.")
+    if len(layouts) == 1:
+        return CorpusError(f"{source}:{line}: {faults[0]}. Check --format and --columns, or leave them out.")
+    if isinstance(record, dict):
+        return CorpusError(
+            f"{source}:{line}: no known layout fits a record with the keys {', '.join(record)[:200]}. "
+            f"Name its question and answer with `data clean --columns Q,A`. Or: {formats.NAME_A_FORMAT}"
+        )
+    return CorpusError(f"{source}:{line}: no known layout has records like {record!r:.80}. {formats.NAME_A_FORMAT}")
 
 
-def _sample(frames: Iterable[Frame]) -> list[Frame]:
-    """The first frames, up to the first fault. A fault is reported when the file is read in full."""
-    sample: list[Frame] = []
-    with suppress(CorpusError):
-        sample.extend(islice(frames, _SAMPLE_RECORDS))
-    return sample
-
-
-def _try(container: Container, layout: Layout, sample: list[Frame]) -> _Reading:
-    return _Reading(container, layout, sample, sum(_fault(layout, text) is None for _, _, text in sample))
-
-
-def _spacing(reading: _Reading) -> Spacing:
-    def texts(sample: Sequence[Frame]) -> Iterator[str]:
-        for _, _, text in sample:
+def _spacing(reading: Reading) -> Spacing:
+    def texts() -> Iterator[str]:
+        for _, _, text in reading.sample:
             with suppress(BadRecord, Unwanted):
                 # A record that names its source is from a clean corpus, whose spaces are the writer's own.
                 yield from (part for record in reading.layout.read(text) if not record.source for part in record.texts)
 
-    return detect_spacing(texts(reading.sample))
+    return detect_spacing(texts())

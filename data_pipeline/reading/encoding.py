@@ -47,6 +47,9 @@ def detect_encoding(source: Source) -> str:
     scores = {encoding: _chinese_score(_decode(sample, encoding)) for encoding in ("utf-8", *_LEGACY_ENCODINGS)}
     best = max(scores, key=lambda encoding: scores[encoding])
     if scores[best] < 0.04:
+        # A word list or a few short lines may hold none of the frequent characters.
+        if _is_everyday_gb2312(sample):
+            return "gb18030"
         raise CorpusError(
             f"{source}: this is not Chinese text in UTF-8, UTF-16, GB18030 or Big5. "
             "Save it as UTF-8, or pass --encoding to `data clean`."
@@ -64,6 +67,12 @@ def _chinese_score(text: str) -> float:
     if not beyond_ascii:
         return 1.0 if text else 0.0
     return (len(_FREQUENT.findall(text)) - text.count(_UNDECODABLE)) / beyond_ascii
+
+
+def _is_everyday_gb2312(sample: bytes) -> bool:
+    """Whether nearly all of it is ASCII, punctuation and the 3,755 characters of GB2312's first level."""
+    other = re.sub(rb"[\t\n\r -~]|[\xa1\xa3\xb0-\xd7][\xa1-\xfe]", b"", sample)
+    return len(other) <= 0.1 * sum(byte > 127 for byte in sample)
 
 
 def check_encoding(name: str) -> None:

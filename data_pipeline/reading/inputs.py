@@ -1,6 +1,6 @@
 """An INPUT (a file, an archive or a folder) as the trainer and the evaluator see it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,21 +12,33 @@ from pangu_dialogue.data_pipeline.reading.corpus_file import CorpusFile
 from pangu_dialogue.data_pipeline.reading.detection import detect
 from pangu_dialogue.data_pipeline.reading.layouts import BadRecord, Unwanted
 from pangu_dialogue.data_pipeline.reading.options import DETECT, ReadOptions
-from pangu_dialogue.data_pipeline.reading.sources import SPLIT_NAMES, find_sources
+from pangu_dialogue.data_pipeline.reading.sources import SPLIT_NAMES, Source, find_sources
 from pangu_dialogue.data_pipeline.records import TEST, TRAIN, VALID, Record
 from pangu_dialogue.errors import CorpusError
+
+
+def _detect_all(sources: Sequence[Source], input_name: str, options: ReadOptions) -> list[CorpusFile]:
+    detected: dict[str, CorpusFile] = {}
+    refused: dict[str, CorpusError] = {}
+    for source in sources:
+        try:
+            if file := detect(source, input_name, options):
+                detected[str(file.source)] = file
+        except CorpusError as error:
+            refused[str(source)] = error
+    # A file that is read as part of another need not make sense alone.
+    companions = {str(other) for file in detected.values() for other in file.container.companions}
+    for place, refusal in refused.items():
+        if place not in companions:
+            raise refusal
+    return [file for place, file in detected.items() if place not in companions]
 
 
 class Input:
     def __init__(self, path: Path, options: ReadOptions = DETECT) -> None:
         self.path, self.options = path, options
         sources, self.passed_over = find_sources(path)
-        detected = {}
-        for source in sources:
-            if file := detect(source, self.name, options):
-                detected[str(file.source)] = file
-        companions = {str(other) for file in detected.values() for other in file.container.companions}
-        self.files = [file for place, file in detected.items() if place not in companions]
+        self.files = _detect_all(sources, self.name, options)
         if not self.files:
             raise CorpusError(f"{path}: the corpus is empty. Give a file or a folder that holds dialogues.")
 

@@ -1,4 +1,4 @@
-"""How each corpus lays out one record. A parser takes a record and returns what it holds, or raises BadRecord."""
+"""What a layout is: a parser that takes one record and returns what it holds, or raises BadRecord."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -9,10 +9,9 @@ from typing import Any, TypeVar
 import orjson
 
 from pangu_dialogue.data_pipeline.reading.limits import MAX_NESTING
-from pangu_dialogue.data_pipeline.records import Dialogue, Document, Fact, Record
+from pangu_dialogue.data_pipeline.records import Fact, Record
 
 T = TypeVar("T")
-USER, ASSISTANT, SYSTEM = "user", "assistant", "system"
 
 
 class BadRecord(Exception):
@@ -45,11 +44,19 @@ def _as_utf8(text: str) -> bytes:
         raise BadRecord("it holds bytes that are invalid in the file's encoding") from None
 
 
+_FAULT_MARK = "\udc00"  # A lone surrogate, which no decoded file holds.
 _JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
 _BRACKET = re.compile(rb"[][{}]")
 
 
+def faulty_record(cause: str) -> str:
+    """What a table puts in a frame for a row that it cannot turn into JSON."""
+    return _FAULT_MARK + cause
+
+
 def decode_json(text: str) -> Any:
+    if text.startswith(_FAULT_MARK):
+        raise BadRecord(text.removeprefix(_FAULT_MARK))
     data = _as_utf8(text)
     if len(data) > MAX_NESTING and data.count(b"[") + data.count(b"{") > MAX_NESTING:
         brackets = _BRACKET.findall(_JSON_STRING.sub(b"", data))
@@ -87,7 +94,8 @@ def field(record: Any, key: str, kind: type[T]) -> T:
 
 
 def optional(record: dict[str, Any], key: str, kind: type[T]) -> T | None:
-    return field(record, key, kind) if record.get(key) not in (None, "", []) else None
+    value = record.get(key)
+    return None if value is None or value == "" or value == [] else expect(value, kind, f'"{key}"')
 
 
 def turns_of(value: Any, what: str = "the turns") -> list[str]:
@@ -114,60 +122,6 @@ def facts_of(entries: Any) -> list[Fact]:
     return facts
 
 
-def parse_turns(record: Any) -> list[Record]:
-    """The clean corpus's own layout, which holds plain text as well."""
-    if isinstance(record, dict) and record.get("turns") is None and record.get("text") is not None:
-        return [Document(field(record, "text", str), optional(record, "source", str) or "")]
-    dialogue = Dialogue(turns_of(field(record, "turns", list)), optional(record, "source", str) or "")
-    if record.keys() - {"turns", "source"}:
-        dialogue.system, dialogue.domain = optional(record, "system", str), optional(record, "domain", str)
-        dialogue.knowledge = facts_of(record.get("knowledge") or []) or None
-        if roles := optional(record, "roles", list):
-            if len(roles) != len(dialogue.turns):
-                raise BadRecord(f"it has {len(roles)} roles for {len(dialogue.turns)} turns")
-            dialogue.roles = [expect(role, str, "a role") for role in roles]
-    return [dialogue]
-
-
-def parse_lccc(record: Any) -> list[Record]:
-    return [Dialogue(turns_of(record, "the record"))]
-
-
-def parse_kdconv(record: Any) -> list[Record]:
-    messages = field(record, "messages", list)
-    turns = turns_of([field(message, "message", str) for message in messages])
-    facts = [
-        Fact(field(attr, "attrvalue", str), field(attr, "name", str), field(attr, "attrname", str), index)
-        for index, message in enumerate(messages)
-        for attr in optional(message, "attrs", list) or ()
-    ]
-    return [Dialogue(turns, knowledge=facts or None)]
-
-
-def _cells(line: str) -> list[str]:
+def cells_of(line: str) -> list[str]:
     # Spreadsheets pad short rows with empty cells.
-    return line.rstrip("\t ").split("\t")
-
-
-def parse_tsv(line: str) -> list[Record]:
-    turns = _cells(line)
-    if len(turns) < 2:
-        raise BadRecord("expected turns split by tabs, found no tab between two turns")
-    return [Dialogue([turn.strip(" ") for turn in turns])]
-
-
-_DOUBAN_LABEL = re.compile(r' *"?([01])(\.0+)?"? *')
-
-
-def parse_douban(line: str) -> list[Record]:
-    label, *turns = _cells(line)
-    match = _DOUBAN_LABEL.fullmatch(label)
-    if not match or len(turns) < 2:
-        raise BadRecord("expected a label of 0 or 1, a context and a reply, split by tabs")
-    if match[1] == "0":
-        raise Unwanted("wrong_reply")
-    return [Dialogue([turn.strip(" ") for turn in turns])]
-
-
-def parse_stc_pair(pair: str) -> list[Record]:
-    return [Dialogue([turn.strip() for turn in pair.split("\n")])]
+    return [cell.strip(" ") for cell in line.rstrip("\t ").split("\t")]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from pangu_dialogue.data_pipeline.reading.common_layouts import Columns
 from pangu_dialogue.data_pipeline.reading.encoding import check_encoding
 from pangu_dialogue.data_pipeline.reading.formats import FORMAT_NAMES
 from pangu_dialogue.data_pipeline.reading.spacing import Spacing
@@ -16,12 +17,24 @@ class ReadOptions:
     encoding: str | None = None
     spacing: Spacing | None = None
     max_bad_share: float = 0.05
+    columns: Columns | None = None
 
     def __post_init__(self) -> None:
         if self.format is not None and self.format not in FORMAT_NAMES:
             raise ConfigError(f"--format: {self.format!r} is unknown. Use one of {', '.join(FORMAT_NAMES)}.")
         if self.encoding is not None:
             check_encoding(self.encoding)
+        if self.columns is not None and self.format not in (None, "qa"):
+            raise ConfigError(f"--columns names the columns of the qa format, not of {self.format}. Drop --format.")
+
+
+def parse_columns(text: str | None) -> Columns | None:
+    if text is None:
+        return None
+    names = [name.strip() for name in text.replace("，", ",").split(",")]
+    if len(names) != 2 or not all(names) or names[0] == names[1]:
+        raise ConfigError(f"--columns {text}: expected two names or numbers, such as 提问,回复 or 2,3.")
+    return names[0], names[1]
 
 
 DETECT = ReadOptions()

@@ -5,16 +5,23 @@ import io
 import lzma
 import os
 import re
+import shutil
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, cast
 
-from pangu_dialogue.data_pipeline.reading.limits import MAX_ARCHIVE_MEMBERS, MAX_EXPANSION_RATIO, expansion_limit
-from pangu_dialogue.data_pipeline.records import CLEAN_CORPUS, FETCH_MANIFEST, TEST, TRAIN, VALID
+from pangu_dialogue.data_pipeline.reading.limits import (
+    EXPANSION_FLOOR_BYTES,
+    MAX_ARCHIVE_MEMBERS,
+    MAX_EXPANSION_RATIO,
+    expansion_limit,
+)
+from pangu_dialogue.data_pipeline.records import CLEAN_CORPUS, EXPORT_MANIFEST, FETCH_MANIFEST, TEST, TRAIN, VALID
 from pangu_dialogue.errors import CorpusError, first_line
 
 GZIP_MAGIC, ZIP_MAGIC = b"\x1f\x8b", b"PK\x03\x04"
@@ -29,6 +36,7 @@ _NOT_CORPUS = re.compile(
     r"|thumbs\.db|desktop\.ini|~\$.*|.*\.(py|pyc|sh|ipynb|png|jpe?g|gif|pdf|html?|ya?ml|log|lock)",
     re.IGNORECASE,
 )
+_MANIFESTS = (FETCH_MANIFEST, EXPORT_MANIFEST)
 _DAMAGE = (EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
@@ -72,14 +80,37 @@ class Source:
                 packed_bytes = archive.getinfo(self.member).compress_size
             if stream.peek(2)[:2] == GZIP_MAGIC:
                 unpacked = stack.enter_context(gzip.GzipFile(fileobj=stream))
-                stream = io.BufferedReader(_Bounded(unpacked, expansion_limit(packed_bytes), str(self)))
+                stream = io.BufferedReader(_Bounded(unpacked, packed_bytes, str(self)))
             yield stream
+
+    def first_bytes(self, count: int) -> bytes:
+        """A gzip file is unpacked well past them, so that a bomb is refused before anything parses it."""
+        with self.open() as stream:
+            start = stream.read(count)
+            if isinstance(getattr(stream, "raw", None), _Bounded):
+                for _ in range(EXPANSION_FLOOR_BYTES // 2**20 + 1):
+                    stream.read(2**20)
+        return start
+
+    @contextmanager
+    def open_seekable(self) -> Iterator[IO[bytes]]:
+        """For formats that are read from the end. A packed one is unpacked to a temporary file."""
+        with self.open() as stream:
+            if self.member is None and stream.seekable():
+                yield stream
+                return
+            with tempfile.TemporaryFile() as copy:
+                shutil.copyfileobj(stream, copy)
+                copy.seek(0)
+                yield copy
 
     def _open_member(self, archive: zipfile.ZipFile, member: str) -> IO[bytes]:
         try:
             return archive.open(member)
         except RuntimeError as error:  # A password, or a compression method that Python lacks.
             raise CorpusError(f"{self}: {first_line(error)}. Unpack the archive first.") from None
+        except (OSError, ValueError) as error:  # An offset or a name in its directory is nonsense.
+            raise zipfile.BadZipFile(error) from None
 
 
 @contextmanager
@@ -95,21 +126,21 @@ def refusing_damage(place: object) -> Iterator[None]:
 class _Bounded(io.RawIOBase):
     """A gzip file does not state its true size, so it is counted as it unpacks."""
 
-    def __init__(self, stream: gzip.GzipFile, limit_bytes: int, place: str) -> None:
-        self._stream, self._left, self._place = stream, limit_bytes, place
+    def __init__(self, stream: gzip.GzipFile, packed_bytes: int, place: str) -> None:
+        self._stream, self._packed_bytes, self._place = stream, packed_bytes, place
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         count = self._stream.readinto(buffer)
-        self._left -= count
-        if self._left < 0:
-            raise _too_expansive(self._place)
+        consumed = min(self._packed_bytes, cast(IO[bytes], self._stream.fileobj).tell())
+        if self._stream.tell() > expansion_limit(consumed):
+            raise too_expansive(self._place)
         return count
 
 
-def _too_expansive(place: object) -> CorpusError:
+def too_expansive(place: object) -> CorpusError:
     return CorpusError(
         f"{place}: it unpacks to over {MAX_EXPANSION_RATIO} times its size. If you trust it, unpack it yourself."
     )
@@ -122,7 +153,7 @@ def check_expansion(archive: zipfile.ZipFile, place: object) -> None:
     # The archive's real size, since members can overstate theirs or overlap.
     packed_bytes = archive.fp.seek(0, os.SEEK_END) if archive.fp else 0
     if sum(member.file_size for member in members) > expansion_limit(packed_bytes):
-        raise _too_expansive(place)
+        raise too_expansive(place)
 
 
 def split_in_name(name: str) -> str | None:
@@ -165,9 +196,9 @@ def _is_hidden(name: str) -> bool:
 def _walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
     if (real := folder.resolve()) in ancestors:
         return
-    own_files = {CLEAN_CORPUS.manifest, "report.html"} if CLEAN_CORPUS.read_manifest(folder) else set()
+    own_files = {CLEAN_CORPUS.manifest, "report.html", "README.md"} if CLEAN_CORPUS.read_manifest(folder) else set()
     for entry in sorted(folder.iterdir()):
-        if _is_hidden(entry.name) or entry.name in own_files or entry.name == FETCH_MANIFEST:
+        if _is_hidden(entry.name) or entry.name in own_files or entry.name in _MANIFESTS:
             continue
         if entry.is_dir():
             yield from _walk(entry, ancestors | {real})
@@ -198,7 +229,7 @@ def _unpack(path: Path, folder_split: str | None) -> tuple[list[Source], list[st
         parts = PurePosixPath(name).parts
         if not parts or any(map(_is_hidden, parts)):
             continue
-        if _NOT_CORPUS.fullmatch(parts[-1]) or parts[-1] in (CLEAN_CORPUS.manifest, FETCH_MANIFEST):
+        if _NOT_CORPUS.fullmatch(parts[-1]) or parts[-1] in (CLEAN_CORPUS.manifest, *_MANIFESTS):
             passed_over.append(f"{path}/{name}")
         else:
             sources.append(Source(path, name, _nearest_split(parts) or split))

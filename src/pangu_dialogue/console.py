@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from pangu_dialogue.errors import PanguDialogueError
 
 USER_ERROR_STATUS = 2
-_LOG_EVERY_S = 15.0
+_DRAW_EVERY_S, _LOG_EVERY_S = 0.05, 15.0
 _CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 # Markup is off because messages quote the user's text.
@@ -53,7 +53,7 @@ class ProgressBar:
         self._label, self._total, self._unit, self._visible = label, total, unit, visible
         self._done = self._done_at_start = done
         self._status = ""
-        self._started = self._last_logged = time.monotonic()
+        self._started = self._last_drawn = self._last_logged = time.monotonic()
         self._bar = Progress(
             TextColumn(label, markup=False),
             BarColumn(),
@@ -79,10 +79,14 @@ class ProgressBar:
     def advance(self, amount: int = 1, status: str | None = None) -> None:
         self._done += amount
         self._status = self._status if status is None else status
+        now = time.monotonic()
+        # Callers may advance once a record, millions of times.
+        if now - self._last_drawn < _DRAW_EVERY_S:
+            return
+        self._last_drawn = now
         count = f"{self._done:,}" if self._total is None else f"{self._done:,}/{self._total:,}"
         description = f"{count} {self._unit}  {self._status}".rstrip()
         self._bar.update(self._task, completed=self._done, description=description)
-        now = time.monotonic()
         if self._visible and self._bar.disable and now - self._last_logged >= _LOG_EVERY_S:
             self._last_logged = now
             notice(f"{self._label}: {description}{self._time_left(now)}")

@@ -26,7 +26,7 @@ _HOLDOUT = 0.05
 _SAMPLES = 1000
 _SHOWN_TURNS = 6
 # The step limit keeps a large corpus to minutes, and the epoch limit keeps a small one from being memorised.
-_TRAINING = {"train.max_steps": 2000, "train.max_epochs": 10}
+_TRAINING = {"train.max_steps": 3000, "train.max_epochs": 12}
 _CAVEAT = (
     "A model this small, trained for minutes, only shows that the pipeline works. "
     "Its replies will often make no sense; a model worth talking to needs far more data and a GPU."

@@ -1,20 +1,30 @@
 """pangu-dialogue data ..."""
 
+import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+from rich import box
+from rich.table import Column, Table
 from typer import Argument, Option, Typer
 
-from pangu_dialogue.cli.arguments import Inputs, Out
-from pangu_dialogue.console import notice
-from pangu_dialogue.data_pipeline.reading.options import DETECT, ReadOptions
+from pangu_dialogue.cli.arguments import Inputs, Json, Out
+from pangu_dialogue.console import ProgressBar, notice, printable, stdout, warn
+from pangu_dialogue.data_pipeline.cleaning.executors import ExecutorKind
+from pangu_dialogue.data_pipeline.export import export_messages
+from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection
+from pangu_dialogue.data_pipeline.reading.options import DETECT, ReadOptions, parse_columns
 from pangu_dialogue.data_pipeline.reading.spacing import Spacing
+from pangu_dialogue.data_pipeline.stats import CorpusStats
 
 app = Typer(help="Fetch, clean and measure corpora.", no_args_is_help=True)
 
 Format = Annotated[str | None, Option("--format", metavar="F", help="The layout, if its content leaves it open.")]
 Encoding = Annotated[str | None, Option(metavar="NAME", help="The text encoding, if it is misjudged.")]
 SpacingOption = Annotated[Spacing | None, Option(help="How the text was segmented, if it is misjudged.")]
+ColumnsOption = Annotated[
+    str | None, Option(metavar="Q,A", help="The question and answer columns, by header or number.")
+]
 MaxBadShare = Annotated[
     float, Option(min=0, max=1, metavar="SHARE", help="Stop past this share of bad records in a file.")
 ]
@@ -47,22 +57,75 @@ def clean(
         float, Option(min=0, max=0.45, metavar="SHARE", help="Make each missing valid and test split from this share.")
     ] = 0.0,
     workers: Annotated[int | None, Option(min=1, metavar="N", help="Processes to use. By default, one a core.")] = None,
+    executor: Annotated[ExecutorKind, Option(help="ray spreads the work over a Ray cluster.")] = ExecutorKind.LOCAL,
     encoding: Encoding = None,
     spacing: SpacingOption = None,
+    columns: ColumnsOption = None,
     max_bad_share: MaxBadShare = DETECT.max_bad_share,
 ) -> None:
     """Turn raw corpora into a clean corpus, with a report of what was changed and dropped."""
     from pangu_dialogue.data_pipeline.cleaning.pipeline import CleaningJob, clean_corpus
     from pangu_dialogue.data_pipeline.cleaning.report import summary_line
     from pangu_dialogue.data_pipeline.cleaning.rules import load_rules
-    from pangu_dialogue.data_pipeline.reading.inputs import Input
 
-    options = ReadOptions(layout, encoding, spacing, max_bad_share)
+    options = ReadOptions(layout, encoding, spacing, max_bad_share, parse_columns(columns))
     job = CleaningJob(
         rules=load_rules(rules),
         inputs=[Input(path, options) for path in inputs],
         excluded=[Input(path) for path in exclude or ()],
         holdout=holdout,
     )
-    report = clean_corpus(job, out, workers=workers)
+    report = clean_corpus(job, out, workers=workers, executor=executor)
     notice(f"{summary_line(report)}\nThe report is {out / 'report.html'}")
+
+
+@app.command()
+def stats(
+    inputs: Inputs,
+    as_json: Json = False,
+    layout: Format = None,
+    encoding: Encoding = None,
+    spacing: SpacingOption = None,
+    columns: ColumnsOption = None,
+    max_bad_share: MaxBadShare = DETECT.max_bad_share,
+) -> None:
+    """Count the dialogues, turns and characters of each corpus, over all its splits."""
+    options = ReadOptions(layout, encoding, spacing, max_bad_share, parse_columns(columns))
+    counted = CorpusStats()
+    with ProgressBar("Counting", None, "records") as progress:
+        for source in [Input(path, options) for path in inputs]:
+            for record in Selection(source, None):
+                counted.add_record(record)
+                progress.advance()
+    corpora, total = counted.summary(), counted.overall().summary()
+    if as_json:
+        print(json.dumps({"corpora": corpora, "total": total}))
+    else:
+        stdout.print(_stats_table([*corpora.items(), *([("all", total)] if len(corpora) > 1 else [])]))
+
+
+def _stats_table(corpora: list[tuple[str, dict[str, Any]]]) -> Table:
+    table = Table(
+        Column("Corpus", overflow="fold"),
+        box=box.SIMPLE_HEAD,
+        padding=(0, 0, 0, 1),
+        caption="Spreads are minimum / mean / maximum.",
+    )
+    counts = [key for key in ("dialogues", "documents", "turns", "characters") if any(row[key] for _, row in corpora)]
+    for title in (*map(str.capitalize, counts), "Characters\nper turn", "Turns per\ndialogue"):
+        table.add_column(title, justify="right", no_wrap=True)
+    for name, row in corpora:
+        spreads = (
+            row[key] and "{min}/{mean:.1f}/{max}".format(**row[key]) for key in ("turn_length", "turns_per_dialogue")
+        )
+        table.add_row(printable(name), *(f"{row[key]:,}" for key in counts), *spreads)
+    return table
+
+
+@app.command()
+def export(inputs: Inputs, out: Out) -> None:
+    """Write dialogues as OpenAI `messages`, one JSON Lines file for each split."""
+    written, documents = export_messages([Input(path) for path in inputs], out)
+    if documents:
+        warn(f"{documents:,} plain texts were left out, since they have no form as messages.")
+    notice(f"Wrote {', '.join(f'{split} {count:,}' for split, count in written.items())} to {out}")

@@ -1,0 +1,178 @@
+"""The layouts in which people keep their own data."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any
+
+from pangu_dialogue.data_pipeline.reading.layouts import (
+    BadRecord,
+    Unwanted,
+    cells_of,
+    expect,
+    facts_of,
+    field,
+    optional,
+    turns_of,
+)
+from pangu_dialogue.data_pipeline.records import ASSISTANT, SYSTEM, USER, Dialogue, Document, Record
+
+Columns = tuple[str, str]
+
+_ROLES = {
+    **dict.fromkeys(("user", "human", "用户"), USER),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai", "bing", "bard", "助手"), ASSISTANT),
+    **dict.fromkeys(("system", "developer"), SYSTEM),
+}
+_TOOL_ROLES = frozenset(("tool", "function", "function_call", "observation", "ipython"))
+# In each, a name of the first group wins over one of the second.
+QUESTION_NAMES = (
+    {"question", "questions", "q", "query", "prompt", "post", "user", "human", "ask",
+     "问题", "问", "提问", "问句", "用户", "用户问题", "标准问", "标准问题", "客户问题", "問題", "問"},
+    {"input", "instruction", "src", "source", "context", "text", "title", "输入", "上文", "上句", "标题"},
+)  # fmt: skip
+ANSWER_NAMES = (
+    {"answer", "answers", "a", "response", "reply", "assistant", "completion",
+     "答案", "回答", "答", "回复", "答复", "助手", "标准答案", "标准回答", "客服回复", "回覆"},
+    {"output", "tgt", "target", "bot", "输出", "下文", "下句"},
+)  # fmt: skip
+_SYSTEM_NAMES = ({"system", "systemprompt", "系统提示", "系统提示词", "人设"},)
+
+
+def parse_turns(record: Any) -> list[Record]:
+    """The clean corpus's own layout, which holds plain text as well."""
+    turns = expect(record, dict, "the record").get("turns") or record.get("dialog") or record.get("dialogue")
+    source = optional(record, "source", str) or ""
+    if turns is None and record.get("text") is not None:
+        return [Document(field(record, "text", str), source)]
+    dialogue = Dialogue(turns_of(turns, '"turns"'), source)
+    if record.keys() - {"turns", "source"}:
+        dialogue.system, dialogue.domain = optional(record, "system", str), optional(record, "domain", str)
+        dialogue.knowledge = facts_of(record.get("knowledge") or []) or None
+        if roles := optional(record, "roles", list):
+            if len(roles) != len(dialogue.turns):
+                raise BadRecord(f"it has {len(roles)} roles for {len(dialogue.turns)} turns")
+            dialogue.roles = [expect(role, str, "a role") for role in roles]
+    return [dialogue]
+
+
+def _content(message: dict[str, Any], key: str) -> str:
+    content = message.get(key)
+    if not isinstance(content, list):
+        return expect(content, str, f'"{key}"')
+    if any(field(part, "type", str) not in ("text", "input_text", "output_text") for part in content):
+        raise Unwanted("not_text")
+    return "".join(field(part, "text", str) for part in content)
+
+
+def _from_messages(record: Any, list_keys: Sequence[str], role_key: str, content_key: str) -> list[Record]:
+    if isinstance(record, list):
+        record = {list_keys[0]: record}
+    found = next((record[key] for key in list_keys if expect(record, dict, "the record").get(key)), None)
+    systems, turns, roles = [optional(record, "system", str)], [], []
+    for message in expect(found, list, f'"{list_keys[0]}"'):
+        name = field(message, role_key, str)
+        # A tool's call and result only make sense together, and neither is a turn.
+        if name.lower() in _TOOL_ROLES or message.get("tool_calls") or message.get("function_call"):
+            raise Unwanted("tool_use")
+        role = _ROLES.get(name.lower(), name)
+        if role == SYSTEM:
+            systems.append(_content(message, content_key))
+        else:
+            turns.append(_content(message, content_key))
+            roles.append(role)
+    system, facts = "\n".join(filter(None, systems)), facts_of(record.get("knowledge") or [])
+    return [Dialogue(turns_of(turns), "", roles, system or None, optional(record, "domain", str), facts or None)]
+
+
+def parse_messages(record: Any) -> list[Record]:
+    return _from_messages(record, ("messages", "conversations", "conversation"), "role", "content")
+
+
+def parse_sharegpt(record: Any) -> list[Record]:
+    return _from_messages(record, ("conversations", "conversation", "items"), "from", "value")
+
+
+def _exchange(record: dict[str, Any], question: str, answer: str, system: str | None) -> list[Record]:
+    """A question and its answer, after any earlier pairs in `history`."""
+    turns = []
+    for pair in optional(record, "history", list) or ():
+        if len(turns_of(pair, "a pair of the history")) != 2:
+            raise BadRecord('expected pairs of a question and an answer in "history"')
+        turns += pair
+    if not (question.strip() and answer.strip()):
+        raise Unwanted("empty_field")
+    turns += [question, answer]
+    return [Dialogue(turns, roles=[USER, ASSISTANT] * (len(turns) // 2), system=system or None)]
+
+
+def parse_alpaca(record: Any) -> list[Record]:
+    question = "\n".join(filter(None, (field(record, "instruction", str), optional(record, "input", str))))
+    return _exchange(record, question, field(record, "output", str), optional(record, "system", str))
+
+
+def plain_name(header: str) -> str:
+    """`Question *`, `问题（必填）` and `USER_INPUT` without their decoration."""
+    return re.sub(r"\(.*\)|[\W_]", "", unicodedata.normalize("NFKC", header).lower())
+
+
+def _named(keys: Iterable[str], groups: Iterable[set[str]]) -> list[str]:
+    return next(filter(None, ([key for key in keys if plain_name(key) in group] for group in groups)), [])
+
+
+@lru_cache(maxsize=64)
+def qa_keys(keys: tuple[str, ...], columns: Columns | None) -> tuple[list[str], list[str], list[str]]:
+    """The keys that could be the question, the answer and the system prompt."""
+    questions, answers = (QUESTION_NAMES, ANSWER_NAMES) if columns is None else ([{plain_name(c)}] for c in columns)
+    return _named(keys, questions), _named(keys, answers), _named(keys, _SYSTEM_NAMES)
+
+
+def parse_qa(record: Any, columns: Columns | None = None) -> list[Record]:
+    questions, answers, systems = qa_keys(tuple(expect(record, dict, "the record")), columns)
+    if not (questions and answers):
+        raise BadRecord("it has no question field or no answer field")
+    if len(questions) > 1 or len(answers) > 1:
+        rivals = " and ".join(questions if len(questions) > 1 else answers)
+        raise BadRecord(f"{rivals} could mean the same. Name the two to use with --columns")
+    question, answer = (_cell_text(record, key) for key in (questions[0], answers[0]))
+    return _exchange(record, question, answer, _cell_text(record, systems[0]) if systems else None)
+
+
+def _cell_text(record: dict[str, Any], key: str) -> str:
+    return str(record[key]) if type(record[key]) in (int, float) else optional(record, key, str) or ""
+
+
+def parse_tsv(line: str) -> list[Record]:
+    turns = cells_of(line)
+    if len(turns) < 2:
+        raise BadRecord("expected turns split by tabs, found no tab between two turns")
+    return [Dialogue(turns)]
+
+
+_SPEAKER = re.compile(r"([^\W\d][\w ]{0,11}?) ?[:：] ?(?=\S)")
+_KNOWN_SPEAKERS = frozenset((*"abq甲乙问答男女", "客服", "客户", "顾客", *_ROLES))
+
+
+def speakers_of(lines: Sequence[str]) -> list[re.Match[str]] | None:
+    """The label of each line, if all have one and they are speakers' names, not words such as 注意."""
+    labels = [match for line in lines if (match := _SPEAKER.match(line))]
+    names = {label[1].lower() for label in labels}
+    are_speakers = names <= _KNOWN_SPEAKERS or (len(names) == 2 and len(lines) > 2)
+    return labels if len(labels) == len(lines) and are_speakers else None
+
+
+def parse_block(block: str) -> list[Record]:
+    lines = [line.strip() for line in block.split("\n")]
+    labels = speakers_of(lines)
+    if labels is None:
+        return [Dialogue(lines)]
+    turns = [label.string[label.end() :] for label in labels]
+    roles = [_ROLES.get(label[1].lower(), label[1]) for label in labels]
+    if roles[0] == SYSTEM:
+        return [Dialogue(turns_of(turns[1:]), roles=roles[1:], system=turns[0])]
+    return [Dialogue(turns, roles=roles)]
+
+
+def parse_text_line(line: str) -> list[Record]:
+    return [Document(line.strip())]

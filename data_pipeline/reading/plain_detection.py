@@ -1,0 +1,94 @@
+"""The layout of a text file that is not JSON. Where the content fits two, the user is asked."""
+
+import io
+import re
+from itertools import islice
+from statistics import fmean
+
+from pangu_dialogue.data_pipeline.reading import formats
+from pangu_dialogue.data_pipeline.reading.common_layouts import Columns, speakers_of
+from pangu_dialogue.data_pipeline.reading.corpus_file import TextContainer
+from pangu_dialogue.data_pipeline.reading.encoding import numbered_lines
+from pangu_dialogue.data_pipeline.reading.frames import block_frames, line_frames
+from pangu_dialogue.data_pipeline.reading.layouts import Layout, cells_of
+from pangu_dialogue.data_pipeline.reading.readings import SAMPLE_RECORDS, Reading, take_sample, try_layout
+from pangu_dialogue.data_pipeline.reading.sources import Source
+from pangu_dialogue.data_pipeline.reading.tables import (
+    DELIMITERS,
+    HEADER_WITHIN_ROWS,
+    NAME_THE_COLUMNS,
+    by_number,
+    csv_rows,
+    is_header,
+)
+from pangu_dialogue.errors import CorpusError
+
+# Turns of chat average under half of this, and paragraphs of prose over it.
+_PARAGRAPH_CHARS = 50
+_LABEL = re.compile(r'"?(?:[A-Za-z_-]*\d[\w.:/ -]*|true|false)"?', re.ASCII | re.IGNORECASE)
+
+
+def find_delimiter(source: Source, head: str, columns: Columns | None) -> str | None:
+    """The delimiter under which one of the first rows is a header; with numbered columns, the one most rows have."""
+    lines = list(islice(numbered_lines(io.StringIO(head), source), SAMPLE_RECORDS))
+    for delimiter in DELIMITERS:
+        rows = [cells for _, cells in islice(csv_rows(lines, delimiter), HEADER_WITHIN_ROWS) if isinstance(cells, list)]
+        if by_number(columns):
+            if sum(len(cells) > 1 for cells in rows) > len(rows) / 2:
+                return delimiter
+            continue
+        # Rows of data above it would mean that the "header" is a dialogue that happens to read 问题⇥答案.
+        header = next((index for index, cells in enumerate(rows) if is_header(cells, columns)), None)
+        if header is not None and sum(all(cells) and len(cells) > 1 for cells in rows[:header]) <= 5:
+            return delimiter
+    return None
+
+
+def read_as(source: Source, encoding: str, layout: Layout) -> Reading:
+    container = TextContainer(encoding, block_frames if layout is formats.BLOCKS else line_frames)
+    return try_layout(container, layout, take_sample(container.frames(source)))
+
+
+def detect_plain(source: Source, encoding: str) -> Reading:
+    tsv = read_as(source, encoding, formats.TSV)
+    if tsv.fits_most:
+        douban = read_as(source, encoding, formats.DOUBAN)
+        if douban.understood > 0.8 * tsv.understood:
+            return douban
+        _refuse_label_column(source, tsv)
+        return tsv
+    if ".csv" in source.name.lower():
+        raise CorpusError(f"{source}: it has no question and answer columns. {NAME_THE_COLUMNS}")
+    rgc = read_as(source, encoding, formats.RGC)
+    return rgc if rgc.fits_most else _blocks_or_prose(source, encoding, [text for _, _, text in tsv.sample])
+
+
+def _refuse_label_column(source: Source, tsv: Reading) -> None:
+    rows = [cells for _, _, text in tsv.sample if len(cells := cells_of(text)) > 1]
+    for column in (0, -1):
+        if len(rows) > 1 and sum(bool(_LABEL.fullmatch(cells[column])) for cells in rows[1:]) >= 0.9 * (len(rows) - 1):
+            raise CorpusError(
+                f"{source}: its {'last' if column else 'first'} column holds values like {rows[-1][column][:20]}, "
+                "which may be ids or labels and not turns. Pass `data clean` the two columns to use "
+                "(--columns 2,3), or --format tsv if every column is a turn."
+            )
+
+
+def _blocks_or_prose(source: Source, encoding: str, lines: list[str]) -> Reading:
+    as_blocks = read_as(source, encoding, formats.BLOCKS)
+    blocks = [text.split("\n") for _, _, text in as_blocks.sample]
+    if not lines:  # The first line is over the size limit, and reading it says so.
+        return read_as(source, encoding, formats.TEXT)
+    is_grouped = len(blocks) > 1 and sum(len(block) > 1 for block in blocks) >= 0.6 * len(blocks)
+    is_labelled = sum(len(block) > 1 and bool(speakers_of(block)) for block in blocks) > len(blocks) / 2
+    is_long = fmean(len(line.replace(" ", "")) for line in lines) > _PARAGRAPH_CHARS
+    has_headings = sum(line.startswith(("# ", "## ", "### ")) for line in lines) > 0.03 * len(lines)
+    if is_labelled or (is_grouped and not is_long and not has_headings):
+        return as_blocks
+    if has_headings or (is_long and not is_grouped):
+        return read_as(source, encoding, formats.TEXT)
+    raise CorpusError(
+        f"{source}: its lines could be turns or prose. Pass `data clean` --format blocks if each line is a turn and "
+        "blank lines part the dialogues, --format text if it is plain text for pretraining, "
+        "or --columns 1,2 if each line holds a question and its answer."
+    )

@@ -1,0 +1,126 @@
+"""The layouts of the published corpora."""
+
+import re
+from typing import Any
+
+from pangu_dialogue.data_pipeline.reading.layouts import (
+    BadRecord,
+    Unwanted,
+    cells_of,
+    expect,
+    facts_of,
+    field,
+    optional,
+    turns_of,
+)
+from pangu_dialogue.data_pipeline.records import Dialogue, Fact, Record
+
+
+def parse_lccc(record: Any) -> list[Record]:
+    return [Dialogue(turns_of(record, "the record"))]
+
+
+def parse_kdconv(record: Any) -> list[Record]:
+    messages = field(record, "messages", list)
+    turns = turns_of([field(message, "message", str) for message in messages])
+    facts = [
+        Fact(field(attr, "attrvalue", str), field(attr, "name", str), field(attr, "attrname", str), index)
+        for index, message in enumerate(messages)
+        for attr in optional(message, "attrs", list) or ()
+    ]
+    return [Dialogue(turns, knowledge=facts or None)]
+
+
+_DOUBAN_LABEL = re.compile(r' *"?([01])(\.0+)?"? *')
+
+
+def parse_douban(line: str) -> list[Record]:
+    label, *turns = cells_of(line)
+    match = _DOUBAN_LABEL.fullmatch(label)
+    if not match or len(turns) < 2:
+        raise BadRecord("expected a label of 0 or 1, a context and a reply, split by tabs")
+    if match[1] == "0":
+        raise Unwanted("wrong_reply")
+    return [Dialogue(turns)]
+
+
+def parse_stc_pair(pair: str) -> list[Record]:
+    return [Dialogue([turn.strip() for turn in pair.split("\n")])]
+
+
+def parse_rgc(line: str) -> list[Record]:
+    """The last two fields are a pair that a search found elsewhere in the corpus, so they are left there."""
+    fields = line.split("|")
+    if len(fields) != 4 or not fields[0].strip():
+        raise BadRecord(f"expected four fields split by |, found {len(fields)}")
+    return [Dialogue([fields[0].strip(), fields[1].strip()])]
+
+
+def parse_naturalconv(record: Any) -> list[Record]:
+    field(record, "dialog_id", str)
+    return [Dialogue(turns_of(field(record, "content", list)))]
+
+
+def _tagged_text(entry: Any) -> str:
+    if not (isinstance(entry, list) and len(entry) > 1 and all(str(tag).isdigit() for tag in entry[1:])):
+        raise BadRecord("expected a text followed by its emotion tags")
+    return expect(entry[0], str, "a tagged text")
+
+
+def parse_emotional_stc(record: Any) -> list[Record]:
+    """A post with a list of replies, or in NLPCC's copy with one."""
+    if len(expect(record, list, "the record")) != 2 or not expect(record[1], list, "the replies"):
+        raise BadRecord("expected a post and its replies")
+    post, replies = record
+    return [
+        Dialogue([_tagged_text(post), _tagged_text(reply)])
+        for reply in (replies if isinstance(replies[0], list) else [replies])
+    ]
+
+
+_DURECDIAL_MARK = re.compile(r"^\[\d\] ")
+
+
+def parse_luge(record: Any) -> list[Record]:
+    if expect(record, dict, "the record").get("conversation") is not None:
+        turns = turns_of(record["conversation"], '"conversation"')
+    else:
+        history = record.get("history", record.get("context"))
+        history = history.split("\t") if isinstance(history, str) else expect(history, list, '"history"')
+        # A test file keeps its replies back.
+        reply = [] if record.get("response") is None and "goal" in record else [field(record, "response", str)]
+        turns = turns_of([*filter(lambda turn: turn != "", history), *reply], '"history"')
+    if isinstance(record.get("goal"), str):
+        turns = [_DURECDIAL_MARK.sub("", turn) for turn in turns]
+    return [Dialogue(turns, knowledge=facts_of(record.get("knowledge") or []) or None)]
+
+
+def parse_duconv(record: Any) -> list[Record]:
+    """The goal's triples link its topics, and are knowledge too. Its START line only gives their order."""
+    links = [
+        triple for triple in field(record, "goal", list) if not (isinstance(triple, list) and "START" in triple[:1])
+    ]
+    knowledge = field(record, "knowledge", list)
+    return parse_luge({**record, "knowledge": [*knowledge, *(link for link in links if link not in knowledge)]})
+
+
+def _forum_answer(record: Any, answer_key: str, domain_key: str) -> list[Record]:
+    title, detail = field(record, "title", str).strip(), (optional(record, "desc", str) or "").strip()
+    # The description is often empty, or the title again with or without more.
+    if title.startswith(detail.rstrip("?？")):
+        question = title
+    else:
+        question = detail if detail.startswith(title.rstrip("?？.… ")) else f"{title}\n{detail}"
+    return [Dialogue([question, field(record, answer_key, str).strip()], domain=optional(record, domain_key, str))]
+
+
+def parse_webtext(record: Any) -> list[Record]:
+    if "answer_id" not in expect(record, dict, "the record"):
+        raise BadRecord('it has no "answer_id"')
+    return _forum_answer(record, "content", "topic")
+
+
+def parse_baike(record: Any) -> list[Record]:
+    if not {"qid", "desc"} & expect(record, dict, "the record").keys():
+        raise BadRecord('it has no "qid"')
+    return _forum_answer(record, "answer", "category")

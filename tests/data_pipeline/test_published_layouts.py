@@ -1,0 +1,138 @@
+"""Each corpus in each of its layouts: on invented records, and on the real files where there are any."""
+
+import gzip
+import json
+
+import pytest
+
+from pangu_dialogue.data_pipeline.records import Fact
+
+DIALOGUES = [["今天 天气 真 好", "是 啊 ， 出去 走走 吧"], ["你 看 过 Star Wars 吗", "看 过 3 遍"]]
+PLAIN = [["今天天气真好", "是啊，出去走走吧"], ["你看过Star Wars吗", "看过3遍"]]
+
+
+def dump(value, **options):
+    return json.dumps(value, ensure_ascii=False, **options)
+
+
+def lines(rows, delimiter="\t"):
+    return "".join(delimiter.join(row) + "\n" for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("LCCC-base.json", dump(DIALOGUES)),
+        ("LCCC-base.json", dump(DIALOGUES, indent=0)),
+        ("LCCC-base.json", "[\n" + ",\n".join(map(dump, DIALOGUES)) + "\n]"),
+        ("lccc.jsonl.gz", gzip.compress(lines([dump(turns)] for turns in DIALOGUES).encode())),
+        ("lccc.txt", lines(DIALOGUES)),
+        ("rgc.txt", lines(([*turns, "别的 问题", "别的 回答"] for turns in DIALOGUES), "|")),
+        ("douban.txt", lines([["1", *DIALOGUES[0]], ["0", DIALOGUES[0][0], "错 的"], ["1", *DIALOGUES[1]]])),
+        ("ecm.json", dump([[[post, 1, 0], [[reply, 2, 2]]] for post, reply in DIALOGUES], indent=1)),
+        ("nlpcc.json", dump([[[post, 1], [reply, 0]] for post, reply in DIALOGUES])),
+        ("dialog_release.json", dump([{"dialog_id": "0_1", "document_id": 0, "content": d} for d in DIALOGUES])),
+        ("duconv.txt", [{"goal": [], "knowledge": [], "conversation": turns} for turns in DIALOGUES]),
+        ("duconv.txt", [{"goal": [], "knowledge": [], "history": [a], "response": b} for a, b in DIALOGUES]),
+        ("luge.txt", [{"conversation": turns} for turns in DIALOGUES]),
+        ("luge.txt", [{"history": post, "response": reply} for post, reply in DIALOGUES]),
+        ("luge.txt", [{"history": [post], "response": reply, "profile": []} for post, reply in DIALOGUES]),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 20 else "",
+)
+def test_layout_is_detected_and_its_spacing_undone(turns, write, name, content):
+    assert turns(write(name, content)) == PLAIN
+
+
+def test_spacing_per_character_joins_numbers_and_letters(turns, write):
+    corpus = write("lccc.jsonl", [["都 2 0 1 8 年 了 ， 还 在 p 图", "O K ， 去 看 Lion King 吧"]])
+    assert turns(corpus) == [["都2018年了，还在p图", "OK，去看Lion King吧"]]
+
+
+def test_spaces_that_people_typed_are_left(turns, write):
+    typed = [["好的 我知道了 明天见", "行 那就这么定了"], ["今天累死了 不想做饭", "点外卖吧 我请客"]]
+    assert turns(write("chat.jsonl", typed)) == typed
+    assert turns(write("chat.jsonl", typed), spacing="word")[0][0] == "好的我知道了明天见"
+
+
+def test_splits_inside_one_file(turns, write):
+    corpus = write("STC.json", dump({"train": DIALOGUES[:1], "valid": DIALOGUES[1:]}))
+    assert (turns(corpus, "train"), turns(corpus, "valid"), turns(corpus, "test")) == (PLAIN[:1], PLAIN[1:], [])
+
+
+@pytest.mark.parametrize("given", ["", "stc_weibo_train_post", "stc_weibo_train_response"])
+def test_stc_pairs_stay_aligned_past_invalid_bytes(turns, write, tmp_path, given):
+    (first, second), bad = DIALOGUES, "坏 的".encode()[:-1]
+    write("stc/stc_weibo_train_post", b"\n".join([first[0].encode(), bad, second[0].encode()]))
+    write("stc/stc_weibo_train_response", lines([[first[1]], ["丢 了"], [second[1]]]))
+    assert turns(tmp_path / "stc" / given) == PLAIN
+
+
+def test_stc_files_out_of_step_or_alone_are_refused(cli, write):
+    posts = write("stc_weibo_train_post", "一 问\n二 问\n")
+    cli("data", "stats", posts).fails_with("pair of files")
+    write("stc_weibo_train_response", "一 答\n")
+    cli("data", "stats", posts).fails_with("stc_weibo_train_response", "no line 2")
+
+
+def test_naturalconv_is_split_by_its_lists_of_ids(turns, write):
+    records = [{"dialog_id": f"0_{index}", "document_id": 0, "content": d} for index, d in enumerate(DIALOGUES)]
+    write("nc/train.txt", "0_1\n")
+    write("nc/test.txt", "0_0\r\n")
+    write("nc/document_url_release.json", '[{"document_id": 0, "url": "x"}]')
+    folder = write("nc/dialog_release.json", dump(records)).parent
+    assert (turns(folder, "train"), turns(folder, "test")) == (PLAIN[1:], PLAIN[:1])
+
+
+def test_kdconv_keeps_its_domain_and_each_turns_facts(read, write):
+    attr = {"name": "故宫", "attrname": "门票", "attrvalue": "60元"}
+    write("kdconv/travel/kb_travel.json", dump({"故宫": [["故宫", "门票", "60元"]]}))
+    messages = [{"message": "故宫门票多少？"}, {"message": "60元。", "attrs": [attr]}]
+    (dialogue,) = read(write("kdconv/travel/dev.json", dump([{"name": "故宫", "messages": messages}])).parent, "valid")
+    assert (dialogue.source, dialogue.domain) == ("kdconv", "travel")
+    assert dialogue.knowledge == [Fact("60元", "故宫", "门票", turn=1)]
+
+
+def test_duconv_keeps_its_knowledge_and_the_link_in_its_goal(read, write):
+    record = {
+        "goal": [["START", "甲", "乙"], ["甲", "主演", "乙"]],
+        "knowledge": [["甲", "短评", "很 好看"], ["甲", "领域", "电影"]],
+        "conversation": DIALOGUES[0],
+    }
+    (dialogue,) = read(write("dev.txt", [record]))
+    assert [fact.value for fact in dialogue.knowledge] == ["很好看", "电影", "乙"]
+
+
+@pytest.mark.parametrize(
+    ("detail", "question"),
+    [
+        ("", "怎么学？"),
+        ("怎么学", "怎么学？"),
+        ("怎么学？我是新手", "怎么学？我是新手"),
+        ("我是新手", "怎么学？\n我是新手"),
+    ],
+)
+def test_forum_question_joins_title_and_description_without_repeating(turns, write, detail, question):
+    baike = {"qid": "1", "category": "教育", "title": "怎么学？ ", "desc": detail, "answer": "多练"}
+    webtext = {"qid": 1, "title": "怎么学？", "desc": detail, "topic": "学习", "content": "多练", "answer_id": 2}
+    assert turns(write("a.json", [baike])) == turns(write("b.json", [webtext])) == [[question, "多练"]]
+
+
+@pytest.mark.parametrize(
+    ("corpus", "counts"),
+    [
+        ("kdconv", {"valid": 450, "test": 225}),
+        ("lccc", {"train": 11_000, "valid": 2200, "test": 200}),
+        ("douban", {"train": 57}),
+        ("duconv", {"valid": 200}),
+        ("estc", {"train": 173}),
+        ("webtext", {"train": 1}),
+        ("baike", {"train": 1}),
+    ],
+)
+def test_real_corpora_read_whole_and_unspaced(clean, shared, corpus, counts):
+    cleaned = clean(shared / "corpora" / corpus, "--rules", "none")
+    assert cleaned.report["written"] == counts
+    assert cleaned.report["dropped"] == ({"wrong_reply": 57} if corpus == "douban" else {})
+    text = "".join(turn for split in counts for turns in cleaned.turns(split) for turn in turns)
+    assert text.count(" ") < 0.02 * len(text)
