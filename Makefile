@@ -23,7 +23,9 @@ lint: install
 install: $(VENV)/.extras
 
 bench: install
-	@for benchmark in benchmarks/*.py; do echo "$$benchmark"; $(BIN)/python "$$benchmark" || exit; done
+	$(BIN)/python benchmarks/clean.py
+	$(BIN)/python benchmarks/clean_scores.py
+	$(BIN)/python benchmarks/clean_scale.py
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed. Name one: make PYTHON=python3.12")'

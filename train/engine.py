@@ -4,7 +4,8 @@ import logging
 import math
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from deepspeed import DeepSpeedEngine
 from torch import distributed, nn
 
+from pangu_dialogue.errors import PanguDialogueError
 from pangu_dialogue.model.loss import PackedRows, token_nats
 from pangu_dialogue.train import internals
 from pangu_dialogue.train.ranks import Rank
@@ -37,6 +39,23 @@ def join_job(rank: Rank) -> None:
     deepspeed.init_distributed(timeout=_START_UP_TIMEOUT, auto_mpi_discovery=False, verbose=False)
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+
+
+@contextmanager
+def leader_first(rank: Rank) -> Iterator[None]:
+    """Rank 0 runs the block alone, so that the others find its files ready, or learn that it failed."""
+    succeeded = torch.zeros(1, device="cuda" if torch.cuda.is_available() else "cpu")
+    if rank.is_leader:
+        try:
+            yield
+            succeeded += 1
+        finally:
+            distributed.broadcast(succeeded, src=0)
+        return
+    distributed.broadcast(succeeded, src=0)
+    if not succeeded.item():
+        raise PanguDialogueError("Rank 0 could not start the run. Its own message gives the cause.")
+    yield
 
 
 def uses_bf16(config: TrainConfig) -> bool:

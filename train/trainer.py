@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from importlib.metadata import version
 from typing import Any
 
@@ -17,7 +17,7 @@ from pangu_dialogue.folders import exclusive
 from pangu_dialogue.model.folder import locate_model, read_lineage, save_model
 from pangu_dialogue.model.loss import PackedRows
 from pangu_dialogue.train.checkpoints import Checkpoints
-from pangu_dialogue.train.engine import build_engine, join_job, learning_rate_at, mean_loss, optimize
+from pangu_dialogue.train.engine import build_engine, join_job, leader_first, learning_rate_at, mean_loss, optimize
 from pangu_dialogue.train.ranks import Rank
 from pangu_dialogue.train.run_config import RunConfig
 from pangu_dialogue.train.run_data import DataPlan, RunData
@@ -31,7 +31,7 @@ class Trainer:
         self._config, self._rank, self._folder = config, Rank.from_environment(), RunFolder(config.output_dir)
         self._resources = ExitStack()
         join_job(self._rank)
-        with self._leader_first():
+        with leader_first(self._rank):
             self._plan = DataPlan.of(config.data)
             if self._rank.is_leader:
                 self._resources.enter_context(exclusive(self._folder.path))
@@ -68,15 +68,6 @@ class Trainer:
 
     def close(self) -> None:
         self._resources.close()
-
-    @contextmanager
-    def _leader_first(self) -> Iterator[None]:
-        """The others then find the tokenizer and the cache ready."""
-        if not self._rank.is_leader:
-            distributed.barrier()
-        yield
-        if self._rank.is_leader:
-            distributed.barrier()
 
     def _say(self, *lines: str) -> None:
         if self._rank.is_leader:

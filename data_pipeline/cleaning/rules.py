@@ -78,8 +78,15 @@ class GenericReply(Rule):
 
 
 class Relevance(Rule):
-    min_score: float = Field(default=0.01, ge=-1, le=1)
+    min_score: float | None = Field(default=None, ge=-1, le=1)
     encoder: str | None = None
+
+    @property
+    def threshold(self) -> float:
+        """The two methods have different scales, so each has its own default."""
+        if self.min_score is not None:
+            return self.min_score
+        return 0.15 if self.encoder else 0.005
 
 
 class Fluency(Rule):

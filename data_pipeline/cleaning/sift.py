@@ -47,7 +47,7 @@ def _condemned(
             scores = _encoder_relevance(rules.relevance.encoder, turns, lines, is_wanted)
         else:
             scores = overlap(turns, read_table(workspace, "ngrams"))
-        yield "relevance", turns.is_reply & (scores < rules.relevance.min_score)
+        yield "relevance", turns.is_reply & (scores < rules.relevance.threshold)
     if rules.generic_reply.enabled:
         frequent = turns.sum_by_turn(read_table(workspace, "is_frequent")[turns.ngram_slots(3)], turns.within_turn(3))
         is_generic = (frequent > 0) & (frequent >= rules.generic_reply.share * (turns.lengths - 2))

@@ -1,0 +1,87 @@
+"""How well the relevance and fluency scores tell real dialogue from shuffled dialogue, as the area under the ROC curve."""
+
+import argparse
+import json
+import random
+
+import numpy as np
+from varied_corpus import add_common_arguments
+
+from pangu_dialogue.data_pipeline.cleaning import scores
+from pangu_dialogue.data_pipeline.cleaning.encoder import SentenceEncoder
+from pangu_dialogue.data_pipeline.cleaning.rules import Fluency, Relevance
+from pangu_dialogue.data_pipeline.cleaning.screens import skeleton
+from pangu_dialogue.data_pipeline.cleaning.turn_arrays import TABLE_BITS, TurnArrays
+from pangu_dialogue.data_pipeline.reading.inputs import Input
+from pangu_dialogue.data_pipeline.words import cut_words
+
+ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+PAIRS = 1000
+
+
+def separation(real: np.ndarray, shuffled: np.ndarray, threshold: float) -> dict[str, float]:
+    auc = (real[:, None] > shuffled).mean() + (real[:, None] == shuffled).mean() / 2
+    shares = {"auc": auc, "real_dropped": (real < threshold).mean(), "shuffled_dropped": (shuffled < threshold).mean()}
+    return {name: round(float(share), 3) for name, share in shares.items()}
+
+
+def arrays_of(dialogues: list[list[str]]) -> TurnArrays:
+    return TurnArrays(["\t".join(map(skeleton, turns)) for turns in dialogues])
+
+
+def measure(dialogues: list[list[str]], encoder: SentenceEncoder) -> dict[str, dict[str, float]]:
+    """As in cleaning, every text that is judged lies in the corpus that is counted, and does not vouch for itself."""
+    rng = random.Random(0)
+    exchanges = [
+        turns[max(0, end - scores.CONTEXT_TURNS) : end + 1] for turns in dialogues for end in range(1, len(turns))
+    ]
+    real = rng.sample(exchanges, PAIRS)
+    mismatched = [[*ours[:-1], theirs[-1]] for ours, theirs in zip(real, real[1:] + real[:1], strict=True)]
+    replies = [turns[-1] for turns in real if len(skeleton(turns[-1])) >= Fluency().min_chars]
+    scrambled = {
+        unit: ["".join(rng.sample(parts, len(parts))) for parts in map(cut, map(skeleton, replies))]
+        for unit, cut in (("characters", list), ("words", cut_words))
+    }
+
+    def table_of(corpus: list[list[str]]) -> np.ndarray:
+        turns = arrays_of(corpus)
+        return np.bincount(scores.counted_slots(turns, np.ones(len(turns.texts), bool)), minlength=2**TABLE_BITS)
+
+    def fluency(texts: list[str], table: np.ndarray) -> np.ndarray:
+        return scores.fluency(arrays_of([[text] for text in texts]), table, np.ones(len(texts), bool))
+
+    def overlap(pairs: list[list[str]]) -> np.ndarray:
+        turns = arrays_of(pairs)
+        return scores.overlap(turns, table)[turns.last_turn]
+
+    def similarity(pairs: list[list[str]]) -> np.ndarray:
+        return encoder.similarities([" ".join(turns[:-1]) for turns in pairs], [turns[-1] for turns in pairs])
+
+    table = table_of(dialogues)
+    results = {
+        "relevance_overlap": separation(overlap(real), overlap(mismatched), Relevance().threshold),
+        "relevance_encoder": separation(similarity(real), similarity(mismatched), Relevance(encoder=ENCODER).threshold),
+    }
+    for unit, texts in scrambled.items():
+        mixed = table_of([*dialogues, *([text] for text in texts)])
+        results[f"fluency_{unit}"] = separation(fluency(replies, mixed), fluency(texts, mixed), Fluency().min_score)
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_common_arguments(parser)
+    arguments = parser.parse_args()
+    encoder = SentenceEncoder(ENCODER)
+    corpora = {
+        name: measure([record.texts for record in Input(arguments.data / "corpora" / name).for_training()], encoder)
+        for name in ("lccc", "kdconv")
+    }
+    ratios = {
+        f"{score}_auc_{name}": values["auc"] for name, found in corpora.items() for score, values in found.items()
+    }
+    print(json.dumps({"corpora": corpora, "ratios": ratios}, indent=None if arguments.json else 2))
+
+
+if __name__ == "__main__":
+    main()

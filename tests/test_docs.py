@@ -1,0 +1,57 @@
+"""The manual names only what exists, and all that a user can set."""
+
+import re
+import shlex
+
+import pytest
+import typer
+
+from pangu_dialogue.cli import app
+from pangu_dialogue.data_pipeline.cleaning.rules import Rules, load_rules
+from pangu_dialogue.data_pipeline.reading.formats import FORMAT_NAMES
+from pangu_dialogue.model.options import PRESETS, DecodingOptions
+from pangu_dialogue.train.run_config import RunConfig, load_run_config
+
+
+@pytest.fixture(scope="module")
+def pages(checkout):
+    return {path: path.read_text() for path in [*checkout.glob("README*.md"), *checkout.glob("docs/*.md")]}
+
+
+def test_every_command_shown_parses(pages):
+    lines = [line for text in pages.values() for line in re.findall(r"^(?:pangu-dialogue|deepspeed) .*", text, re.M)]
+    assert len(lines) > 15
+    for line in lines:
+        program, *words = shlex.split(line, comments=True)
+        if program == "deepspeed" or words[0] == "train":
+            load_run_config("tiny", [word for word in words if "=" in word])
+        if program == "pangu-dialogue":
+            command = typer.main.get_command(app)
+            while hasattr(command, "commands"):
+                command = command.commands[words.pop(0)]
+            command.make_context(line, words)
+
+
+def test_every_link_leads_to_a_file(pages):
+    for path, text in pages.items():
+        for target in re.findall(r"\]\(([^)#]+)", text):
+            assert (path.parent / target).exists(), f"{path}: {target}"
+
+
+def test_every_setting_is_documented(checkout):
+    config = RunConfig(output_dir="run").model_dump()
+    keys = [f"{name}.{key}" for name, section in config.items() if isinstance(section, dict) for key in section]
+    rule_settings = {key for rule in Rules().model_dump().values() for key in rule} - {"enabled", "builtin"}
+    for page, names in {
+        "training": keys,
+        "cleaning": [*Rules.model_fields, *rule_settings],
+        "corpora": FORMAT_NAMES,
+        "serving": [*PRESETS, *DecodingOptions.model_fields],
+    }.items():
+        text = (checkout / "docs" / f"{page}.md").read_text()
+        assert [name for name in names if f"`{name}`" not in text] == []
+
+
+def test_rules_file_shown_loads(checkout, write):
+    example = re.search(r"```yaml\n(.*?)```", (checkout / "docs/cleaning.md").read_text(), re.S)[1]
+    assert not load_rules(str(write("rules.yaml", example))).phone.enabled
