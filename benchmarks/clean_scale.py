@@ -1,4 +1,4 @@
-"""Time and peak memory of `data clean` on one JSON array in LCCC's layout, at a tenth of LCCC-large and at all of it."""
+"""Time and peak memory of `data clean` on one JSON array, at a tenth of LCCC-large's size and at all of it."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""How well the relevance and fluency scores tell real dialogue from shuffled dialogue, as the area under the ROC curve."""
+"""How well the relevance and fluency scores tell real text from shuffled text, as the area under the ROC curve."""
 
 import argparse
 import json

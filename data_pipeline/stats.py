@@ -1,12 +1,13 @@
 """Sizes and lengths of corpora, kept as counts so that shards add up."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import chain, groupby, islice
+from operator import itemgetter
 from typing import Any
 
-from pangu_dialogue.data_pipeline.records import Dialogue, Record
-
+_BATCH_RECORDS = 500
 _BIN_STARTS = (0, 1, 2, 3, 4, 5, 7, 9, 13, 17, 25, 33, 49, 65, 129, 257, 513, 1025)
 
 
@@ -20,11 +21,6 @@ class Lengths:
         self.turn_chars.update(other.turn_chars)
         self.turn_counts.update(other.turn_counts)
         self.document_chars.update(other.document_chars)
-
-    def add_dialogue(self, turns: Sequence[str]) -> None:
-        self.turn_counts[len(turns)] += 1
-        for turn in turns:
-            self.turn_chars[len(turn)] += 1
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -43,11 +39,15 @@ class CorpusStats:
     def __init__(self) -> None:
         self._sources: defaultdict[str, Lengths] = defaultdict(Lengths)
 
-    def add_record(self, record: Record) -> None:
-        if isinstance(record, Dialogue):
-            self._sources[record.source].add_dialogue(record.turns)
-        else:
-            self._sources[record.source].document_chars[len(record.text)] += 1
+    def add_stored(self, records: Iterable[dict[str, Any]]) -> None:
+        """Count records in the clean corpus's layout, a batch at a time."""
+        for source, group in groupby(records, key=itemgetter("source")):
+            lengths = self._sources[source]
+            while batch := list(islice(group, _BATCH_RECORDS)):
+                dialogues = [record["turns"] for record in batch if "turns" in record]
+                lengths.turn_counts.update(map(len, dialogues))
+                lengths.turn_chars.update(map(len, chain.from_iterable(dialogues)))
+                lengths.document_chars.update(len(record["text"]) for record in batch if "text" in record)
 
     def add(self, other: "CorpusStats") -> None:
         for source, lengths in other._sources.items():

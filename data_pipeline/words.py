@@ -49,14 +49,20 @@ class WordList:
             self._automaton.add_word(entry, entry)
         self._automaton.make_automaton()
 
+    def _hits(self, lowered: str) -> Iterable[tuple[int, str]]:
+        return self._automaton.iter(lowered) if len(self._automaton) else ()
+
+    def ends_in(self, text: str) -> list[int]:
+        """The place of the last character of each hit."""
+        return [last for last, _ in self._hits(text.lower())]
+
     def find_anywhere(self, text: str) -> set[str]:
-        return {entry for _, entry in self._automaton.iter(text.lower())} if len(self._automaton) else set()
+        return {entry for _, entry in self._hits(text.lower())}
 
     def holds_word(self, text: str) -> bool:
         """Whether an entry stands in the text as a word, and not just as a part of one."""
         text = text.lower()
-        hits = self._automaton.iter(text) if len(self._automaton) else ()
-        return any(_stands_alone(text, last + 1 - len(entry), last + 1) for last, entry in hits)
+        return any(_stands_alone(text, last + 1 - len(entry), last + 1) for last, entry in self._hits(text))
 
 
 def _stands_alone(text: str, start: int, end: int) -> bool:

@@ -12,6 +12,7 @@ from pangu_dialogue.data_pipeline.cleaning.rules import Repeat, Rules
 from pangu_dialogue.data_pipeline.reading.spacing import HAN
 
 Change = Callable[[str], str]
+MAX_PHRASE_CHARS = 20
 
 
 class Eraser(NamedTuple):
@@ -136,7 +137,7 @@ def tidy_whitespace(text: str) -> str:
 
 
 def repeat_collapser(rule: Repeat) -> Change:
-    pattern = re.compile(rf"(.{{1,20}}?)\1{{{rule.max_times},}}+", re.DOTALL)
+    pattern = re.compile(rf"(.{{1,{MAX_PHRASE_CHARS}}}?)\1{{{rule.max_times},}}+", re.DOTALL)
     part_of_number = re.compile(r"[\d.,]*\d[\d.,]*|\s+|[零〇]")
 
     def collapse(run: re.Match[str]) -> str:

@@ -1,5 +1,6 @@
 """Where shard functions run: in this process, on this machine's cores, or on a Ray cluster."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -24,6 +25,17 @@ class ExecutorKind(StrEnum):
     RAY = "ray"
 
 
+def _call(function: Callable[..., T], *arguments: Any) -> T:
+    """A shard makes many small objects and no cycles, so the collector would only spend time walking them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return function(*arguments)
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 @dataclass(frozen=True)
 class Executor:
     """`submit` is None if there is no other process to hand work to."""
@@ -37,11 +49,11 @@ class Executor:
         first = list(islice(tasks, 2))
         # Starting workers takes longer than one shard does.
         if self.submit is None or len(first) < 2:
-            yield from (function(*task) for task in chain(first, tasks))
+            yield from (_call(function, *task) for task in chain(first, tasks))
             return
         running: deque[Future[T]] = deque()
         for task in chain(first, tasks):
-            running.append(self.submit(function, *task))
+            running.append(self.submit(_call, function, *task))
             if len(running) > 2 * self.workers:
                 yield running.popleft().result()
         while running:

@@ -119,7 +119,7 @@ class _Run:
     def __init__(self, job: CleaningJob, workspace: Workspace, executor: Executor) -> None:
         self._job, self._workspace, self._executor = job, workspace, executor
         self._assignments = job.assignments()
-        self._file_names = [str(each.file.source).encode(errors="replace").decode() for each in self._assignments]
+        self._file_names = [each.file.source.label for each in self._assignments]
         self._outcome = Outcome()
 
     def clean(self, out: Path) -> Outcome:

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from pangu_dialogue.data_pipeline.cleaning.record_cleaner import Piece
 from pangu_dialogue.data_pipeline.cleaning.tally import Tally
 from pangu_dialogue.data_pipeline.cleaning.workspace import Role, Workspace
 from pangu_dialogue.data_pipeline.reading.corpus_file import CorpusFile
 from pangu_dialogue.data_pipeline.reading.frames import Frame
 from pangu_dialogue.data_pipeline.reading.layouts import BadRecord, Unwanted
-from pangu_dialogue.data_pipeline.records import TEST, VALID, content_hash, to_line
+from pangu_dialogue.data_pipeline.records import TEST, TRAIN, VALID, Dialogue, Record, content_hash, to_line
 
 SHARD_RECORDS = 20_000
-_SHARD_CHARS = 4_000_000
+_SHARD_CHARS = 2_000_000
+_ROLE_OF_SPLIT = {None: Role.TRAIN, TRAIN: Role.TRAIN, VALID: Role.VALID, TEST: Role.GUARD}
 
 
 class Assignment(NamedTuple):
@@ -62,13 +62,13 @@ class _Shard:
         self.lines: list[bytes] = []
         self.skeletons: list[str] = []
         self.published_test: list[bytes] = []
-        # For each piece: its role, its record's number in the shard, that record's file, line and hash.
+        # For each piece: its role, and its record's number in the shard, file and line.
         self.rows: list[tuple[int, int, int, int]] = []
         self.record_hashes: list[int] = []
 
-    def add(self, piece: Piece, row: tuple[int, int, int, int], record_hash: int) -> None:
-        self.lines.append(to_line(piece.record))
-        self.skeletons.append("\t".join(piece.skeletons))
+    def add(self, piece: Record, skeletons: str, row: tuple[int, int, int, int], record_hash: int) -> None:
+        self.lines.append(to_line(piece))
+        self.skeletons.append(skeletons)
         self.rows.append(row)
         self.record_hashes.append(record_hash)
 
@@ -107,34 +107,47 @@ def prepare_shard(workspace: Workspace, number: int, segments: Sequence[Segment]
     )
 
 
+def _parse(segment: Segment, tally: Tally) -> tuple[list[tuple[int, str | None, Record]], list[tuple[int, str]]]:
+    """Each record with its line and split, and each bad record's line with its fault."""
+    file, relabel, _ = segment.assignment
+    parsed, bad = [], []
+    for line, split, text in segment.frames:
+        split = split or file.source.split
+        try:
+            for record in file.parse(text):
+                parsed.append((line, relabel.get(split, split), record))
+        except Unwanted as reason:
+            tally.dropped[str(reason)] += 1
+            tally.read += 1
+        except BadRecord as fault:
+            tally.dropped["bad_record"] += 1
+            tally.read += 1
+            bad.append((line, str(fault)))
+    tally.read += len(parsed)
+    return parsed, bad
+
+
 def _prepare(segment: Segment, workspace: Workspace, shard: _Shard, tally: Tally) -> list[tuple[int, str]]:
     """Add the segment's records to the shard. Returns the line and the fault of each bad one."""
-    file, relabel, is_excluded = segment.assignment
-    cleaner, uncounted, bad = workspace.cleaner, Tally(), []
-    if is_excluded:
-        tally = uncounted
-    name = str(file.source).encode(errors="replace").decode()
-    for line, split, text in segment.frames:
-        try:
-            records = file.parse(text)
-        except (BadRecord, Unwanted) as error:
-            tally.read += 1
-            tally.dropped[str(error) if isinstance(error, Unwanted) else "bad_record"] += 1
-            if isinstance(error, BadRecord):
-                bad.append((line, str(error)))
+    file, _, is_excluded = segment.assignment
+    cleaner, uncounted = workspace.cleaner, Tally()
+    parsed, bad = _parse(segment, uncounted if is_excluded else tally)
+    known_clean = cleaner.triage.clean_skeletons([_turns_if_alone(record) for _, _, record in parsed])
+    for (line, split, record), skeletons in zip(parsed, known_clean, strict=True):
+        role = Role.GUARD if is_excluded else _ROLE_OF_SPLIT[split]
+        if split == TEST and not is_excluded:
+            shard.published_test.append(to_line(record))
+        row, record_hash = (role, len(shard.rows), segment.index_of_file, line), content_hash(record)
+        if skeletons is not None:
+            shard.add(record, skeletons, row, record_hash)
             continue
-        split = split or file.source.split
-        split = relabel.get(split, split)
-        place = f"{name}:{line}"
-        for record in records:
-            tally.read += 1
-            if is_excluded or split == TEST:
-                role, pieces = Role.GUARD, [cleaner.tidy(record, place, uncounted)]
-                if not is_excluded:
-                    shard.published_test.append(to_line(record))
-            else:
-                role, pieces = Role.VALID if split == VALID else Role.TRAIN, cleaner.clean(record, place, tally)
-            row = (role, len(shard.rows), segment.index_of_file, line)
-            for piece in pieces:
-                shard.add(piece, row, content_hash(record))
+        place = f"{file.source.label}:{line}"
+        is_guard = role is Role.GUARD
+        for piece in [cleaner.tidy(record, place, uncounted)] if is_guard else cleaner.clean(record, place, tally):
+            shard.add(piece.record, "\t".join(piece.skeletons), row, record_hash)
     return bad
+
+
+def _turns_if_alone(record: Record) -> list[str]:
+    """Triage sees only turns, so a record with any other text gets a stand-in that never passes."""
+    return record.turns if isinstance(record, Dialogue) and not (record.system or record.knowledge) else [""]

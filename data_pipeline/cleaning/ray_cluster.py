@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 from unittest.mock import patch
 
@@ -28,18 +29,17 @@ def ray_cluster(workers: int) -> Iterator[tuple[Callable[..., Future[Any]], int]
         except ConnectionError as error:
             raise ConfigError(f"RAY_ADDRESS={address}: {first_line(error)}. Start the cluster, or unset it.") from None
     try:
-        remote_call = ray.remote(_call)
-        yield (lambda *task: remote_call.remote(*task).future()), int(ray.cluster_resources().get("CPU", 1))
+        remote = cache(ray.remote)
+        yield (
+            (lambda function, *task: remote(function).remote(*task).future()),
+            int(ray.cluster_resources().get("CPU", 1)),
+        )
     except ray.exceptions.RayTaskError as error:
         if isinstance(error.cause, PanguDialogueError | OSError):
             raise error.cause from None
         raise
     finally:
         ray.shutdown()
-
-
-def _call(function: Callable[..., Any], *arguments: Any) -> Any:
-    return function(*arguments)
 
 
 def _start(ray: Any, address: str | None, workers: int) -> None:

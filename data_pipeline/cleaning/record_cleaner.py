@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from pangu_dialogue.data_pipeline.cleaning.erasers import Eraser, erasers, repea
 from pangu_dialogue.data_pipeline.cleaning.rules import Rules
 from pangu_dialogue.data_pipeline.cleaning.screens import Screens, skeleton
 from pangu_dialogue.data_pipeline.cleaning.tally import Tally
+from pangu_dialogue.data_pipeline.cleaning.triage import Triage
 from pangu_dialogue.data_pipeline.records import Dialogue, Document, Record
 
 # Erasing can uncover more noise, as in &lt;br&gt;. What is still not clean after this many rounds is all noise.
@@ -65,6 +66,11 @@ class RecordCleaner:
         self._tidy_prose = _Tidier(rules, [eraser for eraser in chosen if eraser.for_prose])
         self._max_turns = rules.too_many_turns.max_turns if rules.too_many_turns.enabled else None
         self.screens = Screens(rules)
+        self._rules = rules
+
+    @cached_property
+    def triage(self) -> Triage:
+        return Triage(self._rules, self.screens)
 
     def tidy(self, record: Record, place: str, tally: Tally) -> Piece:
         """The record with its texts changed, and nothing dropped."""

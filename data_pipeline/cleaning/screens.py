@@ -42,11 +42,15 @@ class Screens:
         blocked = _entries(rules.blocklist, "blocklist.txt")
         sales, fan = _entries(rules.sales_pitch, "sales_words.txt"), _entries(rules.fan_chatter, "fan_words.txt")
         self._blocked, self._sales, self._fan = WordList(blocked), WordList(sales), WordList(fan)
-        self._any_listed = WordList([*blocked, *sales, *fan])
+        self.listed = WordList([*blocked, *sales, *fan])
+
+    def are_distinct_and_not_stock(self, skeletons: Sequence[str]) -> bool:
+        different = set(skeletons)
+        return len(different) == len(skeletons) and different.isdisjoint(self._stock)
 
     def turn_faults(self, turns: Sequence[str], skeletons: Sequence[str]) -> list[str | None]:
         # Few dialogues hold any listed word, so one search spares most of them three searches a turn.
-        has_listed = bool(self._any_listed.find_anywhere("\n".join(turns)))
+        has_listed = bool(self.listed.ends_in("\n".join(turns)))
         faults = [
             self._form_fault(turn, bones) or (self._word_fault(turn) if has_listed else None)
             for turn, bones in zip(turns, skeletons, strict=True)

@@ -1,6 +1,6 @@
 """Pass 3: cut out the turns that the corpus-wide tables condemn, and key what is left for finding copies."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,10 +20,10 @@ from pangu_dialogue.data_pipeline.records import Dialogue
 _GENERIC = FATES.index("generic_reply")
 
 
-def places_of(workspace: Workspace, number: int, file_names: Sequence[str]) -> list[str]:
-    """The file and line of each prepared piece."""
+def locator(workspace: Workspace, number: int, file_names: Sequence[str]) -> Callable[[int], str]:
+    """From a prepared piece's row to its file and line."""
     files, lines = (workspace.read_array("prepared", number, key).tolist() for key in ("file_index", "line"))
-    return [f"{file_names[file]}:{line}" for file, line in zip(files, lines, strict=True)]
+    return lambda row: f"{file_names[files[row]]}:{lines[row]}"
 
 
 def _condemned(
@@ -85,21 +85,21 @@ def sift_shard(
     skeletons = workspace.read_skeletons("prepared.skeletons", number)
     turns, tally, fates = TurnArrays(skeletons), Tally(), fates.copy()
     codes = np.zeros(len(turns.texts), dtype=np.uint8)
-    lines, places = workspace.read_lines("prepared.jsonl", number), places_of(workspace, number, file_names)
+    lines, place_of = workspace.read_lines("prepared.jsonl", number), locator(workspace, number, file_names)
     may_be_cut = ((fates == ALIVE) & (roles != Role.GUARD))[turns.piece]
     for rule, condemned in _condemned(workspace, turns, roles, fates, lines):
         codes[condemned & may_be_cut & (codes == ALIVE)] = FATES.index(rule)
 
     for row in np.flatnonzero(fates != ALIVE).tolist():
         texts = texts_of(orjson.loads(lines[row]))
-        tally.note_removal(FATES[fates[row]], places[row], texts, turns=len(texts))
+        tally.note_removal(FATES[fates[row]], place_of(row), texts, turns=len(texts))
     cut: dict[int, list[Span]] = {}
     for row in np.unique(turns.piece[codes != ALIVE]).tolist():
         faults = _turn_faults(codes[turns.first_turn[row] : turns.last_turn[row] + 1].tolist())
         if any(faults):
             dialogue = Dialogue(orjson.loads(lines[row])["turns"])
             spans = spans_between(faults)
-            cut[row], reason = workspace.cleaner.settle(dialogue, faults, spans, places[row], tally, dialogue.turns)
+            cut[row], reason = workspace.cleaner.settle(dialogue, faults, spans, place_of(row), tally, dialogue.turns)
             fates[row] = FATES.index(reason or "")
 
     # Each surviving stretch: its prepared piece, its first turn and its end. An end of 0 stands for the whole piece.

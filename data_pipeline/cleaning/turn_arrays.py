@@ -49,7 +49,7 @@ class TurnArrays:
 
     @cached_property
     def codes(self) -> NDArray[np.uint32]:
-        return np.frombuffer("".join(text + 2 * _BOUNDARY for text in self.texts).encode("utf-32-le"), dtype=np.uint32)
+        return np.frombuffer((2 * _BOUNDARY).join([*self.texts, ""]).encode("utf-32-le"), dtype=np.uint32)
 
     @cached_property
     def turn_of_code(self) -> NDArray[np.int64]:

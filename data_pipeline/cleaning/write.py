@@ -6,29 +6,25 @@ from typing import Any
 
 import orjson
 
-from pangu_dialogue.data_pipeline.cleaning.sift import places_of, texts_of
+from pangu_dialogue.data_pipeline.cleaning.sift import locator, texts_of
 from pangu_dialogue.data_pipeline.cleaning.tally import Tally
 from pangu_dialogue.data_pipeline.cleaning.workspace import ALIVE, FATES, Fates, Role, Workspace
 from pangu_dialogue.data_pipeline.reading.common_layouts import parse_turns
-from pangu_dialogue.data_pipeline.records import SPLITS, TEST, TRAIN, VALID, Dialogue, Record, to_line
+from pangu_dialogue.data_pipeline.records import SPLITS, TEST, TRAIN, VALID, Dialogue, to_line
 from pangu_dialogue.data_pipeline.stats import CorpusStats
 
 _SPLIT_OF_ROLE = {Role.HELD_OUT_TEST: TEST, Role.VALID: VALID, Role.TRAIN: TRAIN}
 
 
-def _stored_record(line: bytes) -> Record:
-    return parse_turns(orjson.loads(line))[0]
-
-
 def _cut(line: bytes, start: int, end: int) -> bytes:
-    record = _stored_record(line)
+    (record,) = parse_turns(orjson.loads(line))
     return to_line(record.piece(start, end) if isinstance(record, Dialogue) else record)
 
 
 def write_shard(
     workspace: Workspace, number: int, fates: Fates, file_names: Sequence[str], out: Path
 ) -> dict[str, Any]:
-    prepared, places = workspace.read_lines("prepared.jsonl", number), places_of(workspace, number, file_names)
+    prepared, place_of = workspace.read_lines("prepared.jsonl", number), locator(workspace, number, file_names)
     spans, roles, earlier_fates = (
         workspace.read_array("sifted", number, key).tolist() for key in ("span", "role", "prepared_fate")
     )
@@ -49,7 +45,7 @@ def write_shard(
             kept_records.add(records[row])
         else:
             texts = texts_of(orjson.loads(line))
-            tally.note_removal(FATES[fate], places[row], texts, turns=len(texts))
+            tally.note_removal(FATES[fate], place_of(row), texts, turns=len(texts))
             record_fates[records[row]] = fate
     tally.kept += len(kept_records)
     tally.dropped.update(FATES[fate] for record, fate in record_fates.items() if record not in kept_records)
@@ -59,6 +55,5 @@ def write_shard(
         if written:
             (out / split).mkdir(exist_ok=True)
             (out / split / f"part-{number:05d}.jsonl").write_bytes(b"".join(written))
-            for line in written:
-                stats.add_record(_stored_record(line))
+            stats.add_stored(map(orjson.loads, written))
     return {"tally": vars(tally), "written": {split: len(written) for split, written in lines.items()}, "stats": stats}

@@ -43,11 +43,11 @@ _SYSTEM_NAMES = ({"system", "systemprompt", "系统提示", "系统提示词", "
 def parse_turns(record: Any) -> list[Record]:
     """The clean corpus's own layout, which holds plain text as well."""
     turns = expect(record, dict, "the record").get("turns") or record.get("dialog") or record.get("dialogue")
-    source = optional(record, "source", str) or ""
+    source = (optional(record, "source", str) or "") if "source" in record else ""
     if turns is None and record.get("text") is not None:
         return [Document(field(record, "text", str), source)]
     dialogue = Dialogue(turns_of(turns, '"turns"'), source)
-    if record.keys() - {"turns", "source"}:
+    if len(record) > 1 + bool(source):
         dialogue.system, dialogue.domain = optional(record, "system", str), optional(record, "domain", str)
         dialogue.knowledge = facts_of(record.get("knowledge") or []) or None
         if roles := optional(record, "roles", list):

@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, cast
 
@@ -50,6 +51,11 @@ class Source:
 
     def __str__(self) -> str:
         return str(self.path) if self.member is None else f"{self.path}/{self.member}"
+
+    @cached_property
+    def label(self) -> str:
+        """The same, fit for JSON even where the file's name is not valid UTF-8."""
+        return str(self).encode(errors="replace").decode()
 
     @property
     def name(self) -> str:

@@ -3,15 +3,17 @@
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from pangu_dialogue.errors import PanguDialogueError
 
+T = TypeVar("T")
 USER_ERROR_STATUS = 2
 _DRAW_EVERY_S, _LOG_EVERY_S = 0.05, 15.0
 _CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -90,6 +92,11 @@ class ProgressBar:
         if self._visible and self._bar.disable and now - self._last_logged >= _LOG_EVERY_S:
             self._last_logged = now
             notice(f"{self._label}: {description}{self._time_left(now)}")
+
+    def counting(self, items: Iterable[T]) -> Iterator[T]:
+        for item in items:
+            yield item
+            self.advance()
 
     def _time_left(self, now: float) -> str:
         progressed = self._done - self._done_at_start

@@ -201,3 +201,24 @@ noisy_turns = st.lists(st.sampled_from(FRAGMENTS + [before for _, before, _ in C
 def test_cleaning_a_record_twice_equals_cleaning_it_once(turns):
     for once in [*cleaned(Dialogue(turns))[0], *cleaned(Document(turns[0]))[0]]:
         assert cleaned(once)[0] == [once]
+
+
+TUNED = with_rules(
+    repeat={"max_times": 2, "keep": 1}, too_short={"min_chars": 2}, too_long={"max_chars": 12}, whitespace=False
+)
+EVERY_TURN = with_rules(no_chinese={"every_turn": True}, too_many_turns={"max_turns": 3})
+quiet_turns = st.lists(
+    st.sampled_from([*"你好哈。，AΣİ😀\t\n", "哈哈哈", "真的", "傻逼", "转发微博", "真的" * 4]), max_size=5
+)
+
+
+@settings(max_examples=400)
+@given(batch=st.lists(st.lists(quiet_turns.map("".join), min_size=1, max_size=4), min_size=1, max_size=12))
+def test_triage_passes_only_what_the_rules_would_leave(batch):
+    batch = [*batch, [OPENER, "在看书，你呢？"]]
+    for cleaner in (CLEANER, TUNED, EVERY_TURN):
+        verdicts = cleaner.triage.clean_skeletons(batch)
+        assert verdicts[-1] == f"{OPENER}\t在看书你呢"
+        for turns, skeletons in zip(batch, verdicts, strict=True):
+            if skeletons is not None:
+                assert cleaner.clean(Dialogue(turns), "here", Tally()) == [(Dialogue(turns), skeletons.split("\t"))]

@@ -94,9 +94,7 @@ def stats(
     counted = CorpusStats()
     with ProgressBar("Counting", None, "records") as progress:
         for source in [Input(path, options) for path in inputs]:
-            for record in Selection(source, None):
-                counted.add_record(record)
-                progress.advance()
+            counted.add_stored(record.to_json() for record in progress.counting(Selection(source, None)))
     corpora, total = counted.summary(), counted.overall().summary()
     if as_json:
         print(json.dumps({"corpora": corpora, "total": total}))
