@@ -107,6 +107,8 @@ def _detect_text(source: Source, options: ReadOptions) -> Reading | None:
         return read_as(source, encoding, formats.TEXT_LAYOUTS[options.format])
     if is_json:
         return _detect_json(source, encoding, head, options)
+    if len(lines) > 1 and lines[0].startswith(("```", "//", "#", "/*")) and any(map(_STARTS_AS_JSON.match, lines[1:5])):
+        raise CorpusError(f"{source}: a comment or a code fence stands before its JSON. Remove those lines.")
     if delimiter := find_delimiter(source, head, options.columns):
         return _detect_rows(source, CsvContainer(encoding, delimiter, options.columns), options)
     if options.columns or options.format in ("qa", "alpaca"):

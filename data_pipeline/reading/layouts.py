@@ -41,6 +41,8 @@ def _as_utf8(text: str) -> bytes:
     try:
         return text.encode()
     except UnicodeEncodeError:
+        if text.startswith(_FAULT_MARK):
+            raise BadRecord(text.removeprefix(_FAULT_MARK)) from None
         raise BadRecord("it holds bytes that are invalid in the file's encoding") from None
 
 
@@ -50,13 +52,11 @@ _BRACKET = re.compile(rb"[][{}]")
 
 
 def faulty_record(cause: str) -> str:
-    """What a table puts in a frame for a row that it cannot turn into JSON."""
+    """What a table puts in a frame for a row that it cannot read."""
     return _FAULT_MARK + cause
 
 
 def decode_json(text: str) -> Any:
-    if text.startswith(_FAULT_MARK):
-        raise BadRecord(text.removeprefix(_FAULT_MARK))
     data = _as_utf8(text)
     if len(data) > MAX_NESTING and data.count(b"[") + data.count(b"{") > MAX_NESTING:
         brackets = _BRACKET.findall(_JSON_STRING.sub(b"", data))

@@ -20,11 +20,14 @@ from pangu_dialogue.data_pipeline.reading.tables import (
     by_number,
     csv_rows,
     is_header,
+    unquoted_line_frames,
 )
 from pangu_dialogue.errors import CorpusError
 
 # Turns of chat average under half of this, and paragraphs of prose over it.
 _PARAGRAPH_CHARS = 50
+_OPENING_QUOTE = re.compile(r'(?<![^\t\n])"')
+_QUOTED_CELL = re.compile(r'(?<![^\t\n])"((?:[^"]|""){0,5000}+)"(?![^\t\n])')
 _LABEL = re.compile(r'"?(?:[A-Za-z_-]*\d[\w.:/ -]*|true|false)"?', re.ASCII | re.IGNORECASE)
 
 
@@ -46,7 +49,19 @@ def find_delimiter(source: Source, head: str, columns: Columns | None) -> str | 
 
 def read_as(source: Source, encoding: str, layout: Layout) -> Reading:
     container = TextContainer(encoding, block_frames if layout is formats.BLOCKS else line_frames)
-    return try_layout(container, layout, take_sample(container.frames(source)))
+    sample = take_sample(container.frames(source))
+    if layout in (formats.TSV, formats.DOUBAN) and _has_spreadsheet_quotes("\n".join(text for _, _, text in sample)):
+        container = TextContainer(encoding, unquoted_line_frames)
+        sample = take_sample(container.frames(source))
+    return try_layout(container, layout, sample)
+
+
+def _has_spreadsheet_quotes(text: str) -> bool:
+    """A turn may well start with a quote of its own, so it takes the signs that only a program leaves."""
+    quoted = _QUOTED_CELL.findall(text)
+    if len(quoted) < len(_OPENING_QUOTE.findall(_QUOTED_CELL.sub("", text))) + 1:
+        return False
+    return len(quoted) > text.count("\t") or any(re.search('[\t\n"]', cell) for cell in quoted)
 
 
 def detect_plain(source: Source, encoding: str) -> Reading:

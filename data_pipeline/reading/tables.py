@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime, time
 from itertools import islice
-from typing import Any
+from typing import Any, TextIO
 
 import orjson
 
@@ -110,6 +110,16 @@ def csv_rows(lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[Row]:
             cells = taken[0][1].split(delimiter)  # The quotes are the writer's own, as in "红楼梦"好看吗.
         if any(cells := [cell.strip() for cell in cells]):
             yield taken[0][0], cells
+
+
+def unquoted_line_frames(text: TextIO, place: object) -> Iterator[Frame]:
+    """Tab-separated lines that a spreadsheet saved, without the quotes that it put around cells."""
+    for line, cells in csv_rows(numbered_lines(text, place), "\t"):
+        yield (
+            line,
+            None,
+            faulty_record(cells) if isinstance(cells, str) else "\t".join(c.replace("\t", " ") for c in cells),
+        )
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,7 @@ TEXT_LAYOUTS = {
     "alpaca": jsonl({"instruction": q, "input": "", "output": a} for q, a in PAIRS),
     "qa": jsonl({"id": 1, "Query": q, "Response": a} for q, a in PAIRS),
     "tabs": delimited(PAIRS, "\t"),
+    "quoted_tabs": "".join(f'"{q}"\t"{a}"\n' for q, a in PAIRS),
     "padded_tabs": delimited([[*pair, "", ""] for pair in PAIRS], "\t"),
     "blocks": "\n".join(f"{q}\n{a}\n" for q, a in PAIRS),
     "labelled_blocks": "\n \n".join(f"问：{q}\n答: {a}\n" for q, a in PAIRS),
@@ -124,6 +125,15 @@ def test_sheets_name_splits_and_numbers_read_as_typed(turns, write):
 def test_csv_cells_keep_their_quotes_and_line_breaks(turns, write):
     table = '问题,答案\r\n"他说""好""","第一行\r\n第二行"\r\n"红楼梦"好看吗,好看\r\n'
     assert turns(write("a.csv", table)) == [['他说"好"', "第一行\n第二行"], ['"红楼梦"好看吗', "好看"]]
+
+
+def test_quotes_between_tabs_go_only_if_a_spreadsheet_put_them_there(turns, write):
+    assert turns(write("a.txt", '他说了什么\t"他说""好""\n就走了"\n再见\t再会\n')) == [
+        ["他说了什么", '他说"好"\n就走了'],
+        ["再见", "再会"],
+    ]
+    own = [['"红楼梦"好看吗', "好看"], ["他说了什么", '"不行"'], ['"半个引号', "嗯"]]
+    assert turns(write("a.txt", "".join("\t".join(pair) + "\n" for pair in own))) == own
 
 
 def test_roles_system_prompts_and_history_are_kept(clean):

@@ -1,5 +1,8 @@
 """The `pangu-dialogue` command. Commands import their work when called, so that `--help` is quick."""
 
+import io
+import sys
+
 import typer
 
 from pangu_dialogue.cli import data, evaluate, models
@@ -17,5 +20,7 @@ app.add_typer(evaluate.app, name="eval")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A terminal that lacks a character must not lose a result.
     with user_errors_exit():
         app(prog_name="pangu-dialogue")
