@@ -5,6 +5,7 @@ Importing this package lets `AutoModelForCausalLM` and `AutoTokenizer` load a mo
 
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from pangu_dialogue.model.alpha_tokenizer import PanguAlphaTokenizer
 from pangu_dialogue.model.network import PanguAlphaConfig, PanguAlphaForCausalLM
 from pangu_dialogue.model.tokenizer import PanguDialogueTokenizer
 
@@ -12,4 +13,6 @@ __all__: list[str] = []
 
 AutoConfig.register(PanguAlphaConfig.model_type, PanguAlphaConfig)
 AutoModelForCausalLM.register(PanguAlphaConfig, PanguAlphaForCausalLM)
-AutoTokenizer.register(PanguAlphaConfig, PanguDialogueTokenizer)
+# A folder names its own tokenizer class, and the library finds only classes that were registered.
+AutoTokenizer.register(PanguAlphaConfig, PanguAlphaTokenizer)
+AutoTokenizer.register(PanguAlphaConfig, PanguDialogueTokenizer, exist_ok=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import yaml
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging as transformers_logging
 
 from pangu_dialogue.errors import ModelError, first_line
@@ -27,7 +27,7 @@ MODEL_FOLDER = FolderKind(
         "tokenizer.json",
         "config.json",
         "generation_config.json",
-        "model.safetensors",
+        "model*.safetensors*",
         "README.md",
     ),
 )
@@ -84,6 +84,8 @@ def _loading(place: str, what: str) -> Iterator[None]:
 
 def load_tokenizer(place: str) -> PreTrainedTokenizerBase:
     TOKENIZER_FOLDER.read_manifest(Path(place))
+    if (MODEL_FOLDER.read_manifest(Path(place)) or {}).get("weights_only"):
+        raise ModelError(f"{place}: it was converted without a tokenizer. Convert it again with --vocab.")
     with _loading(place, "tokenizer"):
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
     # Without its files, a stock tokenizer loads with no vocabulary and no complaint.
@@ -134,11 +136,20 @@ def read_lineage(place: str) -> list[dict[str, Any]]:
 
 def save_model(model: PreTrainedModel, chat_format: ChatFormat, lineage: list[dict[str, Any]], folder: Path) -> None:
     with MODEL_FOLDER.create(folder) as staging, _quietly():
-        model.generation_config = generation_config(PRESETS[DEFAULT_PRESET], chat_format)
+        model.generation_config = GenerationConfig()
         model.save_pretrained(staging)
-        chat_format.tokenizer.save_pretrained(staging)
-        write_text(staging / "README.md", _model_card(model, lineage))
-        MODEL_FOLDER.write_manifest(staging, {"lineage": lineage})
+        complete_model_folder(staging, model, chat_format, lineage)
+
+
+def complete_model_folder(
+    folder: Path, model: PreTrainedModel, chat_format: ChatFormat | None, lineage: list[dict[str, Any]]
+) -> None:
+    """Add all that goes beside the weights and their config."""
+    if chat_format:
+        generation_config(PRESETS[DEFAULT_PRESET], chat_format).save_pretrained(folder)
+        chat_format.tokenizer.save_pretrained(folder)
+    write_text(folder / "README.md", _model_card(model, lineage))
+    MODEL_FOLDER.write_manifest(folder, {"lineage": lineage, "weights_only": chat_format is None})
 
 
 def _model_card(model: PreTrainedModel, lineage: list[dict[str, Any]]) -> str:
@@ -148,7 +159,7 @@ library_name: transformers
 pipeline_tag: text-generation
 ---
 
-# A dialogue model trained with PanGu-Dialogue
+# A model made with PanGu-Dialogue
 
 A `{model.config.model_type}` decoder with {model.num_parameters():,} parameters.
 

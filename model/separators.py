@@ -8,7 +8,7 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from pangu_dialogue.errors import ModelError, first_line
-from pangu_dialogue.model.tokenizer import DOCUMENT_END, SYSTEM_START, TURN_END, PanguDialogueTokenizer
+from pangu_dialogue.model.tokenizer import TURN_END, PanguDialogueTokenizer
 
 Ids = tuple[int, ...]
 _PLACEHOLDER = "\ue000"
@@ -40,7 +40,7 @@ def separators_of(tokenizer: PreTrainedTokenizerBase) -> Separators:
     if isinstance(tokenizer, PanguDialogueTokenizer):
         vocab = tokenizer.added_tokens_encoder
         end = (vocab[TURN_END],)
-        return Separators((), (vocab[SYSTEM_START],), end, end, end, vocab[DOCUMENT_END])
+        return Separators((), (vocab[tokenizer.system_start],), end, end, end, vocab[tokenizer.document_end])
     end_id = tokenizer.eos_token_id
     if not isinstance(end_id, int):
         raise ModelError(f"{tokenizer.name_or_path}: its tokenizer has no end token. Choose a causal language model.")

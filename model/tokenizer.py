@@ -17,18 +17,23 @@ VOCAB_FILE = "tokenizer.model"
 SPACE_SIGN = "▁"
 _SPACE_SIGN_PIECES = [f"<0x{byte:02X}>" for byte in SPACE_SIGN.encode()]
 
-# An export for other tools. The product builds ids turn by turn in chat_format.py.
-CHAT_TEMPLATE = (
-    "{% for message in messages %}"
-    f"{{% if message.role in ('system', 'developer') %}}{SYSTEM_START}{{% endif %}}"
-    f"{{{{ message.content }}}}{TURN_END}"
-    "{% endfor %}"
-)
+
+def _chat_template(system_start: str) -> str:
+    """An export for other tools. The product builds ids turn by turn in chat_format.py."""
+    return (
+        "{% for message in messages %}"
+        f"{{% if message.role in ('system', 'developer') %}}{system_start}{{% endif %}}"
+        f"{{{{ message.content }}}}{TURN_END}"
+        "{% endfor %}"
+    )
 
 
 class PanguDialogueTokenizer(PreTrainedTokenizer):
     vocab_files_names = {"vocab_file": VOCAB_FILE}  # noqa: RUF012 - the base class declares these as plain attributes.
     model_input_names = ["input_ids", "attention_mask"]  # noqa: RUF012
+
+    document_end, system_start = DOCUMENT_END, SYSTEM_START
+    control_tokens: tuple[str, ...] = CONTROL_TOKENS
 
     def __init__(self, vocab_file: str, **kwargs: Any) -> None:
         self._pieces = SentencePieceProcessor(model_proto=Path(vocab_file).read_bytes())
@@ -40,10 +45,10 @@ class PanguDialogueTokenizer(PreTrainedTokenizer):
             "unk_token": UNKNOWN,
             "pad_token": PADDING,
             "eos_token": TURN_END,
-            "extra_special_tokens": list(CONTROL_TOKENS[1:]),
+            "extra_special_tokens": [token for token in self.control_tokens if token != TURN_END],
             "split_special_tokens": True,
             "clean_up_tokenization_spaces": False,
-            "chat_template": CHAT_TEMPLATE,
+            "chat_template": _chat_template(self.system_start),
         }
         super().__init__(**(defaults | kwargs))
 

@@ -61,6 +61,26 @@ def train(
 
 
 @app.command()
+def convert(
+    checkpoint: Annotated[
+        Path, Argument(metavar="CHECKPOINT", help="A file or folder, in the port's or Megatron's layout.")
+    ],
+    out: Out,
+    vocab: Annotated[
+        Path | None, Option(metavar="FILE", help="PanGu-α's vocab.model, to attach its tokenizer.")
+    ] = None,
+    heads: Annotated[
+        int | None, Option(min=1, metavar="N", help="Attention heads, if the checkpoint does not say.")
+    ] = None,
+) -> None:
+    """Turn a published PanGu-α checkpoint into a model folder."""
+    from pangu_dialogue.model.convert import convert_checkpoint
+
+    parameters = convert_checkpoint(checkpoint, out, vocab=vocab, heads=heads)
+    notice(f"A model of {parameters:,} parameters{'' if vocab else ', without a tokenizer,'} is in {out}")
+
+
+@app.command()
 def chat(
     model: Model,
     decoding: Decoding = "chat",
