@@ -5,9 +5,11 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 
 .PHONY: demo test lint install bench
 
-# DATA and OUT reach the shell as variables, so that no character in a path is read as a command.
-demo: export DEMO_DATA := $(value DATA)
-demo: export DEMO_OUT := $(value OUT)
+# DATA and OUT count only on make's command line, since clusters often export those names.
+# They reach the shell as variables, so that no character in a path is read as a command.
+given = $(if $(findstring command line,$(origin $1)),$(value $1))
+demo: export DEMO_DATA := $(call given,DATA)
+demo: export DEMO_OUT := $(call given,OUT)
 demo: $(VENV)/.core
 	@$(BIN)/pangu-dialogue demo $${DEMO_DATA:+--data "$$DEMO_DATA"} $${DEMO_OUT:+--out "$$DEMO_OUT"}
 

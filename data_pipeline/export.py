@@ -20,8 +20,11 @@ EXPORT = FolderKind("exported corpus", EXPORT_MANIFEST, version=1, entries=[f"{s
 def as_messages(dialogue: Dialogue) -> dict[str, Any]:
     """Without roles of those names, the first speaker is the user."""
     roles = dialogue.roles or [(USER, ASSISTANT)[index % 2] for index in range(len(dialogue.turns))]
-    if not set(roles) <= {USER, ASSISTANT}:
-        roles = [USER if role == roles[0] else ASSISTANT for role in roles]
+    if ASSISTANT in roles:
+        roles = [ASSISTANT if role == ASSISTANT else USER for role in roles]
+    else:
+        user = USER if USER in roles else roles[0]
+        roles = [USER if role == user else ASSISTANT for role in roles]
     said = [*([(SYSTEM, dialogue.system)] if dialogue.system else []), *zip(roles, dialogue.turns, strict=True)]
     return {"messages": [{"role": role, "content": content} for role, content in said]}
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -20,7 +21,7 @@ _MAX_LOG_PERPLEXITY = 700  # A float holds no more.
 class ScoredReply(BaseModel):
     """The last two fields are the model's loss on the reference, where a model was run."""
 
-    context: list[str] | str | None = None
+    context: Any = None
     reference: str
     hypothesis: str
     reference_nats: float | None = Field(default=None, ge=0)

@@ -49,7 +49,7 @@ def evaluate_static(
             "samples": len(items),
             "seed": seed,
             "protocol": protocol.value,
-            "decoding": options.model_dump(exclude={"seed"}),
+            "decoding": options.model_dump(),
             "scores": score_replies(replies, protocol),
             "baselines": _baselines(items, protocol),
         }
@@ -65,10 +65,13 @@ def _answer_all(
     # Contexts of like length share a batch, so that little of it is padding.
     order = sorted(range(len(items)), key=lambda index: sum(map(len, items[index].context)))
     replies: dict[int, ScoredReply] = {}
+    first_seed = seed if options.seed is None else options.seed
     with ProgressBar("Answering", len(items), "contexts") as progress:
         for start in range(0, len(order), batch_size):
             batch = order[start : start + batch_size]
-            answered = _answer(chatbot, [items[index] for index in batch], options.but(seed=seed + start))
+            answered = _answer(
+                chatbot, [items[index] for index in batch], options.but(seed=(first_seed + start) % 2**63)
+            )
             replies.update(zip(batch, answered, strict=True))
             progress.advance(len(batch))
     return [replies[index] for index in range(len(items))]
@@ -76,10 +79,12 @@ def _answer_all(
 
 def _answer(chatbot: Chatbot, items: Sequence[Item], options: DecodingOptions) -> Iterator[ScoredReply]:
     replies = chatbot.answer([Conversation(item.context, item.system) for item in items], options)
-    examples = [chatbot.chat_format.reply_example(item.context, item.reference, item.system) for item in items]
+    windows = [chatbot.chat_format.reply_examples(item.context, item.reference, item.system) for item in items]
+    rows = [[example] for example in chain(*windows)]
     with torch.inference_mode():
-        nats = token_nats(chatbot.model, pack_rows([[example] for example in examples]).to(chatbot.model.device))
-    nats_by_item = nats.split([sum(example.supervised) for example in examples])
+        batches = (pack_rows(rows[start : start + len(items)]) for start in range(0, len(rows), len(items)))
+        nats = torch.cat([token_nats(chatbot.model, batch.to(chatbot.model.device)) for batch in batches])
+    nats_by_item = nats.split([sum(sum(example.supervised) for example in own) for own in windows])
     for item, reply, own_nats in zip(items, replies, nats_by_item, strict=True):
         yield ScoredReply(
             context=item.context,

@@ -49,13 +49,20 @@ class ChatFormat:
         start, context = self._context(encoded, len(encoded), room)
         return Prompt(opening + context, start)
 
-    def reply_example(self, turns: Sequence[str], reply: str, system: str | None = None) -> Example:
-        """The prompt for `turns`, then `reply` and its end token as the only supervised tokens."""
+    def reply_examples(self, turns: Sequence[str], reply: str, system: str | None = None) -> list[Example]:
+        """The prompt for `turns`, then `reply` and its end token as the only supervised tokens.
+
+        A reply that outgrows the context goes on in further windows, so that every token of it is scored.
+        """
         answer = [*self._encode(reply), self.end_id]
-        ids = self.prompt(turns, system, reply_tokens=len(answer)).ids
-        example = Example(ids, [False] * len(ids))
-        example.extend(answer[: self.context_tokens - len(ids)], supervised=True)
-        return example
+        history = self.prompt(turns, system, reply_tokens=len(answer)).ids
+        examples = []
+        while answer:
+            room = self.context_tokens - len(history)
+            examples.append(example := Example(history, [False] * len(history)))
+            example.extend(answer[:room], supervised=True)
+            history, answer = example.ids[-(self.context_tokens // 2) :], answer[room:]
+        return examples
 
     def examples(self, record: Record) -> Iterator[Example]:
         """Training examples that fit the context, and supervise each turn but the first exactly once."""
@@ -89,6 +96,11 @@ class ChatFormat:
             if (reply - 1 - index) % self.separators.reply_stride == 0:
                 start = index
         ids = [token for index in range(start, reply) for token in (*encoded[index], *self._closing(reply - index))]
+        if start == 1 and self.separators.reply_stride == 2:
+            # A template opens with the user, so a first turn of the assistant's follows an empty one of theirs.
+            first = [*self.separators.after_query, *encoded[0], *self.separators.after_reply]
+            if len(first) + len(ids) <= room:
+                return 0, first + ids
         return start, ids[-max(room, 1) :]
 
     def _dialogue_windows(self, opening: list[int], encoded: list[list[int]], first_reply: int) -> Iterator[Example]:

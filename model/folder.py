@@ -1,6 +1,7 @@
 """Find, load and save model folders. A load gives every weight or fails, and never runs code from the folder."""
 
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -82,9 +83,13 @@ def _loading(place: str, what: str) -> Iterator[None]:
         ) from None
 
 
+def lacks_tokenizer(place: str) -> bool:
+    return bool((MODEL_FOLDER.read_manifest(Path(place)) or {}).get("weights_only"))
+
+
 def load_tokenizer(place: str) -> PreTrainedTokenizerBase:
     TOKENIZER_FOLDER.read_manifest(Path(place))
-    if (MODEL_FOLDER.read_manifest(Path(place)) or {}).get("weights_only"):
+    if lacks_tokenizer(place):
         raise ModelError(f"{place}: it was converted without a tokenizer. Convert it again with --vocab.")
     with _loading(place, "tokenizer"):
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
@@ -148,6 +153,8 @@ def complete_model_folder(
     if chat_format:
         generation_config(PRESETS[DEFAULT_PRESET], chat_format).save_pretrained(folder)
         chat_format.tokenizer.save_pretrained(folder)
+    for weights in folder.glob("*.safetensors"):
+        shutil.copymode(folder / "config.json", weights)  # safetensors would let only their owner read them.
     write_text(folder / "README.md", _model_card(model, lineage))
     MODEL_FOLDER.write_manifest(folder, {"lineage": lineage, "weights_only": chat_format is None})
 

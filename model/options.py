@@ -1,9 +1,9 @@
 """How a reply is decoded: one options type, and named presets of it."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.settings import Settings, apply_override
@@ -25,16 +25,24 @@ class DecodingOptions(Settings):
     no_repeat_ngram_size: int | None = Field(default=None, ge=1, le=64)
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
 
+    if not TYPE_CHECKING:  # Type checkers keep the signature that pydantic derives from the fields.
+
+        def __init__(self, /, **options: Any) -> None:
+            try:
+                super().__init__(**options)
+            except ValidationError as error:
+                raise self.refusal(error, "Decoding options") from None
+
     def but(self, **changes: Any) -> "DecodingOptions":
         """A checked copy with some options changed."""
-        return self.parse(self.model_dump() | changes, "Decoding options")
+        return DecodingOptions(**(self.model_dump() | changes))
 
     def with_overrides(self, overrides: Iterable[str]) -> "DecodingOptions":
         """The same from the command line's KEY=VALUE strings."""
         values = self.model_dump()
         for override in overrides:
             apply_override(values, override)
-        return self.parse(values, "--set")
+        return DecodingOptions(**values)
 
 
 _SAMPLING = DecodingOptions(temperature=0.9, top_p=0.9)
@@ -57,6 +65,6 @@ DEFAULT_PRESET = "chat"
 def decoding_options(decoding: str | DecodingOptions) -> DecodingOptions:
     if isinstance(decoding, DecodingOptions):
         return decoding
-    if decoding not in PRESETS:
+    if not isinstance(decoding, str) or decoding not in PRESETS:
         raise ConfigError(f"There is no decoding preset {decoding!r}. Use one of {', '.join(PRESETS)}.")
     return PRESETS[decoding]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import dropwhile
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
@@ -57,7 +58,10 @@ def separators_of(tokenizer: PreTrainedTokenizerBase) -> Separators:
         before_system, after_system = _template_gaps(tokenizer, "system", "user")[:2]
     except (TemplateError, ValueError):  # The template has no system role, so that text leads the first turn.
         before_system, after_system = opening, tuple(text_encoder(tokenizer)("\n\n"))
-    return Separators(opening, before_system, after_system, after_query, after_reply or (end_id,), end_id)
+    # Some templates put a space before the end token. Decoding must stop at the token, not at any space.
+    special = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
+    after_reply = tuple(dropwhile(lambda token: token not in special, after_reply)) or (end_id, *after_reply)
+    return Separators(opening, before_system, after_system, after_query, after_reply, end_id)
 
 
 def _template_gaps(tokenizer: PreTrainedTokenizerBase, *roles: str) -> list[Ids]:

@@ -11,7 +11,8 @@ from pangu_dialogue.serve.schema import ChatCompletion, ChatRequest, Choice, Rep
 
 
 def complete(chatbot: Chatbot, request: ChatRequest) -> ChatCompletion:
-    replies = chatbot.answer([request.conversation()] * (request.n or 1), request.options())
+    conversation = request.conversation(must_alternate=chatbot.chat_format.separators.reply_stride == 2)
+    replies = chatbot.answer([conversation] * (request.n or 1), request.options())
     prompt_tokens, reply_tokens = replies[0].prompt_tokens, sum(reply.reply_tokens for reply in replies)
     return ChatCompletion(
         id=f"chatcmpl-{uuid.uuid4().hex}",

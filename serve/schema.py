@@ -1,5 +1,7 @@
 """OpenAI's chat completion request and response, with our decoding options as extra fields."""
 
+from itertools import groupby
+from operator import attrgetter
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, Field
@@ -76,9 +78,12 @@ class ChatRequest(BaseModel):
     repetition_penalty: float | None = None
     no_repeat_ngram_size: int | None = None
 
-    def conversation(self) -> Conversation:
+    def conversation(self, *, must_alternate: bool) -> Conversation:
+        """For a model that marks its speakers, one speaker's messages in a row become one turn."""
         system = "\n".join(message.text for message in self.messages if not message.is_turn)
-        return Conversation([message.text for message in self.messages if message.is_turn], system or None)
+        said = [message for message in self.messages if message.is_turn]
+        runs = (run for _, run in groupby(said, attrgetter("role"))) if must_alternate else ([each] for each in said)
+        return Conversation(["\n".join(message.text for message in run) for run in runs], system or None)
 
     def options(self) -> DecodingOptions:
         given = self.model_dump(include=set(DecodingOptions.model_fields), exclude_none=True)

@@ -29,6 +29,21 @@ def shared():
 
 
 @pytest.fixture(scope="session")
+def on_hub():
+    """Gives a hub model's id back, or skips where only a package index can be reached."""
+    from huggingface_hub import hf_hub_download
+
+    def on_hub(name):
+        try:
+            hf_hub_download(name, "config.json")
+        except OSError as error:
+            pytest.skip(f"{name} cannot be had from the Hugging Face hub: {type(error).__name__}")
+        return name
+
+    return on_hub
+
+
+@pytest.fixture(scope="session")
 def checkout():
     return Path(__file__).parent.parent
 

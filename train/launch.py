@@ -1,16 +1,21 @@
 """Start `main.py` under DeepSpeed's launcher, with this interpreter and on a free port."""
 
+import os
+import signal
 import socket
-import subprocess
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.train.ranks import settle_on_cpu_without_cuda
 from pangu_dialogue.train.run_config import load_run_config
 
 MAIN_SCRIPT = Path(__file__).resolve().with_name("main.py")
+_GRACE_S = 5
 
 
 def free_port() -> int:
@@ -22,8 +27,16 @@ def free_port() -> int:
 def launcher_command(arguments: Sequence[str], *, ranks: int | None = None, hostfile: Path | None = None) -> list[str]:
     # -P keeps the working directory, with the user's own files, off the launcher's import path.
     command = [sys.executable, "-P", "-m", "deepspeed.launcher.runner", "--quiet", f"--master_port={free_port()}"]
+    visible = (
+        []
+        if hostfile
+        else [device for device in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if device.isdigit()]
+    )
     if ranks is not None:
-        command.append(f"--num_gpus={ranks}")
+        # --num_gpus would make the launcher forget which GPUs are the user's.
+        command.append(
+            f"--include=localhost:{','.join(visible[:ranks])}" if ranks <= len(visible) else f"--num_gpus={ranks}"
+        )
     if hostfile is not None:
         if not hostfile.is_file():
             raise ConfigError(f"--hostfile {hostfile}: no such file. Check the path.")
@@ -37,9 +50,21 @@ def launch(recipe: str, overrides: Sequence[str], *, ranks: int | None = None, h
     if hostfile is None:
         settle_on_cpu_without_cuda()
     command = launcher_command([f"--config={recipe}", *overrides], ranks=ranks, hostfile=hostfile)
-    with subprocess.Popen(command, stdout=sys.__stderr__) as job:
+    earlier_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with psutil.Popen(command, stdout=sys.__stderr__) as job:
         try:
-            return job.wait()
-        except KeyboardInterrupt:
-            job.wait()  # The terminal has interrupted the launcher too, and it is ending its ranks.
-            raise
+            return int(job.wait())
+        finally:
+            signal.signal(signal.SIGTERM, earlier_handler)
+            if job.is_running():
+                _end_with_descendants(job)
+
+
+def _end_with_descendants(job: psutil.Process) -> None:
+    """DeepSpeed's launcher does not pass a signal on, so its ranks would train on unseen."""
+    processes = [job, *job.children(recursive=True)]
+    for end in (psutil.Process.terminate, psutil.Process.kill):
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                end(process)
+        processes = psutil.wait_procs(processes, timeout=_GRACE_S)[1]

@@ -5,21 +5,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from pangu_dialogue.errors import ConfigError, OutputError
 from pangu_dialogue.folders import FolderKind, write_text
 from pangu_dialogue.train.checkpoints import saved_checkpoints
 from pangu_dialogue.train.run_config import RunConfig
 from pangu_dialogue.train.run_data import DataPlan
+from pangu_dialogue.train.tokenized import tokenizer_fingerprint
 
 RUN = FolderKind("run", "run.json", version=1)
+_BY_CONTENT = {"data.train": "other data", "tokenizer": "another tokenizer"}
 
 
-def identity_of(config: RunConfig, plan: DataPlan) -> dict[str, Any]:
-    """What must stay the same for a resumed run to be the same run. Data counts by content, so it may move."""
+def identity_of(config: RunConfig, plan: DataPlan, tokenizer: PreTrainedTokenizerBase | None) -> dict[str, Any]:
+    """What must stay the same for a resumed run to be the same run. Files count by content, so they may move."""
     return {
         "init_from": config.init_from,
         "seed": config.seed,
-        **{f"tokenizer.{key}": value for key, value in config.tokenizer},
+        "tokenizer": None if tokenizer is None else tokenizer_fingerprint(tokenizer),
+        "tokenizer.vocab_size": config.tokenizer.vocab_size,
         **{f"model.{key}": value for key, value in config.model},
         "data.train": [[part.selection.fingerprint, part.weight, part.holds_out] for part in plan.train],
         "data.holdout": config.data.holdout,
@@ -54,7 +59,7 @@ class RunFolder:
         elif changed := [key for key, value in earlier["identity"].items() if identity.get(key) != value]:
             if saved_checkpoints(self.checkpoints) or self.model.exists():
                 key = changed[0]
-                how = "other data" if key == "data.train" else f"{key}={earlier['identity'][key]}"
+                how = _BY_CONTENT.get(key) or f"{key}={earlier['identity'][key]}"
                 raise ConfigError(
                     f"{self.path}: this folder holds a run with {how}, which cannot resume under the new {key}. "
                     f"Choose another output_dir, with init_from={self.path} to build on its model."

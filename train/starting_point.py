@@ -6,9 +6,16 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.model.chat_format import ChatFormat
 from pangu_dialogue.model.chatbot import context_tokens_of
-from pangu_dialogue.model.folder import check_vocabulary_fits, load_network, load_tokenizer, locate_model
+from pangu_dialogue.model.folder import (
+    check_vocabulary_fits,
+    lacks_tokenizer,
+    load_network,
+    load_tokenizer,
+    locate_model,
+)
 from pangu_dialogue.model.network import PanguAlphaConfig, PanguAlphaForCausalLM
 from pangu_dialogue.model.separators import separators_of
 from pangu_dialogue.model.tokenizer_training import train_tokenizer
@@ -16,17 +23,29 @@ from pangu_dialogue.train.run_config import ModelConfig, RunConfig
 from pangu_dialogue.train.run_data import DataPlan
 
 
-def starting_point(config: RunConfig, plan: DataPlan, tokenizer_folder: Path) -> tuple[PreTrainedModel, ChatFormat]:
-    """`tokenizer_folder` is where the run keeps a tokenizer that it has to train itself."""
+def given_tokenizer(config: RunConfig) -> PreTrainedTokenizerBase | None:
+    """None if the run has to train its own."""
+    named = load_tokenizer(config.tokenizer.path) if config.tokenizer.path else None
     earlier_model = config.init_from and locate_model(config.init_from)
-    if given := config.tokenizer.path or earlier_model:
-        tokenizer = load_tokenizer(given)
-    else:
-        if not tokenizer_folder.exists():
-            records = chain.from_iterable(part.selection for part in plan.train)
-            train_tokenizer(records, tokenizer_folder, config.tokenizer.vocab_size)
-        tokenizer = load_tokenizer(str(tokenizer_folder))
+    if not earlier_model or (named is not None and lacks_tokenizer(earlier_model)):
+        return named
+    own = load_tokenizer(earlier_model)
+    if named is not None and named.get_vocab() != own.get_vocab():
+        raise ConfigError(
+            f"tokenizer.path: {config.tokenizer.path} has another vocabulary than {config.init_from} was trained with. "
+            "Leave tokenizer.path out."
+        )
+    return own
 
+
+def own_tokenizer(config: RunConfig, plan: DataPlan, folder: Path) -> PreTrainedTokenizerBase:
+    if not folder.exists():
+        train_tokenizer(chain.from_iterable(part.selection for part in plan.train), folder, config.tokenizer.vocab_size)
+    return load_tokenizer(str(folder))
+
+
+def starting_point(config: RunConfig, tokenizer: PreTrainedTokenizerBase) -> tuple[PreTrainedModel, ChatFormat]:
+    earlier_model = config.init_from and locate_model(config.init_from)
     torch.manual_seed(config.seed)
     if earlier_model:
         network = load_network(earlier_model, torch.float32)

@@ -10,12 +10,14 @@ import numpy as np
 import xxhash
 from datasets.exceptions import DatasetGenerationError
 from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
 
 from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.data_pipeline.reading.inputs import Selection
 from pangu_dialogue.data_pipeline.records import content_hash
 from pangu_dialogue.errors import CorpusError, PanguDialogueError
 from pangu_dialogue.model.chat_format import FORMAT_REVISION, ChatFormat, Example
+from pangu_dialogue.model.separators import separators_of
 
 _FEATURES = datasets.Features(
     {
@@ -78,12 +80,11 @@ def tokenize(selection: Selection, chat_format: ChatFormat, cache_dir: Path | No
     )
 
 
-def tokenizer_fingerprint(chat_format: ChatFormat) -> str:
-    return xxhash.xxh3_128_hexdigest(
-        ascii((sorted(chat_format.tokenizer.get_vocab().items()), chat_format.separators)).encode()
-    )
+def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
+    return xxhash.xxh3_128_hexdigest(ascii((sorted(tokenizer.get_vocab().items()), separators_of(tokenizer))).encode())
 
 
 def _cache_key(selection: Selection, chat_format: ChatFormat) -> str:
-    parts = (FORMAT_REVISION, selection.fingerprint, tokenizer_fingerprint(chat_format), chat_format.context_tokens)
+    tokenizer = tokenizer_fingerprint(chat_format.tokenizer)
+    parts = (FORMAT_REVISION, selection.fingerprint, tokenizer, chat_format.context_tokens)
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from importlib.metadata import version
 from typing import Any
@@ -23,7 +22,7 @@ from pangu_dialogue.train.run_config import RunConfig
 from pangu_dialogue.train.run_data import DataPlan, RunData
 from pangu_dialogue.train.run_folder import RunFolder, identity_of
 from pangu_dialogue.train.run_log import RunLog
-from pangu_dialogue.train.starting_point import starting_point
+from pangu_dialogue.train.starting_point import given_tokenizer, own_tokenizer, starting_point
 
 
 class Trainer:
@@ -32,12 +31,14 @@ class Trainer:
         self._resources = ExitStack()
         join_job(self._rank)
         with leader_first(self._rank):
-            self._plan = DataPlan.of(config.data)
+            self._plan, tokenizer = DataPlan.of(config.data), given_tokenizer(config)
             if self._rank.is_leader:
                 self._resources.enter_context(exclusive(self._folder.path))
-                self._folder.claim(identity_of(config, self._plan))
+                self._folder.claim(identity_of(config, self._plan, tokenizer))
             self._say(*self._plan.describe())
-            self._network, self._chat_format = starting_point(config, self._plan, self._folder.tokenizer)
+            if tokenizer is None:
+                tokenizer = own_tokenizer(config, self._plan, self._folder.tokenizer)
+            self._network, self._chat_format = starting_point(config, tokenizer)
             self._data = RunData(self._plan, self._chat_format, config, self._rank)
         self._last_step = config.train.max_steps
         if config.train.max_epochs is not None:
@@ -48,6 +49,9 @@ class Trainer:
 
     def fit(self) -> None:
         step = self._resume()
+        if step == self._last_step and self._exported_step() == step:
+            self._say(f"This run has already finished, in {self._folder.model}. Raise train.max_steps to go on.")
+            return
         log = self._resources.enter_context(closing(RunLog(self._folder.path, self._rank, step)))
         self._announce(step, log)
         batches = self._data.training_batches(step)
@@ -56,9 +60,12 @@ class Trainer:
             while step < self._last_step:
                 step += 1
                 try:
-                    metrics = self._take_step(step, batches) | self._validate_if_due(step)
+                    micro_batches = next(batches)
+                    metrics = self._take_step(step, micro_batches) | self._validate_if_due(step)
                     log.metrics(step, metrics)
                     if self._checkpoints.is_due(step) or step == self._last_step:
+                        # The step's own loss was taken before its update, so it cannot vouch for these weights.
+                        _stop_unless_finite(mean_loss(self._engine, micro_batches), step)
                         self._checkpoints.save(step)
                 except Exception as error:
                     log.event("crash", step, error=first_line(error))
@@ -68,6 +75,7 @@ class Trainer:
 
     def close(self) -> None:
         self._resources.close()
+        distributed.destroy_process_group()
 
     def _say(self, *lines: str) -> None:
         if self._rank.is_leader:
@@ -80,9 +88,11 @@ class Trainer:
                 f"{self._folder.path}: this run is at step {step}, past the last step of {self._last_step}. "
                 "Raise train.max_steps, or choose another output_dir."
             )
-        if self._rank.is_leader:
-            self._folder.record_config(self._config)
         return step
+
+    def _exported_step(self) -> int | None:
+        lineage = read_lineage(str(self._folder.model))
+        return lineage[-1].get("steps") if lineage else None
 
     def _announce(self, step: int, log: RunLog) -> None:
         if self._config.init_from:
@@ -95,19 +105,16 @@ class Trainer:
         if step:
             self._say(f"Resuming after step {step:,}.")
         if self._rank.is_leader:
+            self._folder.record_config(self._config)
             log.event("resume" if step else "start", step, ranks=self._rank.count)
 
-    def _take_step(self, step: int, batches: Iterator[list[PackedRows]]) -> dict[str, float]:
+    def _take_step(self, step: int, micro_batches: list[PackedRows]) -> dict[str, float]:
         started = time.perf_counter()
         # Dropout depends on the step alone, so a resumed run needs no saved random state.
         torch.manual_seed(int(np.random.SeedSequence([self._config.seed, step, self._rank.index]).generate_state(1)[0]))
         learning_rate = learning_rate_at(step, self._last_step, self._config.train)
-        loss, tokens = optimize(self._engine, next(batches), learning_rate)
-        if not math.isfinite(loss):
-            raise ConfigError(
-                f"Step {step}: the loss is {loss}, so training stops before that reaches a checkpoint. "
-                "Lower train.learning_rate and run again."
-            )
+        loss, tokens = optimize(self._engine, micro_batches, learning_rate)
+        _stop_unless_finite(loss, step)
         speed = tokens / (time.perf_counter() - started)
         return {"loss": loss, "learning_rate": learning_rate, "tokens": tokens, "tokens_per_s": round(speed, 1)}
 
@@ -119,8 +126,6 @@ class Trainer:
         return {"valid_loss": loss}
 
     def _finish(self, log: RunLog) -> None:
-        distributed.barrier()
-        distributed.destroy_process_group()
         if self._rank.is_leader:
             save_model(self._network, self._chat_format, self._lineage(), self._folder.model)
             log.event("finish", self._last_step)
@@ -139,3 +144,11 @@ class Trainer:
             "pangu_dialogue": version("pangu-dialogue"),
         }
         return [*(read_lineage(locate_model(init_from)) if init_from else []), stage]
+
+
+def _stop_unless_finite(loss: float, step: int) -> None:
+    if not math.isfinite(loss):
+        raise ConfigError(
+            f"Step {step}: the loss is {loss}, so training has diverged and this step is not saved. Lower "
+            "train.learning_rate and run again. If it fails at once, move the newest checkpoint away first."
+        )

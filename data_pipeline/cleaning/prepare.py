@@ -11,11 +11,12 @@ from pangu_dialogue.data_pipeline.cleaning.workspace import Role, Workspace
 from pangu_dialogue.data_pipeline.reading.corpus_file import CorpusFile
 from pangu_dialogue.data_pipeline.reading.frames import Frame
 from pangu_dialogue.data_pipeline.reading.layouts import BadRecord, Unwanted
-from pangu_dialogue.data_pipeline.records import TEST, TRAIN, VALID, Dialogue, Record, content_hash, to_line
+from pangu_dialogue.data_pipeline.records import ASSISTANT, TEST, TRAIN, VALID, Dialogue, Record, content_hash, to_line
 
 SHARD_RECORDS = 20_000
 _SHARD_CHARS = 2_000_000
-_ROLE_OF_SPLIT = {None: Role.TRAIN, TRAIN: Role.TRAIN, VALID: Role.VALID, TEST: Role.GUARD}
+_GUARD_ONLY = "guard only"
+_ROLE_OF_SPLIT = {None: Role.TRAIN, TRAIN: Role.TRAIN, VALID: Role.VALID, TEST: Role.GUARD, _GUARD_ONLY: Role.GUARD}
 
 
 class Assignment(NamedTuple):
@@ -65,12 +66,14 @@ class _Shard:
         # For each piece: its role, and its record's number in the shard, file and line.
         self.rows: list[tuple[int, int, int, int]] = []
         self.record_hashes: list[int] = []
+        self.has_assistant: list[bool] = []
 
     def add(self, piece: Record, skeletons: str, row: tuple[int, int, int, int], record_hash: int) -> None:
         self.lines.append(to_line(piece))
         self.skeletons.append(skeletons)
         self.rows.append(row)
         self.record_hashes.append(record_hash)
+        self.has_assistant.append(isinstance(piece, Dialogue) and ASSISTANT in (piece.roles or ()))
 
     def save(self, workspace: Workspace, number: int) -> None:
         roles, records, files, lines = np.array(self.rows, dtype=np.int64).reshape(-1, 4).T
@@ -84,6 +87,7 @@ class _Shard:
             record=records,
             file_index=files,
             line=lines,
+            has_assistant=np.array(self.has_assistant, dtype=bool),
             record_hash=np.array(self.record_hashes, dtype=np.uint64),
             key=np.array([key_of(line) for line in self.skeletons], dtype=np.uint64),
         )
@@ -109,21 +113,24 @@ def prepare_shard(workspace: Workspace, number: int, segments: Sequence[Segment]
 
 def _parse(segment: Segment, tally: Tally) -> tuple[list[tuple[int, str | None, Record]], list[tuple[int, str]]]:
     """Each record with its line and split, and each bad record's line with its fault."""
-    file, relabel, _ = segment.assignment
+    file, relabel, is_excluded = segment.assignment
     parsed, bad = [], []
     for line, split, text in segment.frames:
         split = split or file.source.split
+        split = _GUARD_ONLY if is_excluded else relabel.get(split, split)
         try:
             for record in file.parse(text):
-                parsed.append((line, relabel.get(split, split), record))
+                parsed.append((line, split, record))
+                tally.read += 1
         except Unwanted as reason:
+            if reason.true_part and _ROLE_OF_SPLIT[split] is Role.GUARD:
+                parsed.append((line, _GUARD_ONLY, reason.true_part))
             tally.dropped[str(reason)] += 1
             tally.read += 1
         except BadRecord as fault:
             tally.dropped["bad_record"] += 1
             tally.read += 1
             bad.append((line, str(fault)))
-    tally.read += len(parsed)
     return parsed, bad
 
 
@@ -134,8 +141,8 @@ def _prepare(segment: Segment, workspace: Workspace, shard: _Shard, tally: Tally
     parsed, bad = _parse(segment, uncounted if is_excluded else tally)
     known_clean = cleaner.triage.clean_skeletons([_turns_if_alone(record) for _, _, record in parsed])
     for (line, split, record), skeletons in zip(parsed, known_clean, strict=True):
-        role = Role.GUARD if is_excluded else _ROLE_OF_SPLIT[split]
-        if split == TEST and not is_excluded:
+        role = _ROLE_OF_SPLIT[split]
+        if split == TEST:
             shard.published_test.append(to_line(record))
         row, record_hash = (role, len(shard.rows), segment.index_of_file, line), content_hash(record)
         if skeletons is not None:

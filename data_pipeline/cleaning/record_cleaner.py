@@ -1,8 +1,8 @@
 """Apply every rule that needs only the record itself."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from pangu_dialogue.data_pipeline.cleaning.rules import Rules
 from pangu_dialogue.data_pipeline.cleaning.screens import Screens, skeleton
 from pangu_dialogue.data_pipeline.cleaning.tally import Tally
 from pangu_dialogue.data_pipeline.cleaning.triage import Triage
-from pangu_dialogue.data_pipeline.records import Dialogue, Document, Record
+from pangu_dialogue.data_pipeline.records import Dialogue, Document, Fact, Record
 
 # Erasing can uncover more noise, as in &lt;br&gt;. What is still not clean after this many rounds is all noise.
 _MAX_ROUNDS = 8
@@ -64,7 +64,6 @@ class RecordCleaner:
         chosen = erasers(rules)
         self._tidy_turn = _Tidier(rules, chosen)
         self._tidy_prose = _Tidier(rules, [eraser for eraser in chosen if eraser.for_prose])
-        self._max_turns = rules.too_many_turns.max_turns if rules.too_many_turns.enabled else None
         self.screens = Screens(rules)
         self._rules = rules
 
@@ -79,11 +78,13 @@ class RecordCleaner:
             return Piece(Document(text, record.source), [skeleton(text)])
         turns = [self._tidy_turn(turn, place, tally) for turn in record.turns]
         system = record.system and self._tidy_prose(record.system, place, tally)
-        facts = record.knowledge and [
-            replace(f, value=self._tidy_prose(f.value, place, tally)) for f in record.knowledge
-        ]
+        facts = record.knowledge and [self._tidy_fact(fact, place, tally) for fact in record.knowledge]
         tidied = Dialogue(turns, record.source, record.roles, system or None, record.domain, facts)
         return Piece(tidied, [skeleton(turn) for turn in turns])
+
+    def _tidy_fact(self, fact: Fact, place: str, tally: Tally) -> Fact:
+        subject, relation = (text and self._tidy_prose(text, place, tally) for text in (fact.subject, fact.relation))
+        return Fact(self._tidy_prose(fact.value, place, tally), subject or None, relation or None, fact.turn)
 
     def clean(self, record: Record, place: str, tally: Tally) -> list[Piece]:
         """What survives. If nothing does, the record is counted under the first rule that struck it."""
@@ -97,7 +98,7 @@ class RecordCleaner:
 
         faults = self.screens.turn_faults(tidied.turns, whole.skeletons)
         spans = spans_between(faults) if any(faults) else [(0, len(faults))]
-        if self._max_turns and len(faults) > self._max_turns:
+        if self._rules.too_many_turns.enabled:
             spans = [part for span in spans for part in self._shorten(span, tidied, place, tally)]
         spans, reason = self.settle(tidied, faults, spans, place, tally, shown=record.texts)
         if reason:
@@ -130,10 +131,12 @@ class RecordCleaner:
         return standing, None if standing else reasons[0]
 
     def _shorten(self, span: Span, dialogue: Dialogue, place: str, tally: Tally) -> Iterator[Span]:
-        """Parts of near-equal length, so that no lone turn is left over."""
+        """Parts of near-equal length and whole exchanges, so that no turn is parted from its answer."""
         start, end = span
-        parts = -((start - end) // (self._max_turns or end))
-        cuts = [start + (end - start) * part // parts for part in range(parts + 1)]
+        limit = self._rules.too_many_turns.max_turns
+        exchanges = math.ceil((end - start) / 2)
+        parts = math.ceil(exchanges / (limit // 2)) if end - start > limit else 1
+        cuts = [*(start + 2 * (exchanges * part // parts) for part in range(parts)), end]
         for cut in cuts[1:-1]:
             tally.note_change("too_many_turns", place, dialogue.turns[cut], "(starts a new dialogue)")
         yield from pairwise(cuts)

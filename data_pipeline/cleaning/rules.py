@@ -42,7 +42,7 @@ class TooLong(Rule):
 
 
 class TooManyTurns(Rule):
-    max_turns: int = Field(default=30, ge=3)
+    max_turns: int = Field(default=30, ge=4)
 
 
 class NoChinese(Rule):

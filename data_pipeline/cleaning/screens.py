@@ -19,7 +19,7 @@ _CONTACT = re.compile(
     re.IGNORECASE,
 )
 # Friends swap contacts too, so a contact alone is not enough. Beside sales words it weighs this much.
-_CONTACT_WEIGHT = 2
+_CONTACT_WEIGHT = 3
 
 
 def skeleton(text: str) -> str:
@@ -78,7 +78,8 @@ class Screens:
             return "blocklist"
         if words := self._sales.find_anywhere(turn):
             contact = _CONTACT_WEIGHT if _CONTACT.search(turn) else 0
-            if len(words) + contact >= self._rules.sales_pitch.min_words:
+            # A customer uses the same words, but asks.
+            if (contact or "吗" not in turn) and len(words) + contact >= self._rules.sales_pitch.min_words:
                 return "sales_pitch"
         if len(self._fan.find_anywhere(turn)) >= self._rules.fan_chatter.min_words:
             return "fan_chatter"

@@ -27,7 +27,7 @@ def locator(workspace: Workspace, number: int, file_names: Sequence[str]) -> Cal
 
 
 def _condemned(
-    workspace: Workspace, turns: TurnArrays, roles: Roles, fates: Fates, lines: Sequence[bytes]
+    workspace: Workspace, number: int, turns: TurnArrays, roles: Roles, fates: Fates, lines: Sequence[bytes]
 ) -> Iterator[tuple[str, NDArray[np.bool_]]]:
     """Each corpus-wide rule with the turns that it strikes."""
     rules = workspace.rules
@@ -36,7 +36,9 @@ def _condemned(
         is_learned_from = (roles > Role.HELD_OUT_TEST)[turns.piece]
         yield "in_test", is_learned_from & is_long & is_in(hashes, read_table(workspace, "test_exchanges"))
     if rules.advert.enabled:
-        yield "advert", turns.is_reply & is_in(reply_ids(turns), read_table(workspace, "adverts"))
+        # A help desk rightly gives one long answer to many wordings of a question.
+        is_chat = ~workspace.read_array("prepared", number, "has_assistant")[turns.piece]
+        yield "advert", is_chat & turns.is_reply & is_in(reply_ids(turns), read_table(workspace, "adverts"))
     if rules.fluency.enabled:
         scores = fluency(turns, read_table(workspace, "ngrams"), counted_turns(turns, roles, fates))
         is_judged = (turns.last_turn > turns.first_turn)[turns.piece] & (turns.lengths >= rules.fluency.min_chars)
@@ -87,7 +89,7 @@ def sift_shard(
     codes = np.zeros(len(turns.texts), dtype=np.uint8)
     lines, place_of = workspace.read_lines("prepared.jsonl", number), locator(workspace, number, file_names)
     may_be_cut = ((fates == ALIVE) & (roles != Role.GUARD))[turns.piece]
-    for rule, condemned in _condemned(workspace, turns, roles, fates, lines):
+    for rule, condemned in _condemned(workspace, number, turns, roles, fates, lines):
         codes[condemned & may_be_cut & (codes == ALIVE)] = FATES.index(rule)
 
     for row in np.flatnonzero(fates != ALIVE).tolist():

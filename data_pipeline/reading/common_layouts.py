@@ -21,8 +21,10 @@ from pangu_dialogue.data_pipeline.records import ASSISTANT, SYSTEM, USER, Dialog
 Columns = tuple[str, str]
 
 _ROLES = {
-    **dict.fromkeys(("user", "human", "用户"), USER),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai", "bing", "bard", "助手"), ASSISTANT),
+    **dict.fromkeys(("user", "human", "q", "用户", "问", "客户", "顾客"), USER),
+    **dict.fromkeys(
+        ("assistant", "gpt", "chatgpt", "bot", "model", "ai", "bing", "bard", "助手", "答", "客服"), ASSISTANT
+    ),
     **dict.fromkeys(("system", "developer"), SYSTEM),
 }
 _TOOL_ROLES = frozenset(("tool", "function", "function_call", "observation", "ipython"))
@@ -30,13 +32,15 @@ _TOOL_ROLES = frozenset(("tool", "function", "function_call", "observation", "ip
 QUESTION_NAMES = (
     {"question", "questions", "q", "query", "prompt", "post", "user", "human", "ask",
      "问题", "问", "提问", "问句", "用户", "用户问题", "标准问", "标准问题", "客户问题", "問題", "問"},
-    {"input", "instruction", "src", "source", "context", "text", "title", "输入", "上文", "上句", "标题"},
+    {"instruction"},
+    {"input", "src", "source", "context", "text", "title", "输入", "上文", "上句", "标题"},
 )  # fmt: skip
 ANSWER_NAMES = (
     {"answer", "answers", "a", "response", "reply", "assistant", "completion",
      "答案", "回答", "答", "回复", "答复", "助手", "标准答案", "标准回答", "客服回复", "回覆"},
     {"output", "tgt", "target", "bot", "输出", "下文", "下句"},
 )  # fmt: skip
+_DETAIL_NAMES = ({"input", "context"},)
 _SYSTEM_NAMES = ({"system", "systemprompt", "系统提示", "系统提示词", "人设"},)
 
 
@@ -97,10 +101,10 @@ def parse_sharegpt(record: Any) -> list[Record]:
 def _exchange(record: dict[str, Any], question: str, answer: str, system: str | None) -> list[Record]:
     """A question and its answer, after any earlier pairs in `history`."""
     turns = []
-    for pair in optional(record, "history", list) or ():
-        if len(turns_of(pair, "a pair of the history")) != 2:
-            raise BadRecord('expected pairs of a question and an answer in "history"')
-        turns += pair
+    for entry in optional(record, "history", list) or ():
+        turns += [entry] if isinstance(entry, str) else turns_of(entry, "a pair of the history")
+    if len(turns) % 2:
+        raise BadRecord('expected pairs of a question and an answer in "history"')
     if not (question.strip() and answer.strip()):
         raise Unwanted("empty_field")
     turns += [question, answer]
@@ -122,21 +126,24 @@ def _named(keys: Iterable[str], groups: Iterable[set[str]]) -> list[str]:
 
 
 @lru_cache(maxsize=64)
-def qa_keys(keys: tuple[str, ...], columns: Columns | None) -> tuple[list[str], list[str], list[str]]:
-    """The keys that could be the question, the answer and the system prompt."""
+def qa_keys(keys: tuple[str, ...], columns: Columns | None) -> tuple[list[str], ...]:
+    """The keys that could be the question, the answer, the system prompt, and more of the question."""
     questions, answers = (QUESTION_NAMES, ANSWER_NAMES) if columns is None else ([{plain_name(c)}] for c in columns)
-    return _named(keys, questions), _named(keys, answers), _named(keys, _SYSTEM_NAMES)
+    details = [] if columns else _named(keys, _DETAIL_NAMES)
+    return _named(keys, questions), _named(keys, answers), _named(keys, _SYSTEM_NAMES), details
 
 
 def parse_qa(record: Any, columns: Columns | None = None) -> list[Record]:
-    questions, answers, systems = qa_keys(tuple(expect(record, dict, "the record")), columns)
+    questions, answers, systems, details = qa_keys(tuple(expect(record, dict, "the record")), columns)
     if not (questions and answers):
         raise BadRecord("it has no question field or no answer field")
     if len(questions) > 1 or len(answers) > 1:
         rivals = " and ".join(questions if len(questions) > 1 else answers)
         raise BadRecord(f"{rivals} could mean the same. Name the two to use with --columns")
-    question, answer = (_cell_text(record, key) for key in (questions[0], answers[0]))
-    return _exchange(record, question, answer, _cell_text(record, systems[0]) if systems else None)
+    question = "\n".join(filter(None, (_cell_text(record, key) for key in dict.fromkeys([*questions, *details]))))
+    return _exchange(
+        record, question, _cell_text(record, answers[0]), _cell_text(record, systems[0]) if systems else None
+    )
 
 
 def _cell_text(record: dict[str, Any], key: str) -> str:
@@ -150,28 +157,39 @@ def parse_tsv(line: str) -> list[Record]:
     return [Dialogue(turns)]
 
 
-_SPEAKER = re.compile(r"([^\W\d][\w ]{0,11}?) ?[:：] ?(?=\S)")
-_KNOWN_SPEAKERS = frozenset((*"abq甲乙问答男女", "客服", "客户", "顾客", *_ROLES))
+_SPEAKER = re.compile(r"([^\W\d][\w ]{0,11}?)\d{0,3}(?: ?[:：]|\t)\s*(?=\S)")
+_KNOWN_SPEAKERS = frozenset((*"ab甲乙男女", *_ROLES))
+_NAME_CHARS = 4
 
 
-def speakers_of(lines: Sequence[str]) -> list[re.Match[str]] | None:
-    """The label of each line, if all have one and they are speakers' names, not words such as 注意."""
-    labels = [match for line in lines if (match := _SPEAKER.match(line))]
-    names = {label[1].lower() for label in labels}
-    are_speakers = names <= _KNOWN_SPEAKERS or (len(names) == 2 and len(lines) > 2)
-    return labels if len(labels) == len(lines) and are_speakers else None
+def labelled_turns(lines: Sequence[str]) -> list[tuple[str, str]] | None:
+    """Each speaker and turn, if the lines start with speakers' names and not with words such as 注意."""
+    labels = [_SPEAKER.match(line.strip()) for line in lines]
+    if labels[0] and labels[0][1].lower() in _KNOWN_SPEAKERS:
+        # Among labels that are certain, any other line continues the turn before it.
+        labels = [label if label and label[1].lower() in _KNOWN_SPEAKERS else None for label in labels]
+    else:
+        # Without a colon, a short first turn before a tab would pass for a name.
+        labels = [label if label and re.search("[:：]", label[0]) else None for label in labels]
+        names = {label[1] for label in labels if label}
+        if not all(labels) or len(names) != 2 or (len(lines) == 2 and max(map(len, names)) > _NAME_CHARS):
+            return None
+    said: list[tuple[str, str]] = []
+    for line, label in zip(lines, labels, strict=True):
+        if label:
+            said.append((_ROLES.get(label[1].lower(), label[1]), label.string[label.end() :]))
+        else:
+            said[-1] = (said[-1][0], f"{said[-1][1]}\n{line.strip()}")
+    return said if len(said) > 1 else None
 
 
 def parse_block(block: str) -> list[Record]:
-    lines = [line.strip() for line in block.split("\n")]
-    labels = speakers_of(lines)
-    if labels is None:
-        return [Dialogue(lines)]
-    turns = [label.string[label.end() :] for label in labels]
-    roles = [_ROLES.get(label[1].lower(), label[1]) for label in labels]
-    if roles[0] == SYSTEM:
-        return [Dialogue(turns_of(turns[1:]), roles=roles[1:], system=turns[0])]
-    return [Dialogue(turns, roles=roles)]
+    lines = block.split("\n")
+    said = labelled_turns(lines)
+    if said is None:
+        return [Dialogue([line.strip() for line in lines])]
+    system = said.pop(0)[1] if said[0][0] == SYSTEM else None
+    return [Dialogue([turn for _, turn in said], roles=[role for role, _ in said], system=system)]
 
 
 def parse_text_line(line: str) -> list[Record]:

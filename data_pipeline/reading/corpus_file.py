@@ -7,7 +7,7 @@ from typing import Protocol
 
 from pangu_dialogue.data_pipeline.reading.encoding import detect_encoding, open_text
 from pangu_dialogue.data_pipeline.reading.frames import Frame, Framer, keyed_frames, line_frames, paired_frames
-from pangu_dialogue.data_pipeline.reading.layouts import Layout
+from pangu_dialogue.data_pipeline.reading.layouts import Layout, Unwanted
 from pangu_dialogue.data_pipeline.reading.sources import Source, split_in_name
 from pangu_dialogue.data_pipeline.reading.spacing import Spacing, undo_spacing
 from pangu_dialogue.data_pipeline.records import Dialogue, Record
@@ -99,7 +99,12 @@ class CorpusFile:
 
     def parse(self, text: str) -> Sequence[Record]:
         """The records of one frame, with their spacing undone. Raises BadRecord or Unwanted."""
-        records = self.layout.read(text)
+        try:
+            records = self.layout.read(text)
+        except Unwanted as reason:
+            if reason.true_part:
+                _undo_spacing(reason.true_part, self.spacing)
+            raise
         for record in records:
             record.source = record.source or self.corpus
             if self.domain and isinstance(record, Dialogue):

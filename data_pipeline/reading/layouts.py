@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import orjson
 
 from pangu_dialogue.data_pipeline.reading.limits import MAX_NESTING
-from pangu_dialogue.data_pipeline.records import Fact, Record
+from pangu_dialogue.data_pipeline.records import Dialogue, Fact, Record
 
 T = TypeVar("T")
 
@@ -20,6 +20,11 @@ class BadRecord(Exception):
 
 class Unwanted(Exception):
     """The record is well formed but must not be learned from. The message is the reason in the report."""
+
+    def __init__(self, reason: str, true_part: Dialogue | None = None) -> None:
+        super().__init__(reason)
+        # In a test split, what is real in the record must still be kept out of training.
+        self.true_part = true_part
 
 
 @dataclass(frozen=True)

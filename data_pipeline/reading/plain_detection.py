@@ -5,8 +5,9 @@ import re
 from itertools import islice
 from statistics import fmean
 
+from pangu_dialogue.console import warn
 from pangu_dialogue.data_pipeline.reading import formats
-from pangu_dialogue.data_pipeline.reading.common_layouts import Columns, speakers_of
+from pangu_dialogue.data_pipeline.reading.common_layouts import Columns, labelled_turns
 from pangu_dialogue.data_pipeline.reading.corpus_file import TextContainer
 from pangu_dialogue.data_pipeline.reading.encoding import numbered_lines
 from pangu_dialogue.data_pipeline.reading.frames import block_frames, line_frames
@@ -26,6 +27,7 @@ from pangu_dialogue.errors import CorpusError
 
 # Turns of chat average under half of this, and paragraphs of prose over it.
 _PARAGRAPH_CHARS = 50
+_CATEGORY_CHARS = 8
 _OPENING_QUOTE = re.compile(r'(?<![^\t\n])"')
 _QUOTED_CELL = re.compile(r'(?<![^\t\n])"((?:[^"]|""){0,5000}+)"(?![^\t\n])')
 _LABEL = re.compile(r'"?(?:[A-Za-z_-]*\d[\w.:/ -]*|true|false)"?', re.ASCII | re.IGNORECASE)
@@ -40,9 +42,13 @@ def find_delimiter(source: Source, head: str, columns: Columns | None) -> str | 
             if sum(len(cells) > 1 for cells in rows) > len(rows) / 2:
                 return delimiter
             continue
-        # Rows of data above it would mean that the "header" is a dialogue that happens to read 问题⇥答案.
         header = next((index for index, cells in enumerate(rows) if is_header(cells, columns)), None)
-        if header is not None and sum(all(cells) and len(cells) > 1 for cells in rows[:header]) <= 5:
+        if header is not None:
+            if full_rows := sum(all(cells) and len(cells) == len(rows[header]) for cells in rows[:header]):
+                warn(
+                    f"{source}: {full_rows} rows above the header {delimiter.join(rows[header])} are taken for its "
+                    "title. If they are dialogues, remove that line or pass `data clean` --format tsv."
+                )
             return delimiter
     return None
 
@@ -65,7 +71,12 @@ def _has_spreadsheet_quotes(text: str) -> bool:
 
 
 def detect_plain(source: Source, encoding: str) -> Reading:
-    tsv = read_as(source, encoding, formats.TSV)
+    as_blocks, tsv = read_as(source, encoding, formats.BLOCKS), read_as(source, encoding, formats.TSV)
+    blocks = [text.split("\n") for _, _, text in as_blocks.sample]
+    # A label may be followed by a tab, but a line with more tabs than that is a whole dialogue.
+    one_turn_a_line = all(text.strip().count("\t") <= 1 for _, _, text in tsv.sample)
+    if one_turn_a_line and sum(bool(labelled_turns(block)) for block in blocks) > len(blocks) / 2:
+        return as_blocks
     if tsv.fits_most:
         douban = read_as(source, encoding, formats.DOUBAN)
         if douban.understood > 0.8 * tsv.understood:
@@ -75,30 +86,33 @@ def detect_plain(source: Source, encoding: str) -> Reading:
     if ".csv" in source.name.lower():
         raise CorpusError(f"{source}: it has no question and answer columns. {NAME_THE_COLUMNS}")
     rgc = read_as(source, encoding, formats.RGC)
-    return rgc if rgc.fits_most else _blocks_or_prose(source, encoding, [text for _, _, text in tsv.sample])
+    return rgc if rgc.fits_most else _blocks_or_prose(source, encoding, as_blocks, [text for _, _, text in tsv.sample])
 
 
 def _refuse_label_column(source: Source, tsv: Reading) -> None:
-    rows = [cells for _, _, text in tsv.sample if len(cells := cells_of(text)) > 1]
-    for column in (0, -1):
-        if len(rows) > 1 and sum(bool(_LABEL.fullmatch(cells[column])) for cells in rows[1:]) >= 0.9 * (len(rows) - 1):
+    # The first row is left out, since it may be a header.
+    rows = [cells for _, _, text in tsv.sample[1:] if len(cells := cells_of(text)) > 1]
+    columns = {f"column {number}": cells for number, cells in enumerate(zip(*rows, strict=False), start=1)}
+    for name, column in (columns | {"last column": tuple(row[-1] for row in rows)}).items() if rows else ():
+        is_numeric = sum(bool(_LABEL.fullmatch(cell)) for cell in column) >= 0.9 * len(column)
+        is_category = (
+            len(columns) > 2 and len(set(column)) <= len(column) / 5 and max(map(len, column)) <= _CATEGORY_CHARS
+        )
+        if is_numeric or is_category:
             raise CorpusError(
-                f"{source}: its {'last' if column else 'first'} column holds values like {rows[-1][column][:20]}, "
-                "which may be ids or labels and not turns. Pass `data clean` the two columns to use "
-                "(--columns 2,3), or --format tsv if every column is a turn."
+                f"{source}: its {name} holds values like {column[0][:20]}, which may be ids or labels and not turns. "
+                "Pass `data clean` the two columns to use (--columns 2,3), or --format tsv if every column is a turn."
             )
 
 
-def _blocks_or_prose(source: Source, encoding: str, lines: list[str]) -> Reading:
-    as_blocks = read_as(source, encoding, formats.BLOCKS)
+def _blocks_or_prose(source: Source, encoding: str, as_blocks: Reading, lines: list[str]) -> Reading:
     blocks = [text.split("\n") for _, _, text in as_blocks.sample]
     if not lines:  # The first line is over the size limit, and reading it says so.
         return read_as(source, encoding, formats.TEXT)
     is_grouped = len(blocks) > 1 and sum(len(block) > 1 for block in blocks) >= 0.6 * len(blocks)
-    is_labelled = sum(len(block) > 1 and bool(speakers_of(block)) for block in blocks) > len(blocks) / 2
     is_long = fmean(len(line.replace(" ", "")) for line in lines) > _PARAGRAPH_CHARS
     has_headings = sum(line.startswith(("# ", "## ", "### ")) for line in lines) > 0.03 * len(lines)
-    if is_labelled or (is_grouped and not is_long and not has_headings):
+    if is_grouped and not is_long and not has_headings:
         return as_blocks
     if has_headings or (is_long and not is_grouped):
         return read_as(source, encoding, formats.TEXT)

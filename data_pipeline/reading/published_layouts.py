@@ -40,7 +40,7 @@ def parse_douban(line: str) -> list[Record]:
     if not match or len(turns) < 2:
         raise BadRecord("expected a label of 0 or 1, a context and a reply, split by tabs")
     if match[1] == "0":
-        raise Unwanted("wrong_reply")
+        raise Unwanted("wrong_reply", Dialogue(turns[:-1]))
     return [Dialogue(turns)]
 
 
@@ -78,11 +78,14 @@ def parse_emotional_stc(record: Any) -> list[Record]:
     ]
 
 
+_QUESTION_KEYS = frozenset(("instruction", "prompt", "query", "question"))
 _DURECDIAL_MARK = re.compile(r"^\[\d\] ")
 
 
 def parse_luge(record: Any) -> list[Record]:
-    if expect(record, dict, "the record").get("conversation") is not None:
+    if not _QUESTION_KEYS.isdisjoint(expect(record, dict, "the record")):
+        raise BadRecord("it has a question of its own, which this layout would lose")
+    if record.get("conversation") is not None:
         turns = turns_of(record["conversation"], '"conversation"')
     else:
         history = record.get("history", record.get("context"))
@@ -90,6 +93,8 @@ def parse_luge(record: Any) -> list[Record]:
         # A test file keeps its replies back.
         reply = [] if record.get("response") is None and "goal" in record else [field(record, "response", str)]
         turns = turns_of([*filter(lambda turn: turn != "", history), *reply], '"history"')
+    if str(record.get("label")).lower() in ("0", "0.0", "false"):  # Douban again, as JSON or under a header.
+        raise Unwanted("wrong_reply", Dialogue(turns[:-1]) if len(turns) > 1 else None)
     if isinstance(record.get("goal"), str):
         turns = [_DURECDIAL_MARK.sub("", turn) for turn in turns]
     return [Dialogue(turns, knowledge=facts_of(record.get("knowledge") or []) or None)]

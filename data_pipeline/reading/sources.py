@@ -33,8 +33,8 @@ SPLIT_NAMES = {
 }
 # What publishers ship beside their dialogues. KdConv's kb_*.json and NaturalConv's documents are knowledge.
 _NOT_CORPUS = re.compile(
-    r"(readme|licen[cs]e|notice|changelog)\b.*|kb_\w+\.json|document_(url_)?release\.json|dataset_infos?\.json"
-    r"|thumbs\.db|desktop\.ini|~\$.*|.*\.(py|pyc|sh|ipynb|png|jpe?g|gif|pdf|html?|ya?ml|log|lock)",
+    r"(readme|licen[cs]e|notice|changelog)(\..*)?|kb_(film|music|travel)\.json|document_(url_)?release\.json|dataset_infos?\.json"
+    r"|thumbs\.db|desktop\.ini|~\$.*|.*\.(py|pyc|sh|ipynb|png|jpe?g|gif|pdf|html?|ya?ml|lock)",
     re.IGNORECASE,
 )
 _MANIFESTS = (FETCH_MANIFEST, EXPORT_MANIFEST)

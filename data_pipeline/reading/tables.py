@@ -4,11 +4,12 @@ import csv
 import json
 import warnings
 import zipfile
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime, time
+from functools import partial
 from itertools import islice
 from typing import Any, TextIO
 
@@ -86,14 +87,17 @@ def _as_json(record: dict[str, str]) -> str:
 def csv_rows(lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[Row]:
     """The rows that hold anything, each with the line on which it starts."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
+    remaining = iter(lines)
     taken: list[tuple[int, str]] = []
+    again: deque[tuple[int, str]] = deque()
 
     def feed() -> Iterator[str]:
-        for number, line in lines:
-            taken.append((number, line))
-            yield line.replace("\r", " ") + "\n"
+        while line := again.popleft() if again else next(remaining, None):
+            taken.append(line)
+            yield line[1].replace("\r", " ") + "\n"
 
-    reader = csv.reader(feed(), delimiter=delimiter, strict=True, skipinitialspace=True)
+    new_reader = partial(csv.reader, delimiter=delimiter, strict=True, skipinitialspace=True)
+    reader = new_reader(feed())
     while True:
         taken.clear()
         try:
@@ -101,11 +105,11 @@ def csv_rows(lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[Row]:
         except StopIteration:
             return
         except csv.Error:
-            if len(taken) > 1:
-                yield taken[0][0], f"a quote opens here and is not closed properly by line {taken[-1][0]}"
-                continue
+            # A stray quote has swallowed the lines after it. Only its own line is at fault.
+            again.extendleft(reversed(taken[1:]))
+            reader = new_reader(feed())
             if taken[0][1].count('"') % 2:
-                yield taken[0][0], "a quote is not closed, so the file may be cut short"
+                yield taken[0][0], "a quote is not closed, or the file is cut short"
                 continue
             cells = taken[0][1].split(delimiter)  # The quotes are the writer's own, as in "红楼梦"好看吗.
         if any(cells := [cell.strip() for cell in cells]):

@@ -22,7 +22,11 @@ class Settings(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            raise ConfigError(f"{place}: " + " ".join(map(cls._explain, error.errors()))) from None
+            raise cls.refusal(error, place) from None
+
+    @classmethod
+    def refusal(cls, error: ValidationError, place: str) -> ConfigError:
+        return ConfigError(f"{place}: " + " ".join(map(cls._explain, error.errors())))
 
     @classmethod
     def _explain(cls, problem: ErrorDetails) -> str:

@@ -72,6 +72,12 @@ def test_bad_records_of_arrays_and_tables_have_lines_too(clean, write, content, 
     assert [bad["line"] for bad in clean(write("a", content)).report["bad_records"]] == [line]
 
 
+def test_stray_quote_costs_only_its_own_row(clean, write):
+    rows = [",".join(turns) for turns in GOOD]
+    cleaned = clean(write("a.csv", "\n".join(["问题,答案", *rows[:5], '"怎么退货,申请', *rows[5:]])), "--rules", "none")
+    assert (cleaned.turns(), [bad["line"] for bad in cleaned.report["bad_records"]]) == (GOOD, [7])
+
+
 def test_too_many_bad_records_stop_the_run_and_leave_nothing(cli, clean, write, tmp_path):
     path = write("in/a.jsonl", b"\n".join([*LINES, *[b"{oops"] * 10]))
     cli("data", "clean", path, "--out", tmp_path / "out").fails_with(f"{path}:41", "10 bad records", "--max-bad-share")

@@ -57,6 +57,18 @@ def test_long_reply_to_more_than_two_contexts_is_an_advert(clean, filler):
     assert cleaned.turns()[-2:] == [["在吗", "在的"], ["什么产品", "别理他"]]
 
 
+def test_help_desk_may_repeat_its_answer(clean):
+    assert (
+        clean([{"问题": question, "答案": ADVERT} for question in ("怎么退货", "如何退款", "不想要了")]).report["kept"]
+        == 3
+    )
+
+
+def test_context_of_a_wrong_test_reply_still_guards(clean, write, filler):
+    cleaned = clean([STORY, *filler], write("test.txt", "\t".join(["0", *STORY, "错的回答"])))
+    assert (cleaned.turns(), cleaned.report["dropped"]) == (filler, {"wrong_reply": 1, "in_test": 1})
+
+
 def test_generic_reply_goes_only_from_the_end_and_copies_do_not_make_one(clean, filler):
     generic = [[turns[0], "我也不知道"] for turns in filler]
     midway = ["他去哪了", "我也不知道", "那我打个电话问问", "我也不知道"]
@@ -126,9 +138,9 @@ def test_relevance_drops_a_reply_that_shares_nothing_with_its_context(clean, fil
     assert pairs[0] in cleaned.turns() and pairs[1] not in cleaned.turns()
 
 
-def test_sentence_encoder_sees_relevance_without_shared_characters(clean):
+def test_sentence_encoder_sees_relevance_without_shared_characters(clean, on_hub):
     pairs = [["我肚子饿了", "想吃点什么东西"], ["我肚子饿了", "股票今天大跌"]]
-    encoder = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+    encoder = on_hub("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2")
     cleaned = clean(pairs, rules={"relevance": {"encoder": encoder, "min_score": 0.3}})
     assert (cleaned.turns(), cleaned.report["dropped"]) == (pairs[:1], {"relevance": 1})
 

@@ -4,6 +4,9 @@ import json
 
 import pytest
 
+from pangu_dialogue.data_pipeline.export import as_messages
+from pangu_dialogue.data_pipeline.records import Dialogue
+
 RECORDS = [
     {"turns": ["你好", "你好呀", "吃了吗"], "source": "chat"},
     {
@@ -60,6 +63,12 @@ def test_export_loads_in_datasets_and_reads_back(cli, clean, read, tmp_path):
     assert [(record.turns, record.system) for record in read(tmp_path / "messages")] == [
         (record["turns"], record.get("system")) for record in RECORDS[:2]
     ]
+
+
+@pytest.mark.parametrize("roles", [["小王", "user", "小王"], ["assistant", "小李", "assistant"]])
+def test_export_never_swaps_a_known_role(roles):
+    messages = as_messages(Dialogue(["一", "二", "三"], roles=roles))["messages"]
+    assert [message["role"] for message in messages] == ["assistant", "user", "assistant"]
 
 
 def test_report_shows_examples_as_text_and_without_personal_data(clean):

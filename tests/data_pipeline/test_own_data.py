@@ -68,6 +68,8 @@ TEXT_LAYOUTS = {
     "padded_tabs": delimited([[*pair, "", ""] for pair in PAIRS], "\t"),
     "blocks": "\n".join(f"{q}\n{a}\n" for q, a in PAIRS),
     "labelled_blocks": "\n \n".join(f"问：{q}\n答: {a}\n" for q, a in PAIRS),
+    "named_blocks": "\n".join(f"小明：{q}\n小红：{a}\n" for q, a in PAIRS),
+    "numbered_blocks": "\n".join(f"Q{n}:\t{q}\nA{n}:\t{a}\n" for n, (q, a) in enumerate(PAIRS)),
     "csv": delimited(TABLE),
     "semicolons": "sep=;\n" + delimited(TABLE, ";"),
     "tsv_with_header": delimited(TABLE, "\t"),
@@ -154,6 +156,28 @@ def test_roles_system_prompts_and_history_are_kept(clean):
     assert clean([alpaca]).turns() == [["你好", "你好呀", "翻译\n猫", "cat"]]
 
 
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        ({"instruction": "总结", "context": "长文", "response": "短文"}, ["总结\n长文", "短文"]),
+        ({"instruction": "总结", "context": "", "response": "短文"}, ["总结", "短文"]),
+        ({"prompt": "翻译", "input": "你好", "output": "hello"}, ["翻译\n你好", "hello"]),
+        ({"prompt": "然后呢", "response": "没了", "history": ["你好", "嗨"]}, ["你好", "嗨", "然后呢", "没了"]),
+    ],
+)
+def test_no_part_of_a_question_is_lost(turns, write, record, expected):
+    assert turns(write("a.jsonl", [record])) == [expected]
+
+
+def test_wrong_replies_stay_out_under_a_header_too(turns, write):
+    assert turns(write("a.csv", "label,context,response\n1,你好吗,我很好\n0,你好吗,买苹果\n")) == [["你好吗", "我很好"]]
+
+
+def test_line_without_a_label_continues_the_turn(read, write):
+    (dialogue,) = read(write("a.txt", "顾客：怎么退货\n客服：分两步\n注意：先拍照\n"))
+    assert (dialogue.turns, dialogue.roles) == (["怎么退货", "分两步\n注意：先拍照"], ["user", "assistant"])
+
+
 def test_plain_text_is_a_document_a_line(read, write):
     expected = [Document(PROSE, "book"), Document(PROSE + "完。", "book")]
     assert read(write("book.txt", f"{PROSE}\n\n{PROSE}完。\n")) == expected
@@ -166,7 +190,8 @@ def test_plain_text_is_a_document_a_line(read, write):
         ("a.txt", "你好\n你好呀\n", "--format blocks", {"format": "blocks"}),
         ("a.csv", "你好,你好呀\n", "--columns 1,2", {"columns": ("1", "2")}),
         ("a.txt", "7\t你好\t你好呀\n8\t再见\t再会\n", "--columns 2,3", {"columns": ("2", "3")}),
-        ("a.txt", "你好\t你好呀\t1\n再见\t再会\t0\n", "last column", {"columns": ("1", "2")}),
+        ("a.txt", "你好\t你好呀\t1\n再见\t再会\t0\n", "column 3", {"columns": ("1", "2")}),
+        ("a.txt", "问候\t你好\t你好呀\n" * 9, "like 问候", {"columns": ("2", "3")}),
         ("a.csv", "问题,答案,回复\n你好,嗯,你好呀\n", "答案 and 回复", {"columns": ("问题", "回复")}),
         ("a.csv", "甲方,乙方\n你好,你好呀\n", "--columns", {"columns": ("甲方", "乙方")}),
         (

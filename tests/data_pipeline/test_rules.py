@@ -31,6 +31,11 @@ CHANGES = [
     ("phone", "打13800138000找我", "打<电话>找我"),
     ("phone", "打+86 138-0013-8000或１３８００１３８０００", "打<电话>或<电话>"),
     ("phone", "电话010-12345678,0755-87654321。", "电话<电话>,<电话>。"),
+    ("phone", "找13800138000万先生、138.0013.8000或4008123123", "找<电话>万先生、<电话>或<电话>"),
+    ("link", "做法见[这一页](https://a.com/b)", "做法见这一页"),
+    ("markup", '<section><video src="a" controls></video>好<o:p></o:p></section>', "好"),
+    ("reply_prefix", "回复@小明 好的我去", "好的我去"),
+    ("mention", "谢谢@小明，明天见 @爱吃火锅的小猫咪", "谢谢，明天见"),
     ("mention", "@小明 快来看", "快来看"),
     ("mention", "快来看@小明@Tom_99", "快来看"),
     ("mention", "问问@tom_99他去不去", "问问他去不去"),
@@ -65,6 +70,15 @@ GOOD_TEXT = [
     "加我微信abc12345，晚上一起吃饭",
     "这个包邮吗，是正品吗，有优惠券吗",
     "我的爱豆出新歌了",
+    "林暐哲和奕訢",
+    "有事请@管理员处理",
+    "@小明今天来吗",
+    "用@Override注解就行，牛奶@咖啡演唱的，",
+    "学VB.net/Java哪个好",
+    "填0xFFFFFFFF或者[0, 0, 0, 0, 0, 0, 0, 0, 0]",
+    "书号是ISBN 0786904070",
+    '换行用`<br>`：\n```\n@app.route("/") # 首页#\n========\n```',
+    "这个是正品吗，有优惠券吗，包邮吗，能代购吗",
     "OK",
     "666",
     "👍",
@@ -105,6 +119,7 @@ def test_good_text_is_left_as_it_is(text):
         ("blocklist", [OPENER, "NMSL吧"]),
         ("sales_pitch", [OPENER, "兼职日结，加V：abc12345"]),
         ("sales_pitch", [OPENER, "厂家直销，特价清仓，全场包邮"]),
+        ("sales_pitch", [OPENER, "本店新款女装五折特卖，详情加V：abc123"]),
         ("fan_chatter", [OPENER, "快去超话给爱豆打榜"]),
         ("echo", ["今天好冷啊", "今天好冷啊！"]),
         ("echo", ["你好", "你好"]),
@@ -124,21 +139,22 @@ def test_greetings_and_confirmations_may_repeat_within_a_conversation():
 
 
 def test_dialogue_is_split_at_a_bad_turn_and_keeps_its_roles_and_facts():
-    facts = [Fact("总的"), Fact("前", turn=1), Fact("没了", turn=2), Fact("电话13800138000", turn=4)]
+    facts = [Fact("总的"), Fact("前", turn=1), Fact("没了", turn=2), Fact("电话13800138000", "a@b.com", turn=4)]
     turns, roles = ["一问", "一答", "转发微博", "二问", "二答", "", "落单"], list("abababa")
     assert cleaned(Dialogue(turns, "s", roles, "人设", "d", facts))[0] == [
         Dialogue(["一问", "一答"], "s", ["a", "b"], "人设", "d", [Fact("总的"), Fact("前", turn=1)]),
-        Dialogue(["二问", "二答"], "s", ["b", "a"], "人设", "d", [Fact("总的"), Fact("电话<电话>", turn=1)]),
+        Dialogue(["二问", "二答"], "s", ["b", "a"], "人设", "d", [Fact("总的"), Fact("电话<电话>", "<邮箱>", turn=1)]),
     ]
 
 
-@given(count=st.integers(2, 100), limit=st.integers(3, 30))
+@given(count=st.integers(2, 100), limit=st.integers(4, 30))
 @settings(max_examples=30)
 def test_long_dialogue_is_split_without_losing_a_turn(count, limit):
     turns = [f"第{index}句" for index in range(count)]
     pieces, _ = cleaned(Dialogue(turns), with_rules(too_many_turns={"max_turns": limit}))
     assert [turn for piece in pieces for turn in piece.turns] == turns
     assert all(2 <= len(piece.turns) <= limit for piece in pieces)
+    assert all(len(piece.turns) % 2 == 0 for piece in pieces[:-1])
 
 
 def test_prose_keeps_its_markdown_but_not_its_personal_data():
@@ -181,7 +197,7 @@ def test_reference_cases(shared):
 
 
 FRAGMENTS = [
-    *"[]#@<>&;/: \n\u200b哈這1,",
+    *"`()[]#@<>&;/: \n\u200b哈這1,",
     "br",
     "lt",
     "泪",
@@ -206,14 +222,14 @@ def test_cleaning_a_record_twice_equals_cleaning_it_once(turns):
 TUNED = with_rules(
     repeat={"max_times": 2, "keep": 1}, too_short={"min_chars": 2}, too_long={"max_chars": 12}, whitespace=False
 )
-EVERY_TURN = with_rules(no_chinese={"every_turn": True}, too_many_turns={"max_turns": 3})
+EVERY_TURN = with_rules(no_chinese={"every_turn": True}, too_many_turns={"max_turns": 4})
 quiet_turns = st.lists(
     st.sampled_from([*"你好哈。，AΣİ😀\t\n", "哈哈哈", "真的", "傻逼", "转发微博", "真的" * 4]), max_size=5
 )
 
 
 @settings(max_examples=400)
-@given(batch=st.lists(st.lists(quiet_turns.map("".join), min_size=1, max_size=4), min_size=1, max_size=12))
+@given(batch=st.lists(st.lists(quiet_turns.map("".join), min_size=1, max_size=5), min_size=1, max_size=12))
 def test_triage_passes_only_what_the_rules_would_leave(batch):
     batch = [*batch, [OPENER, "在看书，你呢？"]]
     for cleaner in (CLEANER, TUNED, EVERY_TURN):

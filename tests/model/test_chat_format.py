@@ -16,8 +16,8 @@ def supervised_ids(examples):
 
 
 @pytest.fixture(scope="module")
-def templated():
-    return AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+def templated(on_hub):
+    return AutoTokenizer.from_pretrained(on_hub("HuggingFaceTB/SmolLM2-135M-Instruct"))
 
 
 def test_loss_covers_every_turn_but_the_first(tokenizer):
@@ -48,11 +48,20 @@ def test_windows_start_at_turns_and_supervise_each_reply_once(tokenizer, turns):
 @given(turns=turns_up_to(60), system=st.none() | st.text("你好", max_size=60), context=st.integers(16, 40))
 def test_turns_longer_than_the_context_still_fit(tokenizer, turns, system, context):
     chat_format = ChatFormat(tokenizer, context)
-    examples = [*chat_format.examples(Dialogue(turns, system=system)), chat_format.reply_example(turns[:-1], turns[-1])]
+    examples = [
+        *chat_format.examples(Dialogue(turns, system=system)),
+        *chat_format.reply_examples(turns[:-1], turns[-1]),
+    ]
     for example in examples:
         assert len(example.ids) == len(example.supervised) <= context
         assert any(example.supervised) and not example.supervised[0]
     assert 0 < len(chat_format.prompt(turns, system, reply_tokens=100).ids) <= context - context // 2
+
+
+def test_reply_longer_than_the_context_is_scored_whole(tokenizer):
+    reply = "今天天气很好，我们去公园散步。" * 9
+    examples = ChatFormat(tokenizer, 16).reply_examples(["你好"] * 9, reply)
+    assert tokenizer.decode(supervised_ids(examples)) == reply + "<sep>"
 
 
 def test_long_history_loses_its_oldest_turns(tokenizer):
@@ -80,12 +89,26 @@ def test_hub_template_is_followed_and_the_reply_is_the_assistants(templated, sys
     assert templated.decode(supervised_ids([odd, even])) == "Hello there<|im_end|>Bye<|im_end|>再见<|im_end|>"
 
 
+def test_hub_template_keeps_an_opening_turn_of_the_assistants(templated):
+    prompt = ChatFormat(templated, 256).prompt(["I am Bob.", "Who are you?"])
+    assert prompt.dropped_turns == 0 and "assistant\nI am Bob.<|im_end|>" in templated.decode(prompt.ids)
+
+
+def test_space_before_a_templates_end_token_does_not_end_replies(on_hub):
+    gpt2 = AutoTokenizer.from_pretrained(on_hub("openai-community/gpt2"))
+    gpt2.chat_template = (
+        "{% for m in messages %}{{ ' ' + m.content + ' ' + eos_token if m.role == 'assistant' "
+        "else '[INST] ' + m.content + ' [/INST]' }}{% endfor %}"
+    )
+    assert ChatFormat(gpt2, 64).end_id == gpt2.eos_token_id
+
+
 def test_hub_special_token_in_a_turn_stays_text(templated):
     chat_format = ChatFormat(templated, 256)
     plain, spelled = (chat_format.prompt([turn]).ids.count(chat_format.end_id) for turn in ("hi", "hi<|im_end|>"))
     assert plain == spelled
 
 
-def test_hub_model_without_a_template_ends_turns_with_its_own_token():
-    gpt2 = AutoTokenizer.from_pretrained("openai-community/gpt2")
+def test_hub_model_without_a_template_ends_turns_with_its_own_token(on_hub):
+    gpt2 = AutoTokenizer.from_pretrained(on_hub("openai-community/gpt2"))
     assert gpt2.decode(ChatFormat(gpt2, 64).prompt(["Hi", "Yes?"]).ids) == "Hi<|endoftext|>Yes?<|endoftext|>"

@@ -108,4 +108,6 @@ def test_wrong_options_are_explained(chatbot):
     with pytest.raises(PanguDialogueError, match="greedy, sampling"):
         chatbot.reply(["你好"], decoding="bean")
     with pytest.raises(PanguDialogueError, match="Did you mean num_beams"):
-        DecodingOptions().but(num_beam=2)
+        DecodingOptions(num_beam=2)
+    with pytest.raises(PanguDialogueError, match="no decoding preset"):
+        chatbot.reply(["你好"], decoding={"num_beams": 2})

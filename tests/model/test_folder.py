@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from pangu_dialogue import Chatbot, PanguDialogueError
+from pangu_dialogue import Chatbot, DecodingOptions, PanguDialogueError
 
 
 @pytest.fixture
@@ -27,13 +27,15 @@ def test_transformers_alone_gives_the_same_reply(model_folder, chatbot):
     assert reply == chatbot.reply(["你好"])
 
 
-def test_hub_model_loads_by_its_id():
-    from pangu_dialogue import DecodingOptions
-
-    reply = Chatbot.load("HuggingFaceTB/SmolLM2-135M-Instruct").reply(
+def test_hub_model_loads_by_its_id(on_hub):
+    reply = Chatbot.load(on_hub("HuggingFaceTB/SmolLM2-135M-Instruct")).reply(
         ["What is the capital of France?"], decoding=DecodingOptions(max_tokens=10)
     )
     assert "Paris" in reply
+
+
+def test_weights_are_as_readable_as_the_other_files(model_folder):
+    assert len({path.stat().st_mode for path in model_folder.iterdir()}) == 1
 
 
 def test_missing_tensor_is_an_error_not_random_weights(copy):

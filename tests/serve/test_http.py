@@ -9,6 +9,7 @@ import openai
 import pytest
 
 from pangu_dialogue.model.options import PRESETS
+from pangu_dialogue.serve.schema import ChatRequest
 
 HELLO = [{"role": "user", "content": "你好"}]
 
@@ -54,6 +55,12 @@ def test_system_text_parts_nulls_and_unknown_fields_are_understood(ask, chatbot)
     completion = ask(messages, stop=None, user="someone", extra_body={"preset": "greedy", "top_k": 0})
     assert completion.choices[0].message.content == chatbot.reply(["吃饭了吗？"], system="你很友好", decoding="greedy")
     assert completion.usage.prompt_tokens == len(chatbot.chat_format.prompt(["吃饭了吗？"], "你很友好").ids)
+
+
+def test_one_speakers_messages_in_a_row_are_one_turn_where_speakers_are_marked():
+    request = ChatRequest(messages=[*HELLO, *HELLO, {"role": "assistant", "content": "嗯"}, *HELLO])
+    assert request.conversation(must_alternate=True).turns == ["你好\n你好", "嗯", "你好"]
+    assert len(request.conversation(must_alternate=False).turns) == 4
 
 
 def test_token_limit_stop_strings_and_several_choices(ask):

@@ -1,13 +1,12 @@
 import io
 
 from pangu_dialogue.console import printable
+from pangu_dialogue.model.options import PRESETS
 
 
 def test_chat_keeps_the_history_until_reset(cli, monkeypatch, model_folder, chatbot):
     monkeypatch.setattr("sys.stdin", io.StringIO("你好\n\n吃饭了吗？\n/reset\n吃饭了吗？\n/quit\n不会读到\n"))
     finished = cli("chat", model_folder, "--decoding", "sampling", "--set", "seed=4")
-
-    from pangu_dialogue.model.options import PRESETS
 
     options = PRESETS["sampling"].but(seed=4)
     first = chatbot.reply(["你好"], decoding=options)

@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from pangu_dialogue import Chatbot
 from pangu_dialogue.model.folder import read_lineage
-from pangu_dialogue.train.launch import MAIN_SCRIPT, free_port
+from pangu_dialogue.train.launch import MAIN_SCRIPT, free_port, launcher_command
 
 STEPS = 60
 SMALL = [
@@ -123,6 +123,34 @@ def test_changed_model_is_refused_once_however_many_ranks(run_copy):
     message = train(run_copy, "model.layers=3", ranks=2, status=2)
     assert message.count("Error:") == 1 and "model.layers=2" in message
     assert (run_copy / "config.yaml").read_text() == before
+
+
+def test_finished_run_is_left_as_it_is(run_copy):
+    before = {name: (run_copy / name).read_text() for name in ("config.yaml", "events.jsonl")}
+    assert "already finished" in train(run_copy, "train.learning_rate=0.5")
+    assert {name: (run_copy / name).read_text() for name in before} == before
+
+
+def test_diverged_weights_are_not_saved(tmp_path):
+    assert "diverged" in train(tmp_path / "run", "train.learning_rate=1e30", "checkpoint.every_steps=1", status=2)
+    assert not list(tmp_path.glob("run/checkpoints/step-*"))
+
+
+def test_ending_the_train_command_ends_its_ranks(tmp_path):
+    arguments = ["train", f"output_dir={tmp_path / 'run'}", *SMALL, "train.max_steps=100000"]
+    with psutil.Popen([sys.executable, "-m", "pangu_dialogue", *arguments]) as job:
+        while not (tmp_path / "run/metrics.jsonl").exists():
+            assert job.poll() is None
+            time.sleep(0.1)
+        descendants = job.children(recursive=True)
+        job.terminate()
+    assert len(descendants) >= 3
+    assert all(not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in descendants)
+
+
+def test_ranks_take_the_gpus_that_are_visible(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5,6")
+    assert "--include=localhost:3,5" in launcher_command([], ranks=2)
 
 
 def test_script_without_the_launcher_says_how_to_start_it(tmp_path):

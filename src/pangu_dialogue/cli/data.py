@@ -76,6 +76,10 @@ def clean(
         holdout=holdout,
     )
     report = clean_corpus(job, out, workers=workers, executor=executor)
+    if report["passed_over"]:
+        notice(f"Not read as corpus files: {', '.join(Path(name).name for name in report['passed_over'][:8])}.")
+    if report["written"].keys() == {"test"}:
+        warn("By its name, all of this is a test split, so no rule was applied. Rename it if it is not one.")
     notice(f"{summary_line(report)}\nThe report is {out / 'report.html'}")
 
 

@@ -1,0 +1,32 @@
+import pytest
+
+from pangu_dialogue.data_pipeline.records import Dialogue
+from pangu_dialogue.errors import ConfigError
+from pangu_dialogue.model.tokenizer_training import train_tokenizer
+from pangu_dialogue.train.run_config import load_run_config
+from pangu_dialogue.train.run_data import DataPlan
+from pangu_dialogue.train.run_folder import RunFolder, identity_of
+from pangu_dialogue.train.starting_point import given_tokenizer
+
+
+def test_earlier_model_refuses_a_tokenizer_that_is_not_its_own(model_folder, tmp_path):
+    train_tokenizer([Dialogue(["别的", "词表"])], tmp_path / "other", 512)
+    with pytest.raises(ConfigError, match="another vocabulary"):
+        given_tokenizer(load_run_config("tiny", [f"init_from={model_folder}", f"tokenizer.path={tmp_path / 'other'}"]))
+
+
+@pytest.mark.parametrize(("changed", "cause"), [("tokenizer", "another tokenizer"), ("data", "other data")])
+def test_files_that_changed_under_the_same_path_cannot_be_resumed_with(write, tmp_path, changed, cause):
+    config = load_run_config("tiny", [f"tokenizer.path={tmp_path / 'tokenizer'}", f"data.train={tmp_path / 'a.jsonl'}"])
+    run = RunFolder(tmp_path / "run")
+
+    def claim(tokenizer="你好", data="你好"):
+        train_tokenizer([Dialogue([tokenizer])], tmp_path / "tokenizer", 512)
+        write("a.jsonl", [["在吗", data]])
+        run.claim(identity_of(config, DataPlan.of(config.data), given_tokenizer(config)))
+
+    claim()
+    (run.checkpoints / "step-0000001").mkdir(parents=True)
+    claim()
+    with pytest.raises(ConfigError, match=cause):
+        claim(**{changed: "再见"})
