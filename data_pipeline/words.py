@@ -1,8 +1,10 @@
 """Chinese words: cutting text into them, and finding listed ones in text."""
 
+import io
 import logging
+import re
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,8 @@ from pangu_dialogue.errors import ConfigError
 # An entry this short is often part of a harmless word: 操 in 操场, 妈的 in 妈妈的.
 _SHORT_ENTRY_CHARS = 2
 _NEIGHBOURHOOD_CHARS = 8
+# The sum of all counts in jieba's dictionary, which turns them into probabilities.
+_DICTIONARY_WORDS_SEEN = 60_000_000
 
 
 @cache
@@ -26,8 +30,8 @@ def _jieba() -> Any:
     return jieba
 
 
-def cut_words(text: str, *, guess_new_words: bool = True) -> list[str]:
-    return list(_jieba().cut(text, HMM=guess_new_words))
+def cut_words(text: str) -> list[str]:
+    return list(_jieba().cut(text))
 
 
 def read_word_list(path: Path) -> list[str]:
@@ -62,16 +66,30 @@ class WordList:
     def holds_word(self, text: str) -> bool:
         """Whether an entry stands in the text as a word, and not just as a part of one."""
         text = text.lower()
-        return any(_stands_alone(text, last + 1 - len(entry), last + 1) for last, entry in self._hits(text))
+        return any(self._stands_alone(text, last + 1 - len(entry), last + 1) for last, entry in self._hits(text))
+
+    def _stands_alone(self, text: str, start: int, end: int) -> bool:
+        for edge in (start, end):
+            pair = text[edge - 1 : edge + 1] if edge else ""
+            if len(pair) == 2 and pair.isascii() and pair.isalpha():
+                return False
+        if not _is_short(text[start:end]):
+            return True
+        left = max(0, start - _NEIGHBOURHOOD_CHARS)
+        words = self._segmenter.cut(text[left : end + _NEIGHBOURHOOD_CHARS], HMM=False)
+        return {start, end} <= set(accumulate(map(len, words), initial=left))
+
+    @cached_property
+    def _segmenter(self) -> Any:
+        """jieba with only single characters and the words that could overlap a short entry. All take a second."""
+        characters = {character for entry in self._automaton if _is_short(entry) for character in entry}
+        segmenter = _jieba().Tokenizer()
+        with segmenter.get_dict_file() as file:
+            wanted = re.findall(f"\n(. .*|[^ ]*[{re.escape(''.join(characters))}].*)", file.read().decode())
+        segmenter.FREQ, _ = segmenter.gen_pfdict(io.BytesIO("\n".join(wanted).encode()))
+        segmenter.total, segmenter.initialized = _DICTIONARY_WORDS_SEEN, True
+        return segmenter
 
 
-def _stands_alone(text: str, start: int, end: int) -> bool:
-    for edge in (start, end):
-        pair = text[edge - 1 : edge + 1] if edge else ""
-        if len(pair) == 2 and pair.isascii() and pair.isalpha():
-            return False
-    if end - start > _SHORT_ENTRY_CHARS or text[start:end].isascii():
-        return True
-    left = max(0, start - _NEIGHBOURHOOD_CHARS)
-    words = cut_words(text[left : end + _NEIGHBOURHOOD_CHARS], guess_new_words=False)
-    return {start, end} <= set(accumulate(map(len, words), initial=left))
+def _is_short(entry: str) -> bool:
+    return len(entry) <= _SHORT_ENTRY_CHARS and not entry.isascii()

@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -88,9 +89,12 @@ def open_executor(kind: ExecutorKind, workers: int | None) -> Iterator[Executor]
     if workers == 1:
         yield Executor(None, 1)
         return
-    # Spawned, because forking is unsafe beside the progress bar's thread.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), initializer=_follow_parent)
+    # A forked worker starts with its imports and rules ready, but forking is unsafe beside threads, torch's included.
+    can_fork = sys.platform == "linux" and threading.active_count() == 1 and "torch" not in sys.modules
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork" if can_fork else "spawn"), _follow_parent)
     try:
+        if can_fork:
+            pool.submit(int).result()  # Forks them all now, before a progress bar starts its thread.
         yield Executor(pool.submit, workers)
     except BrokenProcessPool:
         raise PanguDialogueError(

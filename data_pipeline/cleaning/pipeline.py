@@ -18,7 +18,7 @@ from pangu_dialogue.data_pipeline.cleaning.copies import cap_replies, drop_copie
 from pangu_dialogue.data_pipeline.cleaning.executors import Executor, ExecutorKind, open_executor
 from pangu_dialogue.data_pipeline.cleaning.near_duplicates import drop_near_duplicates
 from pangu_dialogue.data_pipeline.cleaning.prepare import Assignment, cut_shards, prepare_shard
-from pangu_dialogue.data_pipeline.cleaning.record_cleaner import RecordCleaner
+from pangu_dialogue.data_pipeline.cleaning.record_cleaner import cleaner_for
 from pangu_dialogue.data_pipeline.cleaning.report import Outcome, write_report
 from pangu_dialogue.data_pipeline.cleaning.rules import InTest, Rules
 from pangu_dialogue.data_pipeline.cleaning.sift import sift_shard
@@ -30,6 +30,7 @@ from pangu_dialogue.data_pipeline.holdout import held_out
 from pangu_dialogue.data_pipeline.reading.bad_records import BadRecords
 from pangu_dialogue.data_pipeline.reading.inputs import Input
 from pangu_dialogue.data_pipeline.records import CLEAN_CORPUS, TEST, VALID
+from pangu_dialogue.data_pipeline.words import read_word_list
 from pangu_dialogue.errors import CorpusError, OutputError
 from pangu_dialogue.folders import beside
 
@@ -99,9 +100,11 @@ def _workspace(job: CleaningJob, out: Path) -> Iterator[Workspace]:
     rules = job.rules
     if job.excluded and not rules.in_test.enabled:
         rules = rules.model_copy(update={"in_test": InTest()})
-    RecordCleaner(rules)  # A missing word list is reported here, before any work.
+    for path in rules.word_files():
+        read_word_list(path)  # A missing one is reported before any work.
     root = beside(out.resolve(), "shards")
     workspace = Workspace(root / job.fingerprint(), rules, job.fingerprint())
+    cleaner_for(rules, workspace.version)  # Built here, so that forked workers have it ready.
     if workspace.folder.exists():
         notice(f"Resuming with {len(list(workspace.folder.glob('*.prepared.json'))):,} finished shards.")
     else:

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
+from pangu_dialogue.data_pipeline.cleaning.record_cleaner import Piece, turns_for_triage
 from pangu_dialogue.data_pipeline.cleaning.tally import Tally
+from pangu_dialogue.data_pipeline.cleaning.turn_arrays import hash_lines
 from pangu_dialogue.data_pipeline.cleaning.workspace import Role, Workspace
 from pangu_dialogue.data_pipeline.reading.corpus_file import CorpusFile
 from pangu_dialogue.data_pipeline.reading.frames import Frame
@@ -54,10 +55,6 @@ def cut_shards(assignments: Sequence[Assignment]) -> Iterator[list[Segment]]:
         yield shard
 
 
-def key_of(skeletons: str) -> int:
-    return xxhash.xxh3_64_intdigest(skeletons.encode())
-
-
 class _Shard:
     def __init__(self) -> None:
         self.lines: list[bytes] = []
@@ -78,7 +75,7 @@ class _Shard:
     def save(self, workspace: Workspace, number: int) -> None:
         roles, records, files, lines = np.array(self.rows, dtype=np.int64).reshape(-1, 4).T
         workspace.write_lines("prepared.jsonl", number, self.lines)
-        workspace.write_lines("prepared.skeletons", number, (f"{line}\n".encode() for line in self.skeletons))
+        workspace.write_lines("prepared.skeletons", number, ["\n".join([*self.skeletons, ""]).encode()])
         workspace.write_lines("published_test.jsonl", number, self.published_test)
         workspace.write_arrays(
             "prepared",
@@ -89,7 +86,7 @@ class _Shard:
             line=lines,
             has_assistant=np.array(self.has_assistant, dtype=bool),
             record_hash=np.array(self.record_hashes, dtype=np.uint64),
-            key=np.array([key_of(line) for line in self.skeletons], dtype=np.uint64),
+            key=hash_lines(self.skeletons),
         )
 
 
@@ -139,22 +136,21 @@ def _prepare(segment: Segment, workspace: Workspace, shard: _Shard, tally: Tally
     file, _, is_excluded = segment.assignment
     cleaner, uncounted = workspace.cleaner, Tally()
     parsed, bad = _parse(segment, uncounted if is_excluded else tally)
-    known_clean = cleaner.triage.clean_skeletons([_turns_if_alone(record) for _, _, record in parsed])
-    for (line, split, record), skeletons in zip(parsed, known_clean, strict=True):
+
+    def locate(index: int) -> tuple[str, Tally]:
+        line, split, _ = parsed[index]
+        return f"{file.source.label}:{line}", uncounted if _ROLE_OF_SPLIT[split] is Role.GUARD else tally
+
+    tidied = cleaner.tidy_all([record for _, _, record in parsed], locate)
+    known_sound = cleaner.triage.sound_skeletons(list(map(turns_for_triage, tidied)))
+    for index, ((line, split, original), record, skeletons) in enumerate(zip(parsed, tidied, known_sound, strict=True)):
         role = _ROLE_OF_SPLIT[split]
         if split == TEST:
-            shard.published_test.append(to_line(record))
-        row, record_hash = (role, len(shard.rows), segment.index_of_file, line), content_hash(record)
+            shard.published_test.append(to_line(original))
+        row, record_hash = (role, len(shard.rows), segment.index_of_file, line), content_hash(original)
         if skeletons is not None:
             shard.add(record, skeletons, row, record_hash)
             continue
-        place = f"{file.source.label}:{line}"
-        is_guard = role is Role.GUARD
-        for piece in [cleaner.tidy(record, place, uncounted)] if is_guard else cleaner.clean(record, place, tally):
+        for piece in [Piece.of(record)] if role is Role.GUARD else cleaner.judge(record, original, *locate(index)):
             shard.add(piece.record, "\t".join(piece.skeletons), row, record_hash)
     return bad
-
-
-def _turns_if_alone(record: Record) -> list[str]:
-    """Triage sees only turns, so a record with any other text gets a stand-in that never passes."""
-    return record.turns if isinstance(record, Dialogue) and not (record.system or record.knowledge) else [""]

@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -26,6 +27,15 @@ class Piece(NamedTuple):
     record: Record
     skeletons: list[str]
 
+    @classmethod
+    def of(cls, record: Record) -> "Piece":
+        return cls(record, [skeleton(text) for text in record.texts])
+
+
+def turns_for_triage(record: Record) -> list[str]:
+    """Plain text has rules of its own, so it gets a stand-in that is never changed and never passes."""
+    return record.turns if isinstance(record, Dialogue) else [""]
+
 
 def spans_between(faults: Sequence[str | None]) -> list[Span]:
     """The stretches of two turns or more that lie between faulty turns."""
@@ -40,12 +50,10 @@ class _Tidier:
         self._collapse = repeat_collapser(rules.repeat) if rules.repeat.enabled else str
 
     def __call__(self, text: str, place: str, tally: Tally) -> str:
-        if not self._may_need_erasing(text) and self._collapse(text) == text:
-            return text
         original, used = text, {}
         for _ in range(_MAX_ROUNDS):
             start = text
-            for name, is_needed, change in self._steps:
+            for name, is_needed, change in self._steps if self._may_need_erasing(text) else ():
                 if is_needed(text) and (changed := change(text)) != text:
                     text, used[name] = changed, True
             if (changed := self._collapse(text)) != text:
@@ -65,34 +73,39 @@ class RecordCleaner:
         self._tidy_turn = _Tidier(rules, chosen)
         self._tidy_prose = _Tidier(rules, [eraser for eraser in chosen if eraser.for_prose])
         self.screens = Screens(rules)
+        self.triage = Triage(rules, self.screens)
         self._rules = rules
 
-    @cached_property
-    def triage(self) -> Triage:
-        return Triage(self._rules, self.screens)
-
-    def tidy(self, record: Record, place: str, tally: Tally) -> Piece:
-        """The record with its texts changed, and nothing dropped."""
-        if isinstance(record, Document):
-            text = self._tidy_prose(record.text, place, tally)
-            return Piece(Document(text, record.source), [skeleton(text)])
-        turns = [self._tidy_turn(turn, place, tally) for turn in record.turns]
-        system = record.system and self._tidy_prose(record.system, place, tally)
-        facts = record.knowledge and [self._tidy_fact(fact, place, tally) for fact in record.knowledge]
-        tidied = Dialogue(turns, record.source, record.roles, system or None, record.domain, facts)
-        return Piece(tidied, [skeleton(turn) for turn in turns])
+    def tidy_all(self, records: Sequence[Record], locate: Callable[[int], tuple[str, Tally]]) -> list[Record]:
+        """The records with their texts changed and nothing dropped. `locate` gives a record's place and its tally."""
+        tidied = list(records)
+        for index, record in enumerate(records):
+            if isinstance(record, Document):
+                tidied[index] = Document(self._tidy_prose(record.text, *locate(index)), record.source)
+            elif record.system or record.knowledge:
+                system = record.system and self._tidy_prose(record.system, *locate(index))
+                facts = record.knowledge and [self._tidy_fact(fact, *locate(index)) for fact in record.knowledge]
+                tidied[index] = replace(record, system=system or None, knowledge=facts)
+        for index, turn in self.triage.untidy_turns([turns_for_triage(record) for record in records]):
+            dialogue = tidied[index]
+            if isinstance(dialogue, Dialogue):
+                turns = dialogue.turns.copy()
+                turns[turn] = self._tidy_turn(turns[turn], *locate(index))
+                tidied[index] = Dialogue(
+                    turns, dialogue.source, dialogue.roles, dialogue.system, dialogue.domain, dialogue.knowledge
+                )
+        return tidied
 
     def _tidy_fact(self, fact: Fact, place: str, tally: Tally) -> Fact:
         subject, relation = (text and self._tidy_prose(text, place, tally) for text in (fact.subject, fact.relation))
         return Fact(self._tidy_prose(fact.value, place, tally), subject or None, relation or None, fact.turn)
 
-    def clean(self, record: Record, place: str, tally: Tally) -> list[Piece]:
+    def judge(self, tidied: Record, original: Record, place: str, tally: Tally) -> list[Piece]:
         """What survives. If nothing does, the record is counted under the first rule that struck it."""
-        whole = self.tidy(record, place, tally)
-        tidied = whole.record
+        whole = Piece.of(tidied)
         if isinstance(tidied, Document):
             if fault := self.screens.prose_fault(tidied.text):
-                tally.note_removal(fault, place, record.texts, turns=1)
+                tally.note_removal(fault, place, original.texts, turns=1)
                 tally.dropped[fault] += 1
             return [] if fault else [whole]
 
@@ -100,7 +113,7 @@ class RecordCleaner:
         spans = spans_between(faults) if any(faults) else [(0, len(faults))]
         if self._rules.too_many_turns.enabled:
             spans = [part for span in spans for part in self._shorten(span, tidied, place, tally)]
-        spans, reason = self.settle(tidied, faults, spans, place, tally, shown=record.texts)
+        spans, reason = self.settle(tidied, faults, spans, place, tally, shown=original.texts)
         if reason:
             tally.dropped[reason] += 1
         if spans == [(0, len(faults))]:

@@ -8,12 +8,11 @@ import orjson
 from numpy.typing import NDArray
 
 from pangu_dialogue.data_pipeline.cleaning.near_duplicates import band_keys
-from pangu_dialogue.data_pipeline.cleaning.prepare import key_of
 from pangu_dialogue.data_pipeline.cleaning.record_cleaner import Span, spans_between
 from pangu_dialogue.data_pipeline.cleaning.scores import Scores, context_starts, fluency, overlap
 from pangu_dialogue.data_pipeline.cleaning.survey import counted_turns, guarded_hashes, read_table, reply_ids
 from pangu_dialogue.data_pipeline.cleaning.tally import Tally
-from pangu_dialogue.data_pipeline.cleaning.turn_arrays import TurnArrays, is_in
+from pangu_dialogue.data_pipeline.cleaning.turn_arrays import TurnArrays, hash_lines, is_in
 from pangu_dialogue.data_pipeline.cleaning.workspace import ALIVE, FATES, Fates, Role, Roles, Workspace
 from pangu_dialogue.data_pipeline.records import Dialogue
 
@@ -118,19 +117,18 @@ def texts_of(stored: dict[str, Any]) -> list[str]:
 def _save(
     workspace: Workspace, number: int, rows: NDArray[np.int64], skeletons: list[str], roles: Roles, fates: Fates
 ) -> None:
-    encoded = [f"{line}\n".encode() for line in skeletons]
-    workspace.write_lines("sifted.skeletons", number, encoded)
+    encoded = "\n".join([*skeletons, ""]).encode()
+    workspace.write_lines("sifted.skeletons", number, [encoded])
     bands = band_keys(TurnArrays(skeletons)) if workspace.rules.near_duplicate.enabled else []
-    # Plain text has no context, so it stands for its own.
-    contexts = (line.rpartition("\t")[0] or line for line in skeletons)
     workspace.write_arrays(
         "sifted",
         number,
         span=rows,
         role=roles[rows[:, 0]],
         prepared_fate=fates,
-        offset=np.cumsum([0, *map(len, encoded)]),
-        key=np.array([key_of(line) for line in skeletons], dtype=np.uint64),
-        context_key=np.array([key_of(context) for context in contexts], dtype=np.uint64),
+        offset=np.append(0, np.flatnonzero(np.frombuffer(encoded, dtype=np.uint8) == ord("\n")) + 1),
+        key=hash_lines(skeletons),
+        # Plain text has no context, so it stands for its own.
+        context_key=hash_lines([line.rpartition("\t")[0] or line for line in skeletons]),
         **{f"band_{index}": keys for index, keys in enumerate(bands)},
     )

@@ -20,6 +20,11 @@ def mix(hashes: Hashes, values: NDArray[Any]) -> Hashes:
     return mixed ^ (mixed >> np.uint64(29))
 
 
+def hash_lines(lines: Sequence[str]) -> Hashes:
+    """Encoded in one go, which is several times quicker than line by line."""
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, "\n".join(lines).encode().split(b"\n")), np.uint64, len(lines))
+
+
 def is_in(values: Hashes, sorted_table: Hashes) -> NDArray[np.bool_]:
     if not len(sorted_table):
         return np.zeros(len(values), dtype=bool)
@@ -40,7 +45,7 @@ class TurnArrays:
 
     @cached_property
     def hashes(self) -> Hashes:
-        return np.array([xxhash.xxh3_64_intdigest(text.encode()) for text in self.texts], dtype=np.uint64)
+        return hash_lines(self.texts)
 
     @property
     def exchange_hashes(self) -> Hashes:
@@ -52,6 +57,10 @@ class TurnArrays:
         return np.frombuffer((2 * _BOUNDARY).join([*self.texts, ""]).encode("utf-32-le"), dtype=np.uint32)
 
     @cached_property
+    def _place_in_turn(self) -> NDArray[np.int64]:
+        return np.arange(len(self.codes)) - np.repeat(self.starts, self.lengths + 2)
+
+    @cached_property
     def turn_of_code(self) -> NDArray[np.int64]:
         return np.repeat(np.arange(len(self.texts)), self.lengths + 2)
 
@@ -61,8 +70,10 @@ class TurnArrays:
 
     def within_turn(self, order: int, *, with_end: bool = False) -> NDArray[np.bool_]:
         """Which codes end an n-gram that lies wholly inside its turn. The turn's end may count as one more code."""
-        place = np.arange(len(self.codes)) - self.starts[self.turn_of_code]
-        return np.asarray((place >= order - 1) & (place < self.lengths[self.turn_of_code] + with_end))
+        inside = self._place_in_turn >= order - 1
+        inside[self.starts + self.lengths + 1] = False
+        inside[self.starts + self.lengths] &= with_end
+        return inside
 
     def ngram_hashes(self, order: int) -> Hashes:
         """Of the n-gram that ends at each code."""

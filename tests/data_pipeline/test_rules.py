@@ -88,7 +88,8 @@ OPENER = "你在做什么呢"
 
 def cleaned(record, cleaner=CLEANER):
     tally = Tally()
-    return [piece.record for piece in cleaner.clean(record, "here", tally)], tally
+    (tidied,) = cleaner.tidy_all([record], lambda _: ("here", tally))
+    return [piece.record for piece in cleaner.judge(tidied, record, "here", tally)], tally
 
 
 def with_rules(**values):
@@ -233,8 +234,11 @@ quiet_turns = st.lists(
 def test_triage_passes_only_what_the_rules_would_leave(batch):
     batch = [*batch, [OPENER, "在看书，你呢？"]]
     for cleaner in (CLEANER, TUNED, EVERY_TURN):
-        verdicts = cleaner.triage.clean_skeletons(batch)
-        assert verdicts[-1] == f"{OPENER}\t在看书你呢"
-        for turns, skeletons in zip(batch, verdicts, strict=True):
+        verdicts, untidy = cleaner.triage.sound_skeletons(batch), set(cleaner.triage.untidy_turns(batch))
+        assert verdicts[-1] == f"{OPENER}\t在看书你呢" and (len(batch) - 1, 1) not in untidy
+        for index, (turns, skeletons) in enumerate(zip(batch, verdicts, strict=True)):
+            for number, turn in enumerate(turns):
+                assert (index, number) in untidy or cleaner._tidy_turn(turn, "here", Tally()) == turn
             if skeletons is not None:
-                assert cleaner.clean(Dialogue(turns), "here", Tally()) == [(Dialogue(turns), skeletons.split("\t"))]
+                dialogue = Dialogue(turns)
+                assert cleaner.judge(dialogue, dialogue, "here", Tally()) == [(dialogue, skeletons.split("\t"))]
