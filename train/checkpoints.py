@@ -1,19 +1,25 @@
-"""DeepSpeed checkpoints that appear whole or not at all. Every rank must call save and resume."""
+"""Checkpoint folders: written whole or not at all, checksummed, and independent of the number of ranks."""
 
+import os
 import re
 import shutil
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from deepspeed import DeepSpeedEngine
-from torch import distributed
+import xxhash
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
 
-from pangu_dialogue.errors import ModelError, first_line
-from pangu_dialogue.folders import FolderKind, beside, replace_folder
-from pangu_dialogue.train.ranks import Rank
-from pangu_dialogue.train.run_config import CheckpointConfig
+from pangu_dialogue.console import warn
+from pangu_dialogue.errors import ModelError, OutputError, first_line
+from pangu_dialogue.folders import FolderKind, beside
 
 CHECKPOINT = FolderKind("checkpoint", "checkpoint.json", version=1)
 _NAME = re.compile(r"step-(\d+)")
+_FILE_BYTES = 2**30
+
+NamedTensors = Iterable[tuple[str, Tensor]]
 
 
 def saved_checkpoints(folder: Path) -> dict[int, Path]:
@@ -22,56 +28,91 @@ def saved_checkpoints(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), path) for match, path in found if match))
 
 
-class Checkpoints:
-    def __init__(self, folder: Path, engine: DeepSpeedEngine, config: CheckpointConfig, rank: Rank) -> None:
-        self._folder, self._engine, self._config, self._rank = folder, engine, config, rank
+def _checksum(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while chunk := file.read(2**24):
+            digest.update(chunk)
+    return digest.hexdigest()
 
-    def resume(self) -> int:
-        """Load the newest checkpoint and return its step, or 0 if there is none."""
-        saved = saved_checkpoints(self._folder)
-        if not saved:
-            return 0
-        step, path = saved.popitem()
-        manifest = CHECKPOINT.read_manifest(path)
-        if manifest is None:
-            raise _unloadable(path, f"{CHECKPOINT.manifest} is missing or damaged")
-        if self._engine.zero_optimization() and manifest["ranks"] != self._rank.count:
-            raise ModelError(
-                f"{path}: its optimizer state is split over {manifest['ranks']} ranks, and this job has "
-                f"{self._rank.count}. Resume with {manifest['ranks']}."
-            )
-        # DeepSpeed carries on with fresh weights or a fresh optimizer when a file is absent.
-        for name, size in manifest["files"].items():
-            if not (path / name).is_file() or (path / name).stat().st_size != size:
-                raise _unloadable(path, f"{name} is missing or has changed size")
+
+def _damage(path: Path, step: int) -> str | None:
+    manifest = CHECKPOINT.read_manifest(path) or {}
+    if manifest.get("step") != step or not isinstance(manifest.get("files"), dict):
+        return f"{CHECKPOINT.manifest} is missing or damaged"
+    checksums = {file.name: _checksum(file) for file in path.glob("*.safetensors")}
+    differing = {name for name, _ in checksums.items() ^ manifest["files"].items()}
+    return f"{min(differing)} is missing or has changed" if differing else None
+
+
+def set_aside_damaged(folder: Path) -> None:
+    """Afterwards the newest checkpoint is whole. If none is, nothing moves, and the run must not start afresh."""
+    damaged: dict[Path, str] = {}
+    for step, path in reversed(saved_checkpoints(folder).items()):
+        if cause := _damage(path, step):
+            damaged[path] = cause
+            continue
+        for other, cause in damaged.items():
+            aside = other.with_name(f"damaged-{other.name}")
+            shutil.rmtree(aside, ignore_errors=True)
+            other.rename(aside)
+            warn(f"{other}: {cause}. It is now {aside.name}, and the run falls back to step {step:,}.")
+        return
+    for path, cause in damaged.items():
+        raise ModelError(
+            f"{path}: the checkpoint does not load ({cause}), and no earlier one does. "
+            "Restore one, or choose another output_dir to start again."
+        )
+
+
+def read_checkpoint(path: Path) -> Iterator[tuple[str, Tensor]]:
+    """One file at a time, in the same order on every rank."""
+    for file in sorted(path.glob("*.safetensors")):
+        yield from sorted(load_file(file).items())
+
+
+def _in_files(tensors: NamedTensors) -> Iterator[dict[str, Tensor]]:
+    group: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        group[name] = tensor.detach().to("cpu", copy=True).contiguous()
+        size += tensor.nbytes
+        if size >= _FILE_BYTES:
+            yield group
+            group, size = {}, 0
+    if group:
+        yield group
+
+
+def _flush(*paths: Path) -> None:
+    """So that a power cut cannot leave a renamed folder whose files never reached the disk."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
         try:
-            loaded, _ = self._engine.load_checkpoint(str(self._folder), tag=path.name)
-        except Exception as error:  # torch and DeepSpeed raise many kinds of error for a damaged file.
-            raise _unloadable(path, first_line(error)) from None
-        if loaded is None:
-            raise _unloadable(path, "DeepSpeed found no weights in it")
-        return step
-
-    def is_due(self, step: int) -> bool:
-        return step % self._config.every_steps == 0
-
-    def save(self, step: int) -> None:
-        final = self._folder / f"step-{step:07d}"
-        staging = beside(self._folder / "step", "partial")
-        if self._rank.is_leader:
-            shutil.rmtree(staging, ignore_errors=True)
-        distributed.barrier()
-        self._engine.save_checkpoint(str(self._folder), tag=staging.name, save_latest=False)
-        distributed.barrier()
-        if self._rank.is_leader:
-            files = {path.name: path.stat().st_size for path in sorted(staging.iterdir())}
-            CHECKPOINT.write_manifest(staging, {"step": step, "ranks": self._rank.count, "files": files})
-            replace_folder(staging, final)
-            for outdated in list(saved_checkpoints(self._folder).values())[: -self._config.keep]:
-                shutil.rmtree(outdated)
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
-def _unloadable(path: Path, cause: str) -> ModelError:
-    return ModelError(
-        f"{path}: the checkpoint does not load ({cause}). Restore it, or move it away to resume from the one before."
-    )
+def write_checkpoint(folder: Path, step: int, tensors: NamedTensors, keep: int) -> None:
+    """Older checkpoints go only once this one is safely in place."""
+    staging = beside(folder / "step", "partial")
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
+        staging.mkdir(parents=True)
+        checksums = {}
+        for index, group in enumerate(_in_files(tensors)):
+            save_file(group, file := staging / f"state-{index:05d}.safetensors")
+            checksums[file.name] = _checksum(file)
+        CHECKPOINT.write_manifest(staging, {"step": step, "files": checksums})
+        _flush(*staging.iterdir(), staging)
+        staging.rename(folder / f"step-{step:07d}")
+        _flush(folder)
+    except (OSError, SafetensorError) as error:
+        shutil.rmtree(staging, ignore_errors=True)
+        raise OutputError(
+            f"{folder}: step {step:,} could not be saved ({first_line(error)}). "
+            "Earlier checkpoints are whole. Make room and run the same command again."
+        ) from None
+    for outdated in list(saved_checkpoints(folder).values())[:-keep]:
+        shutil.rmtree(outdated)

@@ -12,7 +12,8 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed import DeepSpeedEngine
-from torch import distributed, nn
+from torch import distributed
+from transformers import PreTrainedModel
 
 from pangu_dialogue.errors import PanguDialogueError
 from pangu_dialogue.model.loss import PackedRows, token_nats
@@ -54,7 +55,7 @@ def leader_first(rank: Rank) -> Iterator[None]:
         return
     distributed.broadcast(succeeded, src=0)
     if not succeeded.item():
-        raise PanguDialogueError("Rank 0 could not start the run. Its own message gives the cause.")
+        raise PanguDialogueError("Rank 0 has failed. Its own message gives the cause.")
     yield
 
 
@@ -66,18 +67,29 @@ def uses_bf16(config: TrainConfig) -> bool:
 
 
 def deepspeed_config(config: TrainConfig, micro_batches_per_step: int) -> dict[str, Any]:
+    zero: dict[str, Any] = {
+        # ZeRO is what keeps fp32 weights beside bf16 ones. Its first stage computes the same as none.
+        "stage": max(config.zero_stage, uses_bf16(config)),
+        # The default buckets take 2 GB each, whatever the model's size.
+        "reduce_bucket_size": 5e7,
+        "allgather_bucket_size": 5e7,
+    }
+    if config.offload_optimizer:
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
     return {
         # DeepSpeed uses this only to count samples. Rows are dealt by run_data.py.
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": micro_batches_per_step,
         "gradient_clipping": config.max_gradient_norm,
         "bf16": {"enabled": uses_bf16(config)},
-        # The default buckets take 2 GB each, whatever the model's size.
-        "zero_optimization": {"stage": config.zero_stage, "reduce_bucket_size": 5e7, "allgather_bucket_size": 5e7},
+        "zero_optimization": zero,
+        "zero_force_ds_cpu_optimizer": False,
     }
 
 
-def build_engine(network: nn.Module, config: RunConfig, micro_batches_per_step: int) -> DeepSpeedEngine:
+def build_engine(network: PreTrainedModel, config: RunConfig, micro_batches_per_step: int) -> DeepSpeedEngine:
+    if config.train.activation_checkpointing:
+        network.gradient_checkpointing_enable()
     if torch.cuda.is_available():
         network.cuda()
     groups = [
@@ -89,7 +101,6 @@ def build_engine(network: nn.Module, config: RunConfig, micro_batches_per_step: 
     engine, *_ = deepspeed.initialize(
         model=network, optimizer=optimizer, config=deepspeed_config(config.train, micro_batches_per_step)
     )
-    internals.refuse_code_in_checkpoints(engine)
     internals.set_collective_timeout(engine, config.watchdog.timeout_s or _DEFAULT_COLLECTIVE_TIMEOUT_S)
     return engine
 

@@ -15,7 +15,8 @@ from pangu_dialogue.train.ranks import settle_on_cpu_without_cuda
 from pangu_dialogue.train.run_config import load_run_config
 
 MAIN_SCRIPT = Path(__file__).resolve().with_name("main.py")
-_GRACE_S = 5
+# Ranks finish their step and save when they are told to end.
+_GRACE_S = 300
 
 
 def free_port() -> int:

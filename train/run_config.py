@@ -67,10 +67,18 @@ class TrainConfig(Settings):
     warmup_steps: int = Field(default=100, ge=0)
     weight_decay: float = Field(default=0.1, ge=0)
     max_gradient_norm: float = Field(default=1.0, gt=0)
-    zero_stage: Literal[0, 1, 2] = 0
+    zero_stage: Literal[0, 1, 2, 3] = 0
+    offload_optimizer: bool = False
+    activation_checkpointing: bool = False
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     valid_every_steps: int = Field(default=200, ge=1)
     valid_tokens: int = Field(default=65_536, ge=1)
+
+    @model_validator(mode="after")
+    def _offload_has_zero(self) -> Self:
+        if self.offload_optimizer and not self.zero_stage:
+            raise ValueError("offload_optimizer is a part of ZeRO. Set zero_stage to 1, 2 or 3")
+        return self
 
 
 class CheckpointConfig(Settings):

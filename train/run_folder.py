@@ -28,10 +28,8 @@ def identity_of(config: RunConfig, plan: DataPlan, tokenizer: PreTrainedTokenize
         **{f"model.{key}": value for key, value in config.model},
         "data.train": [[part.selection.fingerprint, part.weight, part.holds_out] for part in plan.train],
         "data.holdout": config.data.holdout,
-        **{
-            f"train.{key}": getattr(config.train, key)
-            for key in ("batch_tokens", "weight_decay", "zero_stage", "precision")
-        },
+        "train.batch_tokens": config.train.batch_tokens,
+        "train.weight_decay": config.train.weight_decay,
     }
 
 

@@ -2,11 +2,14 @@
 
 import json
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
+from pangu_dialogue.errors import first_line
 from pangu_dialogue.folders import write_text
 from pangu_dialogue.train.ranks import Rank
 
@@ -35,6 +38,15 @@ class RunLog:
 
     def event(self, kind: str, step: int, **details: Any) -> None:
         _append(self._events, {"time": time.time(), "kind": kind, "rank": self._rank.index, "step": step, **details})
+
+    @contextmanager
+    def recording_crashes(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            with suppress(OSError):  # The crash may be a full disk.
+                self.event("crash", step, error=first_line(error))
+            raise
 
     def close(self) -> None:
         if self._board is not None:

@@ -1,6 +1,7 @@
 """Set a run up, take its steps, and leave a model folder."""
 
 import math
+import sys
 import time
 from contextlib import ExitStack, closing
 from importlib.metadata import version
@@ -8,21 +9,24 @@ from typing import Any
 
 import numpy as np
 import torch
+from deepspeed import zero
 from torch import distributed
 
 from pangu_dialogue.console import ProgressBar, notice
-from pangu_dialogue.errors import ConfigError, first_line
+from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.folders import exclusive
 from pangu_dialogue.model.folder import locate_model, read_lineage, save_model
 from pangu_dialogue.model.loss import PackedRows
-from pangu_dialogue.train.checkpoints import Checkpoints
+from pangu_dialogue.train.checkpoints import saved_checkpoints, set_aside_damaged
 from pangu_dialogue.train.engine import build_engine, join_job, leader_first, learning_rate_at, mean_loss, optimize
+from pangu_dialogue.train.engine_state import load_state, save_state
 from pangu_dialogue.train.ranks import Rank
 from pangu_dialogue.train.run_config import RunConfig
 from pangu_dialogue.train.run_data import DataPlan, RunData
 from pangu_dialogue.train.run_folder import RunFolder, identity_of
 from pangu_dialogue.train.run_log import RunLog
 from pangu_dialogue.train.starting_point import given_tokenizer, own_tokenizer, starting_point
+from pangu_dialogue.train.stopping import StopRequest
 
 
 class Trainer:
@@ -35,6 +39,7 @@ class Trainer:
             if self._rank.is_leader:
                 self._resources.enter_context(exclusive(self._folder.path))
                 self._folder.claim(identity_of(config, self._plan, tokenizer))
+                set_aside_damaged(self._folder.checkpoints)
             self._say(*self._plan.describe())
             if tokenizer is None:
                 tokenizer = own_tokenizer(config, self._plan, self._folder.tokenizer)
@@ -43,33 +48,30 @@ class Trainer:
         self._last_step = config.train.max_steps
         if config.train.max_epochs is not None:
             self._last_step = min(self._last_step, math.ceil(config.train.max_epochs * self._data.steps_per_epoch))
+        self._parameters = self._network.num_parameters()  # ZeRO-3 is about to split them.
         self._engine = build_engine(self._network, config, self._data.micro_batches_per_step)
-        self._checkpoints = Checkpoints(self._folder.checkpoints, self._engine, config.checkpoint, self._rank)
         self._valid_batches = self._data.validation_batches()
 
     def fit(self) -> None:
-        step = self._resume()
-        if step == self._last_step and self._exported_step() == step:
+        steps_done = self._resume()
+        if steps_done == self._last_step == self._exported_step():
             self._say(f"This run has already finished, in {self._folder.model}. Raise train.max_steps to go on.")
             return
-        log = self._resources.enter_context(closing(RunLog(self._folder.path, self._rank, step)))
-        self._announce(step, log)
-        batches = self._data.training_batches(step)
-        progress = ProgressBar("Training", self._last_step, "steps", done=step, visible=self._rank.is_leader)
-        with progress:
-            while step < self._last_step:
-                step += 1
-                try:
-                    micro_batches = next(batches)
+        log = self._resources.enter_context(closing(RunLog(self._folder.path, self._rank, steps_done)))
+        self._announce(steps_done, log)
+        steps, stop = range(steps_done + 1, self._last_step + 1), StopRequest()
+        with ProgressBar(
+            "Training", self._last_step, "steps", done=steps_done, visible=self._rank.is_leader
+        ) as progress:
+            for step, micro_batches in zip(steps, self._data.training_batches(steps_done), strict=False):
+                with log.recording_crashes(step):
                     metrics = self._take_step(step, micro_batches) | self._validate_if_due(step)
                     log.metrics(step, metrics)
-                    if self._checkpoints.is_due(step) or step == self._last_step:
-                        # The step's own loss was taken before its update, so it cannot vouch for these weights.
-                        _stop_unless_finite(mean_loss(self._engine, micro_batches), step)
-                        self._checkpoints.save(step)
-                except Exception as error:
-                    log.event("crash", step, error=first_line(error))
-                    raise
+                    stop_signal = stop.agreed_signal(self._engine.device)
+                    if stop_signal or step % self._config.checkpoint.every_steps == 0 or step == self._last_step:
+                        self._save(step, micro_batches)
+                if stop_signal:
+                    self._stop(step, stop_signal, log)
                 progress.advance(status=f"loss {metrics['loss']:.3f}")
         self._finish(log)
 
@@ -82,12 +84,15 @@ class Trainer:
             notice("\n".join(lines))
 
     def _resume(self) -> int:
-        step = self._checkpoints.resume()
+        saved = saved_checkpoints(self._folder.checkpoints)
+        step = max(saved, default=0)
         if step > self._last_step:
             raise ConfigError(
                 f"{self._folder.path}: this run is at step {step}, past the last step of {self._last_step}. "
                 "Raise train.max_steps, or choose another output_dir."
             )
+        if step:
+            load_state(self._engine, saved[step], step, any_batch=next(self._data.training_batches(0)))
         return step
 
     def _exported_step(self) -> int | None:
@@ -98,7 +103,7 @@ class Trainer:
         if self._config.init_from:
             self._say(f"Starting from {self._config.init_from}, whose own shape and dropout replace the recipe's.")
         self._say(
-            f"{self._network.num_parameters():,} parameters, {self._data.train_tokens:,} tokens, "
+            f"{self._parameters:,} parameters, {self._data.train_tokens:,} tokens, "
             f"{self._last_step:,} steps ({self._last_step / self._data.steps_per_epoch:.1f} epochs), "
             f"{self._rank.count} × {self._engine.device.type}."
         )
@@ -125,9 +130,23 @@ class Trainer:
         self._say(f"Step {step:,}: validation loss {loss:.3f}")
         return {"valid_loss": loss}
 
-    def _finish(self, log: RunLog) -> None:
+    def _save(self, step: int, micro_batches: list[PackedRows]) -> None:
+        # The step's own loss was taken before its update, so it cannot vouch for these weights.
+        _stop_unless_finite(mean_loss(self._engine, micro_batches), step)
+        save_state(self._engine, self._rank, self._folder.checkpoints, step, self._config.checkpoint.keep)
+
+    def _stop(self, step: int, signal_number: int, log: RunLog) -> None:
         if self._rank.is_leader:
-            save_model(self._network, self._chat_format, self._lineage(), self._folder.model)
+            log.event("stop", step, signal=signal_number)
+        self._say(f"Stopped and saved after step {step:,}. Run the same command again to resume.")
+        distributed.barrier()
+        sys.exit(128 + signal_number)
+
+    def _finish(self, log: RunLog) -> None:
+        with zero.GatheredParameters(list(self._network.parameters())), leader_first(self._rank):
+            if self._rank.is_leader:
+                save_model(self._network, self._chat_format, self._lineage(), self._folder.model)
+        if self._rank.is_leader:
             log.event("finish", self._last_step)
             self._say(f"The model is in {self._folder.model}")
 

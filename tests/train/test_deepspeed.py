@@ -11,10 +11,12 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from pangu_dialogue import Chatbot
 from pangu_dialogue.model.folder import read_lineage
+from pangu_dialogue.train.checkpoints import saved_checkpoints
 from pangu_dialogue.train.launch import MAIN_SCRIPT, free_port, launcher_command
 
 STEPS = 60
@@ -97,25 +99,15 @@ def test_new_run_builds_on_an_earlier_model(finished_run, tmp_path):
     assert [stage["steps"] for stage in read_lineage(str(tmp_path / "run/model"))] == [STEPS, 2]
 
 
-class Payload:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return os.mkdir, (str(self.path),)
-
-
-def test_checkpoint_that_holds_code_is_an_error_and_is_not_run(run_copy, tmp_path):
-    checkpoint = run_copy / "checkpoints/step-0000060"
-    weights = checkpoint / "mp_rank_00_model_states.pt"
-    torch.save({"module": Payload(tmp_path / "ran")}, weights)
-    manifest = json.loads((checkpoint / "checkpoint.json").read_text())
-    (checkpoint / "checkpoint.json").write_text(
-        json.dumps(manifest | {"files": {weights.name: weights.stat().st_size}})
-    )
-    assert "the checkpoint does not load" in train(run_copy, "train.max_steps=70", status=2)
-    assert not (tmp_path / "ran").exists()
-    assert len(losses(run_copy)) == STEPS
+def test_damaged_checkpoint_falls_back_and_resumes_on_other_ranks_under_zero_3(finished_run, run_copy):
+    shutil.rmtree(run_copy / "model")
+    (run_copy / "checkpoints/step-0000060/state-00000.safetensors").write_bytes(b"cut short")
+    settings = ("train.zero_stage=3", "train.offload_optimizer=true", "train.activation_checkpointing=true")
+    assert "falls back to step 50" in train(run_copy, *settings, ranks=2)
+    assert losses(run_copy) == pytest.approx(losses(finished_run), abs=1e-4)
+    ours, theirs = (load_file(run / "model/model.safetensors") for run in (run_copy, finished_run))
+    torch.testing.assert_close(ours["transformer.wte.weight"], theirs["transformer.wte.weight"], atol=1e-3, rtol=0)
+    assert ours.keys() == theirs.keys()
 
 
 def test_changed_model_is_refused_once_however_many_ranks(run_copy):
@@ -136,16 +128,20 @@ def test_diverged_weights_are_not_saved(tmp_path):
     assert not list(tmp_path.glob("run/checkpoints/step-*"))
 
 
-def test_ending_the_train_command_ends_its_ranks(tmp_path):
-    arguments = ["train", f"output_dir={tmp_path / 'run'}", *SMALL, "train.max_steps=100000"]
+def test_ending_the_train_command_saves_and_ends_its_ranks(tmp_path):
+    run = tmp_path / "run"
+    settings = ["train.max_steps=100000", "checkpoint.every_steps=100000", "train.zero_stage=3", "train.precision=bf16"]
+    arguments = ["train", "--ranks=2", f"output_dir={run}", *SMALL, *settings]
     with psutil.Popen([sys.executable, "-m", "pangu_dialogue", *arguments]) as job:
-        while not (tmp_path / "run/metrics.jsonl").exists():
+        while not ((run / "metrics.jsonl").exists() and (run / "metrics.jsonl").stat().st_size):
             assert job.poll() is None
             time.sleep(0.1)
         descendants = job.children(recursive=True)
         job.terminate()
-    assert len(descendants) >= 3
+    assert len(descendants) >= 4
     assert all(not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in descendants)
+    assert lines(run / "events.jsonl")[-1]["kind"] == "stop"
+    assert list(saved_checkpoints(run / "checkpoints")) == [len(losses(run))]
 
 
 def test_ranks_take_the_gpus_that_are_visible(monkeypatch):
