@@ -36,6 +36,12 @@ def test_fetched_folder_is_a_corpus_and_is_not_downloaded_twice(cli, publisher, 
     assert {name: (tmp_path / "out" / name).read_text() for name in FILES} == FILES
 
 
+def test_demo_fetches_kdconv_by_name_and_passes_on_a_failed_training(cli, publisher, tmp_path, monkeypatch):
+    monkeypatch.setattr("pangu_dialogue.demo.launch", lambda *_, **__: 7)
+    assert cli("demo", "--data", "kdconv", "--out", tmp_path / "demo").status == 7
+    assert [dialogue.turns for dialogue in Input(tmp_path / "demo/corpus").for_evaluation()] == [["好看吗", "好看"]]
+
+
 def test_altered_file_is_refused_and_nothing_is_left(cli, publisher, write, tmp_path):
     write("site/film/test.json", "[]")
     cli("data", "fetch", "kdconv", "--out", tmp_path / "out").fails_with("film/test.json", "not the pinned")
