@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from pangu_dialogue.errors import ModelError, OutputError
 from pangu_dialogue.model.loss import PackedRows
+from pangu_dialogue.train import internals
 from pangu_dialogue.train.checkpoints import read_checkpoint, write_checkpoint
 from pangu_dialogue.train.engine import leader_first, optimize
 from pangu_dialogue.train.ranks import Rank
@@ -52,6 +53,7 @@ def _whole_tensors(engine: DeepSpeedEngine) -> Iterator[tuple[str, Tensor]]:
 
 
 def save_state(engine: DeepSpeedEngine, rank: Rank, folder: Path, step: int, keep: int) -> None:
+    internals.expose_optimizer_state(engine)
     tensors, failure = _whole_tensors(engine), None
     if rank.is_leader:
         try:
@@ -68,6 +70,7 @@ def save_state(engine: DeepSpeedEngine, rank: Rank, folder: Path, step: int, kee
 def load_state(engine: DeepSpeedEngine, path: Path, step: int, any_batch: Sequence[PackedRows]) -> None:
     # The optimizer makes its state at its first step. With no learning rate, that step changes nothing else.
     optimize(engine, any_batch, learning_rate=0.0)
+    internals.expose_optimizer_state(engine)
     parameters = engine.module.named_parameters()
     wanted = {f"{kind}/{name}": (parameter, kind) for name, parameter in parameters for kind in _KINDS}
     for name, value in read_checkpoint(path):

@@ -15,3 +15,9 @@ def set_collective_timeout(engine: deepspeed.DeepSpeedEngine, seconds: float) ->
     """The timeout given at start-up does not reach the group that reduces gradients."""
     for group in (None, engine.data_parallel_group):
         _set_pg_timeout(timedelta(seconds=seconds), group)
+
+
+def expose_optimizer_state(engine: deepspeed.DeepSpeedEngine) -> None:
+    """ZeRO 1 and 2 link parameters to their state once the first group has stepped, and so miss every later group."""
+    if engine.zero_optimization_stage() in (1, 2):
+        engine.optimizer._relink_hp_params_optimizer_state()
