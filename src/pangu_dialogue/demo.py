@@ -25,9 +25,8 @@ DEMO = FolderKind("demo", "demo.json", version=1)
 _HOLDOUT = 0.05
 _SAMPLES = 1000
 _SHOWN_TURNS = 6
-_MAX_STEPS, _EPOCHS = 3000, 12
-# Below this size, a model that stops before it overfits writes no sentences at all. One that goes on can recite.
-_SMALL_CORPUS_CHARS, _SMALL_CORPUS_EPOCHS = 100_000, 40
+# The step limit keeps a large corpus to minutes. More epochs on a small one only overfit it.
+_TRAINING = {"train.max_steps": 3000, "train.max_epochs": 12}
 _CAVEAT = (
     "A model this small, trained for minutes, only shows that the pipeline works. "
     "Its replies will often make no sense; a model worth talking to needs far more data and a GPU."
@@ -49,10 +48,10 @@ def run_demo(data: str | None, out: Path | None, steps: int | None = None) -> in
     _heading("1/4 Cleaning")
     if not data:
         notice("Using the starter corpus, which is model-written. Pass DATA= or --data to use your own.")
-    characters = _clean(training, corpus)
+    _clean(training, corpus)
 
     _heading("2/4 Training with DeepSpeed")
-    limits = _training_limits(characters) if steps is None else {"train.max_steps": steps}
+    limits = _TRAINING if steps is None else {"train.max_steps": steps}
     settings: dict[str, Any] = {"output_dir": str(run), "data.train": str(corpus), **limits}
     # JSON is YAML, and quotes any path.
     if status := launch(
@@ -83,15 +82,7 @@ def _claim(out: Path, data_identity: str) -> Path:
     return out
 
 
-def _training_limits(characters: int) -> dict[str, int]:
-    is_small = characters < _SMALL_CORPUS_CHARS
-    if is_small:
-        notice("With so little text the model learns mostly by heart, so expect its validation loss to rise.")
-    return {"train.max_steps": _MAX_STEPS, "train.max_epochs": _SMALL_CORPUS_EPOCHS if is_small else _EPOCHS}
-
-
-def _clean(training: Selection, corpus: Path) -> int:
-    """Returns the clean corpus's size in characters."""
+def _clean(training: Selection, corpus: Path) -> None:
     source = training.input
     relabel: dict[str | None, str] = {}
     if training.split is None:
@@ -108,7 +99,6 @@ def _clean(training: Selection, corpus: Path) -> int:
             f"{source.path}: after cleaning, there are too few dialogues to both train and test. "
             "Give at least a few dozen different ones."
         )
-    return sum(stats["characters"] for stats in report["stats"].values())
 
 
 def _evaluate(run: Path, corpus: Path, out: Path) -> None:
@@ -140,7 +130,7 @@ def _say_what_next(out: Path, run: Path) -> None:
         program = [script.name]
     else:
         program = [str(script)] if script.exists() else [sys.executable, "-m", "pangu_dialogue"]
-    stdout.print(f"\n{_CAVEAT}\n", soft_wrap=True)
+    stdout.print(f"\n{_CAVEAT}\n")
     stdout.print(f"Reports:   {out / 'corpus' / 'report.html'}  {out / 'evaluation' / 'report.html'}", soft_wrap=True)
     for label, command in (("Chat:    ", "chat"), ("Serve it:", "serve")):
         stdout.print(f"{label}  {shlex.join([*program, command, str(run / 'model')])}", soft_wrap=True)
