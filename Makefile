@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint install bench
+.PHONY: demo test lint install bench gpu-check
 
 # DATA and OUT count only on make's command line, since clusters often export those names.
 # They reach the shell as variables, so that no character in a path is read as a command.
@@ -13,8 +13,9 @@ demo: export DEMO_OUT := $(call given,OUT)
 demo: $(VENV)/.core
 	@$(BIN)/pangu-dialogue demo $${DEMO_DATA:+--data "$$DEMO_DATA"} $${DEMO_OUT:+--out "$$DEMO_OUT"}
 
+# The suite's tolerances and numbers of ranks are those of a CPU. gpu-check is for GPUs.
 test: install
-	$(BIN)/pytest
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest
 
 lint: install
 	$(BIN)/ruff check .
@@ -28,6 +29,14 @@ bench: install
 	$(BIN)/python benchmarks/clean.py
 	$(BIN)/python benchmarks/clean_scores.py
 	$(BIN)/python benchmarks/clean_scale.py
+	$(BIN)/python benchmarks/train.py
+	$(BIN)/python benchmarks/continual.py
+	$(BIN)/python benchmarks/full_size.py
+
+gpu-check: install
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU. This check needs one, and a CUDA build of torch.")'
+	$(BIN)/pytest tests/train/test_gpu.py
+	$(BIN)/python benchmarks/full_steps.py
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed. Name one: make PYTHON=python3.12")'

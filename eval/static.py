@@ -16,7 +16,7 @@ from pangu_dialogue.eval.replies import REPLIES_FILE, ScoredReply, score_replies
 from pangu_dialogue.eval.report import write_html
 from pangu_dialogue.folders import FolderKind
 from pangu_dialogue.model.chatbot import Chatbot, Conversation
-from pangu_dialogue.model.loss import pack_rows, token_nats
+from pangu_dialogue.model.loss import token_nats
 from pangu_dialogue.model.options import DecodingOptions
 
 STATIC_EVALUATION = FolderKind("static evaluation", "report.json", version=1, entries=(REPLIES_FILE, "report.html"))
@@ -80,10 +80,10 @@ def _answer_all(
 def _answer(chatbot: Chatbot, items: Sequence[Item], options: DecodingOptions) -> Iterator[ScoredReply]:
     replies = chatbot.answer([Conversation(item.context, item.system) for item in items], options)
     windows = [chatbot.chat_format.reply_examples(item.context, item.reference, item.system) for item in items]
-    rows = [[example] for example in chain(*windows)]
+    rows = list(chain(*windows))
     with torch.inference_mode():
-        batches = (pack_rows(rows[start : start + len(items)]) for start in range(0, len(rows), len(items)))
-        nats = torch.cat([token_nats(chatbot.model, batch.to(chatbot.model.device)) for batch in batches])
+        batches = (rows[start : start + len(items)] for start in range(0, len(rows), len(items)))
+        nats = torch.cat([token_nats(chatbot.model, batch) for batch in batches])
     nats_by_item = nats.split([sum(sum(example.supervised) for example in own) for own in windows])
     for item, reply, own_nats in zip(items, replies, nats_by_item, strict=True):
         yield ScoredReply(

@@ -14,7 +14,8 @@ class PanguAlphaTokenizer(PanguDialogueTokenizer):
     The spelling of a special token stays text, because jieba cuts it at its brackets.
     """
 
-    document_end, system_start = "<eot>", "<s>"
+    # Its vocabulary is fixed, so tokens that its pretraining has no use for do the new jobs.
+    document_end, system_start, speakers = "<eot>", "<s>", ("</s>", "<mask>")
     control_tokens = (TURN_END, "<eot>", "<s>", "</s>", "<mask>", "<eod>")
 
     def __init__(self, vocab_file: str, **kwargs: Any) -> None:

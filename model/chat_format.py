@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from pangu_dialogue.data_pipeline.records import Dialogue, Record
+from pangu_dialogue.data_pipeline.records import ASSISTANT, Dialogue, Record
 from pangu_dialogue.model.separators import Separators, separators_of, text_encoder
 
 # Part of the key of cached tokenised data. Raise it when the same record would give other examples.
 FORMAT_REVISION = 1
+
+LossTurns = Literal["all", "assistant", "last"]
 
 
 @dataclass
@@ -64,14 +66,15 @@ class ChatFormat:
             history, answer = example.ids[-(self.context_tokens // 2) :], answer[room:]
         return examples
 
-    def examples(self, record: Record) -> Iterator[Example]:
-        """Training examples that fit the context, and supervise each turn but the first exactly once."""
+    def examples(self, record: Record, loss_turns: LossTurns = "all") -> Iterator[Example]:
+        """Training examples that fit the context, and supervise each chosen turn exactly once."""
         if not isinstance(record, Dialogue):
             yield from self._document_windows(record.text)
             return
         opening, encoded = self._opening(record.system), [self._encode(turn) for turn in record.turns]
-        for first_reply in range(1, 1 + self.separators.reply_stride):
-            yield from self._dialogue_windows(opening, encoded, first_reply)
+        replies, stride = _replies(record, loss_turns), self.separators.reply_stride
+        for first in range(1, 1 + stride):
+            yield from self._dialogue_windows(opening, encoded, [at for at in replies if (at - first) % stride == 0])
 
     def decode_reply(self, ids: Sequence[int]) -> str:
         """A reply can stop, or stray, inside a character that is spelled in bytes. Those bytes are left out."""
@@ -86,16 +89,27 @@ class ChatFormat:
     def _closing(self, turns_before_reply: int) -> Sequence[int]:
         return self.separators.after_query if turns_before_reply % 2 else self.separators.after_reply
 
+    def _speaker(self, index: int) -> Sequence[int]:
+        """The token that says whose turn this is, if the tokenizer marks that."""
+        return self.separators.speakers[index % 2 : index % 2 + 1]
+
+    def _turns(self, encoded: Sequence[list[int]], start: int, reply: int) -> list[int]:
+        """All that stands from the turn at `start` up to the first token of `reply`."""
+        ids: list[int] = []
+        for index in range(start, reply):
+            ids += (*self._speaker(index), *encoded[index], *self._closing(reply - index))
+        return [*ids, *self._speaker(reply)]
+
     def _context(self, encoded: Sequence[list[int]], reply: int, room: int) -> tuple[int, list[int]]:
         """The newest turns before `reply` that fit, and the first one's index. A lone long turn keeps its end."""
-        start, size = reply - 1, 0
+        start, size = reply - 1, len(self._speaker(reply))
         for index in reversed(range(reply)):
-            size += len(encoded[index]) + len(self._closing(reply - index))
+            size += len(self._speaker(index)) + len(encoded[index]) + len(self._closing(reply - index))
             if size > room:
                 break
             if (reply - 1 - index) % self.separators.reply_stride == 0:
                 start = index
-        ids = [token for index in range(start, reply) for token in (*encoded[index], *self._closing(reply - index))]
+        ids = self._turns(encoded, start, reply)
         if start == 1 and self.separators.reply_stride == 2:
             # A template opens with the user, so a first turn of the assistant's follows an empty one of theirs.
             first = [*self.separators.after_query, *encoded[0], *self.separators.after_reply]
@@ -103,26 +117,23 @@ class ChatFormat:
                 return 0, first + ids
         return start, ids[-max(room, 1) :]
 
-    def _dialogue_windows(self, opening: list[int], encoded: list[list[int]], first_reply: int) -> Iterator[Example]:
-        stride, room = self.separators.reply_stride, self.context_tokens - len(opening)
-        reply = first_reply
-        while reply < len(encoded):
-            # A later window repeats up to half a context, unsupervised, so that its first reply has a history.
-            history_room = room if reply == first_reply else room // 2
-            history_room = max(min(history_room, room - len(encoded[reply]) - 1), room // 4)
-            ids = opening + self._context(encoded, reply, history_room)[1]
-            example = Example(ids, [False] * len(ids))
-            example.extend([*encoded[reply], self.end_id][: self.context_tokens - len(ids)], supervised=True)
-            reply += stride
-            while reply < len(encoded):
-                between = list(self.separators.after_reply[1:])
-                if stride == 2:
-                    between += [*encoded[reply - 1], *self.separators.after_query]
-                if len(example.ids) + len(between) + len(encoded[reply]) + 1 > self.context_tokens:
-                    break
+    def _dialogue_windows(self, opening: list[int], encoded: list[list[int]], replies: list[int]) -> Iterator[Example]:
+        room, example, previous = self.context_tokens - len(opening), None, 0
+        for reply in replies:
+            answer = [*encoded[reply], self.end_id]
+            between = [*self.separators.after_reply[1:], *self._turns(encoded, previous + 1, reply)]
+            if example and len(example.ids) + len(between) + len(answer) <= self.context_tokens:
                 example.extend(between, supervised=False)
-                example.extend([*encoded[reply], self.end_id], supervised=True)
-                reply += stride
+            else:
+                if example:
+                    yield example
+                # A later window repeats up to half a context, unsupervised, so that its first reply has a history.
+                history_room = max(min(room // 2 if example else room, room - len(answer)), room // 4)
+                ids = opening + self._context(encoded, reply, history_room)[1]
+                example = Example(ids, [False] * len(ids))
+            example.extend(answer[: self.context_tokens - len(example.ids)], supervised=True)
+            previous = reply
+        if example:
             yield example
 
     def _document_windows(self, text: str) -> Iterator[Example]:
@@ -131,3 +142,14 @@ class ChatFormat:
         for start in range(0, len(ids) - 1, self.context_tokens - 1):
             window = ids[start : start + self.context_tokens]
             yield Example(window, [False] + [True] * (len(window) - 1))
+
+
+def _replies(dialogue: Dialogue, loss_turns: LossTurns) -> list[int]:
+    """The turns that carry loss. Where no role is the assistant's, the second speaker counts as that."""
+    every = range(1, len(dialogue.turns))
+    if loss_turns == "all":
+        return list(every)
+    roles = dialogue.roles if dialogue.roles and ASSISTANT in dialogue.roles else None
+    if loss_turns == "last":
+        return [index for index in every if not roles or roles[index] == ASSISTANT][-1:]
+    return [index for index in every if (roles[index] == ASSISTANT if roles else index % 2)]

@@ -51,15 +51,27 @@ def left_padded(rows: Sequence[Sequence[int]], pad_id: int, device: torch.device
     return torch.tensor(ids, device=device), torch.tensor(mask, device=device)
 
 
+def forbid_unspelled(scores: Tensor, tokens: int) -> Tensor:
+    """scores: [rows, vocab]. A model's word table may have more rows than its tokenizer has tokens."""
+    return scores.index_fill(1, torch.arange(tokens, scores.shape[1], device=scores.device), -torch.inf)
+
+
 def generate(
-    model: PreTrainedModel, chat_format: ChatFormat, prompts: Sequence[Sequence[int]], options: DecodingOptions
+    model: PreTrainedModel,
+    chat_format: ChatFormat,
+    prompts: Sequence[Sequence[int]],
+    options: DecodingOptions,
+    *,
+    with_all_ranks: bool = False,
 ) -> list[Generated]:
+    """`with_all_ranks` keeps a rank computing until every rank's replies have ended, as split weights need."""
     longest = max(map(len, prompts))
     config = generation_config(
         options.but(max_tokens=min(options.max_tokens, chat_format.context_tokens - longest)), chat_format
     )
     ids, mask = left_padded(prompts, config.pad_token_id, model.device)
-    processors = LogitsProcessorList()
+    tokens = len(chat_format.tokenizer)
+    processors = LogitsProcessorList([lambda _, scores: forbid_unspelled(scores, tokens)])
     if options.repetition_penalty != 1:
         # Over the whole history it would punish the end token and every common word, and replies would dry up.
         processors.append(RepetitionPenaltyLogitsProcessor(options.repetition_penalty, prompt_ignore_length=longest))
@@ -68,7 +80,7 @@ def generate(
         if options.seed is not None:
             torch.manual_seed(options.seed)
         rows = cast(Any, model).generate(
-            ids, attention_mask=mask, generation_config=config, logits_processor=processors
+            ids, attention_mask=mask, generation_config=config, logits_processor=processors, synced_gpus=with_all_ranks
         )
     return [_until_end(row, chat_format.end_id) for row in rows[:, longest:].tolist()]
 

@@ -9,7 +9,15 @@ from typing import Any
 
 import torch
 import yaml
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.utils import logging as transformers_logging
 
 from pangu_dialogue.errors import ModelError, first_line
@@ -99,11 +107,26 @@ def load_tokenizer(place: str) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def load_network(place: str, dtype: torch.dtype) -> PreTrainedModel:
+def load_config(place: str) -> PreTrainedConfig:
+    MODEL_FOLDER.read_manifest(Path(place))
+    with _loading(place, "model"):
+        config: PreTrainedConfig = AutoConfig.from_pretrained(place, trust_remote_code=False)
+    return config
+
+
+def outline_of(config: PreTrainedConfig, place: str) -> PreTrainedModel:
+    """The network with no memory behind its weights."""
+    with _loading(place, "model"), torch.device("meta"):
+        outline: PreTrainedModel = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    return outline
+
+
+def load_network(place: str, dtype: torch.dtype, config: PreTrainedConfig | None = None) -> PreTrainedModel:
     MODEL_FOLDER.read_manifest(Path(place))
     with _loading(place, "model"):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             place,
+            config=config,
             dtype=dtype,
             trust_remote_code=False,
             weights_only=True,
@@ -142,7 +165,7 @@ def read_lineage(place: str) -> list[dict[str, Any]]:
 def save_model(model: PreTrainedModel, chat_format: ChatFormat, lineage: list[dict[str, Any]], folder: Path) -> None:
     with MODEL_FOLDER.create(folder) as staging, _quietly():
         model.generation_config = GenerationConfig()
-        model.save_pretrained(staging)
+        model.save_pretrained(staging, max_shard_size="2GB")  # Each file is built in memory.
         complete_model_folder(staging, model, chat_format, lineage)
 
 

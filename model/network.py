@@ -14,6 +14,8 @@ from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils.generic import can_return_tuple, merge_with_config_defaults
 from transformers.utils.output_capturing import capture_outputs
 
+from pangu_dialogue.model.dropout import Dropout
+
 
 class PanguAlphaConfig(PreTrainedConfig):
     """The defaults are the 2.6B model. `num_hidden_layers` counts the query layer."""
@@ -54,6 +56,11 @@ def eager_attention(
     return (weights @ value).transpose(1, 2), weights
 
 
+def _only(kept: Tensor | None, states: Tensor) -> Tensor:
+    """kept: [kept tokens], or None for all; states: [rows, tokens, width]."""
+    return states if kept is None else states.index_select(1, kept)
+
+
 class Attention(nn.Module):
     def __init__(self, config: PanguAlphaConfig, layer_idx: int) -> None:
         super().__init__()
@@ -69,10 +76,16 @@ class Attention(nn.Module):
         return states.view(*states.shape[:-1], -1, self.head_width).transpose(1, 2)
 
     def forward(
-        self, hidden: Tensor, query_input: Tensor, attention_mask: Tensor | None, cache: Cache | None, **kwargs: Any
+        self,
+        hidden: Tensor,
+        queries: Tensor | None,
+        kept: Tensor | None,
+        attention_mask: Tensor | None,
+        cache: Cache | None,
+        **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        """hidden, query_input: [rows, tokens, width]."""
-        query = self._heads(self.q_proj(query_input))
+        """hidden, queries: [rows, tokens, width]. Without `queries`, they are projected from `hidden`."""
+        query = self._heads(self.q_proj(hidden) if queries is None else queries)
         key, value = self._heads(self.k_proj(hidden)), self._heads(self.v_proj(hidden))
         if cache is not None:
             key, value = cache.update(key, value, self.layer_idx)
@@ -81,7 +94,7 @@ class Attention(nn.Module):
         mixed, weights = attend(
             self, query, key, value, attention_mask, scaling=self.head_width**-0.5, dropout=dropout, **kwargs
         )
-        return self.c_proj(mixed.flatten(-2)), weights
+        return self.c_proj(_only(kept, mixed.flatten(-2))), weights
 
 
 class FeedForward(nn.Module):
@@ -104,19 +117,19 @@ class Block(GradientCheckpointingLayer):
         self.attn = Attention(config, layer_idx)
         self.ln_2 = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
         self.mlp = FeedForward(config.hidden_size)
-        self.dropout = nn.Dropout(config.hidden_dropout)
+        self.dropout = Dropout(config.hidden_dropout)
 
     def forward(
         self,
         hidden: Tensor,
         position_queries: Tensor | None,
+        kept: Tensor | None = None,
         attention_mask: Tensor | None = None,
         cache: Cache | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        normed = self.ln_1(hidden)
-        query_input = normed if position_queries is None else position_queries
-        hidden = hidden + self.dropout(self.attn(normed, query_input, attention_mask, cache, **kwargs)[0])
+        attended = self.attn(self.ln_1(hidden), position_queries, kept, attention_mask, cache, **kwargs)[0]
+        hidden = _only(kept, hidden) + self.dropout(attended)
         output: Tensor = hidden + self.dropout(self.mlp(self.ln_2(hidden)))
         return output
 
@@ -141,7 +154,7 @@ class PanguAlphaModel(PanguAlphaPreTrainedModel):
         self.wte = nn.Embedding(config.vocab_size, config.hidden_size)
         self.wpe = nn.Embedding(config.max_position_embeddings, config.hidden_size)
         self.wqe = nn.Embedding(config.max_position_embeddings, config.hidden_size)
-        self.dropout = nn.Dropout(config.hidden_dropout)
+        self.dropout = Dropout(config.hidden_dropout)
         self.h = nn.ModuleList(Block(config, index) for index in range(config.num_hidden_layers))
         self.ln_f = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
         self.post_init()
@@ -156,8 +169,10 @@ class PanguAlphaModel(PanguAlphaPreTrainedModel):
         cache: Cache | None = None,
         inputs_embeds: Tensor | None = None,
         use_cache: bool | None = None,
+        outputs_to_keep: Tensor | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
+        """`outputs_to_keep` lists the tokens whose output is wanted. The query layer skips most work on the others."""
         words = self.wte(input_ids) if inputs_embeds is None else inputs_embeds
         if use_cache and cache is None:
             cache = DynamicCache(config=self.config)
@@ -178,8 +193,17 @@ class PanguAlphaModel(PanguAlphaPreTrainedModel):
         for block in blocks:
             hidden = block(hidden, None, **shared)
         # The "final" norm comes before the query layer, and none follows it.
-        hidden = query_layer(self.ln_f(hidden), self.wqe(position_ids).expand_as(hidden), **shared)
+        queries = self._position_queries(position_ids).expand_as(hidden)
+        hidden = query_layer(self.ln_f(hidden), queries, outputs_to_keep, **shared)
         return BaseModelOutputWithPast(last_hidden_state=hidden, cache=cache)
+
+    def _position_queries(self, position_ids: Tensor) -> Tensor:
+        """They depend on the position alone, so a large batch projects each position once."""
+        project, positions = self.get_submodule(f"h.{len(self.h) - 1}.attn.q_proj"), self.config.max_position_embeddings
+        if position_ids.numel() <= positions:
+            queries: Tensor = project(self.wqe(position_ids))
+            return queries
+        return functional.embedding(position_ids, project(self.wqe(torch.arange(positions, device=self.device))))
 
 
 class PanguAlphaForCausalLM(PanguAlphaPreTrainedModel, GenerationMixin):

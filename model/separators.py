@@ -23,6 +23,7 @@ class Separators:
     after_query: Ids
     after_reply: Ids
     document_end: int
+    speakers: Ids = ()
 
     @property
     def reply_stride(self) -> int:
@@ -41,7 +42,8 @@ def separators_of(tokenizer: PreTrainedTokenizerBase) -> Separators:
     if isinstance(tokenizer, PanguDialogueTokenizer):
         vocab = tokenizer.added_tokens_encoder
         end = (vocab[TURN_END],)
-        return Separators((), (vocab[tokenizer.system_start],), end, end, end, vocab[tokenizer.document_end])
+        speakers = tuple(vocab[token] for token in tokenizer.speakers if tokenizer.marks_speakers)
+        return Separators((), (vocab[tokenizer.system_start],), end, end, end, vocab[tokenizer.document_end], speakers)
     end_id = tokenizer.eos_token_id
     if not isinstance(end_id, int):
         raise ModelError(f"{tokenizer.name_or_path}: its tokenizer has no end token. Choose a causal language model.")

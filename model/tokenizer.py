@@ -8,8 +8,9 @@ from sentencepiece import SentencePieceProcessor
 from transformers import PreTrainedTokenizer
 
 UNKNOWN, PADDING, TURN_END, DOCUMENT_END, SYSTEM_START = "<unk>", "<pad>", "<sep>", "<eod>", "<system>"
+SPEAKERS = ("<speaker1>", "<speaker2>")
 # A vocabulary cannot grow without resizing the model, so it keeps room for markers of facts and speakers.
-RESERVED = ("<fact>", "<speaker1>", "<speaker2>", *(f"<reserved{index}>" for index in range(8)))
+RESERVED = ("<fact>", *SPEAKERS, *(f"<reserved{index}>" for index in range(8)))
 CONTROL_TOKENS = (TURN_END, DOCUMENT_END, SYSTEM_START, *RESERVED)
 VOCAB_FILE = "tokenizer.model"
 
@@ -18,13 +19,15 @@ SPACE_SIGN = "▁"
 _SPACE_SIGN_PIECES = [f"<0x{byte:02X}>" for byte in SPACE_SIGN.encode()]
 
 
-def _chat_template(system_start: str) -> str:
+def _chat_template(system_start: str, speakers: tuple[str, ...] = ()) -> str:
     """An export for other tools. The product builds ids turn by turn in chat_format.py."""
+    speaker = f"{{{{ {list(speakers)}[state.turns % 2] }}}}" if speakers else ""
     return (
-        "{% for message in messages %}"
-        f"{{% if message.role in ('system', 'developer') %}}{system_start}{{% endif %}}"
+        "{% set state = namespace(turns=0) %}{% for message in messages %}"
+        f"{{% if message.role in ('system', 'developer') %}}{system_start}"
+        f"{{% else %}}{speaker}{{% set state.turns = state.turns + 1 %}}{{% endif %}}"
         f"{{{{ message.content }}}}{TURN_END}"
-        "{% endfor %}"
+        f"{{% endfor %}}{{% if add_generation_prompt %}}{speaker}{{% endif %}}"
     )
 
 
@@ -32,7 +35,7 @@ class PanguDialogueTokenizer(PreTrainedTokenizer):
     vocab_files_names = {"vocab_file": VOCAB_FILE}  # noqa: RUF012 - the base class declares these as plain attributes.
     model_input_names = ["input_ids", "attention_mask"]  # noqa: RUF012
 
-    document_end, system_start = DOCUMENT_END, SYSTEM_START
+    document_end, system_start, speakers = DOCUMENT_END, SYSTEM_START, SPEAKERS
     control_tokens: tuple[str, ...] = CONTROL_TOKENS
 
     def __init__(self, vocab_file: str, **kwargs: Any) -> None:
@@ -51,6 +54,15 @@ class PanguDialogueTokenizer(PreTrainedTokenizer):
             "chat_template": _chat_template(self.system_start),
         }
         super().__init__(**(defaults | kwargs))
+
+    @property
+    def marks_speakers(self) -> bool:
+        return bool(self.init_kwargs.get("speaker_tokens"))
+
+    def mark_speakers(self, wanted: bool) -> None:
+        """The choice is saved with the tokenizer, so that a model is prompted as it was trained."""
+        self.init_kwargs["speaker_tokens"] = wanted
+        self.chat_template = _chat_template(self.system_start, self.speakers if wanted else ())
 
     def _piece_bytes(self, index: int) -> bytes:
         piece: str = self._pieces.id_to_piece(index)

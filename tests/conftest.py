@@ -113,7 +113,7 @@ def model_folder(tmp_path_factory, tokenizer, starter_dialogues):
 
     from pangu_dialogue.model.chat_format import ChatFormat
     from pangu_dialogue.model.folder import save_model
-    from pangu_dialogue.model.loss import pack_rows, token_nats
+    from pangu_dialogue.model.loss import token_nats
     from pangu_dialogue.model.network import PanguAlphaConfig, PanguAlphaForCausalLM
 
     torch.manual_seed(0)
@@ -124,7 +124,7 @@ def model_folder(tmp_path_factory, tokenizer, starter_dialogues):
     optimizer = torch.optim.AdamW(network.parameters(), lr=8e-3)
     examples = [example for dialogue in starter_dialogues for example in chat_format.examples(dialogue)]
     for _ in range(150):
-        rows = pack_rows([[examples[index]] for index in torch.randint(len(examples), (8,))])
+        rows = [examples[index] for index in torch.randint(len(examples), (8,))]
         token_nats(network, rows).mean().backward()
         optimizer.step()
         optimizer.zero_grad()

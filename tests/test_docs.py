@@ -10,7 +10,8 @@ from pangu_dialogue.cli import app
 from pangu_dialogue.data_pipeline.cleaning.rules import Rules, load_rules
 from pangu_dialogue.data_pipeline.reading.formats import FORMAT_NAMES
 from pangu_dialogue.model.options import PRESETS, DecodingOptions
-from pangu_dialogue.train.run_config import RunConfig, load_run_config
+from pangu_dialogue.train.recipes import PACKAGED_RECIPES, load_run_config
+from pangu_dialogue.train.run_config import RunConfig
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +25,9 @@ def test_every_command_shown_parses(pages):
     for line in lines:
         program, *words = shlex.split(line, comments=True)
         if program == "deepspeed" or words[0] == "train":
-            load_run_config("tiny", [word for word in words if "=" in word])
+            recipe = words[words.index("--config") + 1] if "--config" in words else "tiny"
+            overrides = [word for word in words if "=" in word and not word.startswith("--")]
+            load_run_config("tiny" if recipe.endswith(".yaml") else recipe, overrides)
         if program == "pangu-dialogue":
             command = typer.main.get_command(app)
             while hasattr(command, "commands"):
@@ -43,7 +46,7 @@ def test_every_setting_is_documented(checkout):
     keys = [f"{name}.{key}" for name, section in config.items() if isinstance(section, dict) for key in section]
     rule_settings = {key for rule in Rules().model_dump().values() for key in rule} - {"enabled", "builtin"}
     for page, names in {
-        "training": keys,
+        "training": [*keys, *PACKAGED_RECIPES],
         "cleaning": [*Rules.model_fields, *rule_settings],
         "corpora": FORMAT_NAMES,
         "serving": [*PRESETS, *DecodingOptions.model_fields],
@@ -55,3 +58,8 @@ def test_every_setting_is_documented(checkout):
 def test_rules_file_shown_loads(checkout, write):
     example = re.search(r"```yaml\n(.*?)```", (checkout / "docs/cleaning.md").read_text(), re.S)[1]
     assert not load_rules(str(write("rules.yaml", example))).phone.enabled
+
+
+def test_stages_shown_load(checkout, write):
+    example = re.search(r"```yaml\n(.*?)```", (checkout / "docs/stages.md").read_text(), re.S)[1]
+    assert list(load_run_config(str(write("stages.yaml", example))).stages) == ["prose", "lccc", "kdconv"]

@@ -28,7 +28,7 @@ def saved_checkpoints(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), path) for match, path in found if match))
 
 
-def _checksum(path: Path) -> str:
+def file_checksum(path: Path) -> str:
     digest = xxhash.xxh3_128()
     with path.open("rb") as file:
         while chunk := file.read(2**24):
@@ -40,7 +40,7 @@ def _damage(path: Path, step: int) -> str | None:
     manifest = CHECKPOINT.read_manifest(path) or {}
     if manifest.get("step") != step or not isinstance(manifest.get("files"), dict):
         return f"{CHECKPOINT.manifest} is missing or damaged"
-    checksums = {file.name: _checksum(file) for file in path.glob("*.safetensors")}
+    checksums = {file.name: file_checksum(file) for file in path.glob("*.safetensors")}
     differing = {name for name, _ in checksums.items() ^ manifest["files"].items()}
     return f"{min(differing)} is missing or has changed" if differing else None
 
@@ -103,7 +103,7 @@ def write_checkpoint(folder: Path, step: int, tensors: NamedTensors, keep: int) 
         checksums = {}
         for index, group in enumerate(_in_files(tensors)):
             save_file(group, file := staging / f"state-{index:05d}.safetensors")
-            checksums[file.name] = _checksum(file)
+            checksums[file.name] = file_checksum(file)
         CHECKPOINT.write_manifest(staging, {"step": step, "files": checksums})
         _flush(*staging.iterdir(), staging)
         staging.rename(folder / f"step-{step:07d}")

@@ -1,108 +1,61 @@
 """The DeepSpeed engine: how it is set up from the config, and one step of it."""
 
-import logging
 import math
-import os
-import socket
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from datetime import timedelta
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import deepspeed
 import torch
-from deepspeed import DeepSpeedEngine
-from torch import distributed
-from transformers import PreTrainedModel
 
-from pangu_dialogue.errors import PanguDialogueError
-from pangu_dialogue.model.loss import PackedRows, token_nats
 from pangu_dialogue.train import internals
-from pangu_dialogue.train.ranks import Rank
-from pangu_dialogue.train.run_config import RunConfig, TrainConfig
+from pangu_dialogue.train.flops import FlopCounter
+from pangu_dialogue.train.job import START_UP_TIMEOUT, Job
+from pangu_dialogue.train.objective import MicroBatch, Objective
+from pangu_dialogue.train.run_config import TrainConfig
 
-# The others wait while rank 0 tokenises, however long that takes. If it dies, the launcher ends them.
-_START_UP_TIMEOUT = timedelta(days=7)
-_DEFAULT_COLLECTIVE_TIMEOUT_S = 1800
-
-
-def join_job(rank: Rank) -> None:
-    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
-    if not torch.cuda.is_available():
-        internals.skip_shared_memory_op()
-        if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(1, torch.get_num_threads() // rank.count_on_host))
-    if os.environ.get("MASTER_ADDR") == "127.0.0.1":
-        # A job on one host has no reason to send its gradients over the host's public address.
-        for _, interface in socket.if_nameindex():
-            if interface in ("lo", "lo0"):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    deepspeed.init_distributed(timeout=_START_UP_TIMEOUT, auto_mpi_discovery=False, verbose=False)
-    if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+BUCKET_ELEMENTS = 50_000_000
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-@contextmanager
-def leader_first(rank: Rank) -> Iterator[None]:
-    """Rank 0 runs the block alone, so that the others find its files ready, or learn that it failed."""
-    succeeded = torch.zeros(1, device="cuda" if torch.cuda.is_available() else "cpu")
-    if rank.is_leader:
-        try:
-            yield
-            succeeded += 1
-        finally:
-            distributed.broadcast(succeeded, src=0)
-        return
-    distributed.broadcast(succeeded, src=0)
-    if not succeeded.item():
-        raise PanguDialogueError("Rank 0 has failed. Its own message gives the cause.")
-    yield
-
-
-def uses_bf16(config: TrainConfig) -> bool:
+def compute_dtype(config: TrainConfig, device: torch.device) -> torch.dtype:
     if config.precision != "auto":
-        return config.precision == "bf16"
+        return _DTYPES[config.precision]
     # DeepSpeed says that every CPU supports bf16, but on most it is a hundred times slower.
-    return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type != "cuda":
+        return torch.float32
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    has_tensor_cores = torch.cuda.get_device_capability(device) >= (7, 0)
+    return torch.float16 if has_tensor_cores else torch.float32
 
 
-def deepspeed_config(config: TrainConfig, micro_batches_per_step: int) -> dict[str, Any]:
+def zero_stage(config: TrainConfig, dtype: torch.dtype) -> int:
+    """ZeRO is what keeps fp32 weights beside half-precision ones. Its first stage computes the same as none."""
+    return max(config.zero_stage, int(dtype != torch.float32))
+
+
+def deepspeed_config(config: TrainConfig, dtype: torch.dtype, micro_batches: int) -> dict[str, Any]:
     zero: dict[str, Any] = {
-        # ZeRO is what keeps fp32 weights beside bf16 ones. Its first stage computes the same as none.
-        "stage": max(config.zero_stage, uses_bf16(config)),
+        "stage": zero_stage(config, dtype),
         # The default buckets take 2 GB each, whatever the model's size.
-        "reduce_bucket_size": 5e7,
-        "allgather_bucket_size": 5e7,
+        "reduce_bucket_size": BUCKET_ELEMENTS,
+        "allgather_bucket_size": BUCKET_ELEMENTS,
+        "sub_group_size": BUCKET_ELEMENTS,
+        "stage3_max_live_parameters": 4 * BUCKET_ELEMENTS,
+        "stage3_max_reuse_distance": 4 * BUCKET_ELEMENTS,
     }
     if config.offload_optimizer:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
     return {
         # DeepSpeed uses this only to count samples. Rows are dealt by run_data.py.
         "train_micro_batch_size_per_gpu": 1,
-        "gradient_accumulation_steps": micro_batches_per_step,
+        "gradient_accumulation_steps": micro_batches,
         "gradient_clipping": config.max_gradient_norm,
-        "bf16": {"enabled": uses_bf16(config)},
+        "bf16": {"enabled": dtype == torch.bfloat16},
+        "fp16": {"enabled": dtype == torch.float16},
         "zero_optimization": zero,
         "zero_force_ds_cpu_optimizer": False,
     }
-
-
-def build_engine(network: PreTrainedModel, config: RunConfig, micro_batches_per_step: int) -> DeepSpeedEngine:
-    if config.train.activation_checkpointing:
-        network.gradient_checkpointing_enable()
-    if torch.cuda.is_available():
-        network.cuda()
-    groups = [
-        {"params": [p for p in network.parameters() if p.ndim > 1], "weight_decay": config.train.weight_decay},
-        {"params": [p for p in network.parameters() if p.ndim <= 1], "weight_decay": 0.0},
-    ]
-    # torch's own AdamW, because DeepSpeed's has to be compiled.
-    optimizer = torch.optim.AdamW(groups, lr=config.train.learning_rate, betas=(0.9, 0.95), fused=True)
-    engine, *_ = deepspeed.initialize(
-        model=network, optimizer=optimizer, config=deepspeed_config(config.train, micro_batches_per_step)
-    )
-    internals.set_collective_timeout(engine, config.watchdog.timeout_s or _DEFAULT_COLLECTIVE_TIMEOUT_S)
-    return engine
 
 
 def learning_rate_at(step: int, last_step: int, config: TrainConfig) -> float:
@@ -113,34 +66,74 @@ def learning_rate_at(step: int, last_step: int, config: TrainConfig) -> float:
     return config.learning_rate * (config.final_learning_rate_share + (1 - config.final_learning_rate_share) * cosine)
 
 
-def _sum_over_ranks(value: float | torch.Tensor, device: torch.device) -> float:
-    total = torch.as_tensor(value, dtype=torch.float64, device=device).clone()
-    distributed.all_reduce(total)
-    return total.item()
+class StepResult(NamedTuple):
+    """Over all ranks."""
+
+    loss: float
+    tokens: int
+    flops: float
 
 
-def _supervised_tokens(engine: DeepSpeedEngine, micro_batches: Sequence[PackedRows]) -> int:
-    return int(_sum_over_ranks(sum(len(rows.targets) for rows in micro_batches), engine.device))
+class Engine:
+    """Every rank must call each method."""
 
+    def __init__(self, objective: Objective, config: TrainConfig, micro_batches: int, job: Job) -> None:
+        self.objective, self.job = objective, job
+        self._flops, dtype = FlopCounter(objective), objective.network.dtype
+        if config.activation_checkpointing:
+            objective.network.activation_checkpointing_enable()
+        trained = [parameter for parameter in objective.parameters() if parameter.requires_grad]
+        groups = [
+            {"params": [each for each in trained if each.ndim > 1], "weight_decay": config.weight_decay},
+            {"params": [each for each in trained if each.ndim <= 1], "weight_decay": 0.0},
+        ]
+        # torch's own AdamW, because DeepSpeed's has to be compiled.
+        optimizer = torch.optim.AdamW([group for group in groups if group["params"]], betas=(0.9, 0.95), fused=True)
+        self.deepspeed, *_ = deepspeed.initialize(
+            model=objective, optimizer=optimizer, config=deepspeed_config(config, dtype, micro_batches)
+        )
+        # The optimizer makes its state at its first step. One without examples changes nothing else.
+        self.optimize([MicroBatch([])] * micro_batches, learning_rate=0.0)
+        self.updates = 0
 
-def optimize(engine: DeepSpeedEngine, micro_batches: Sequence[PackedRows], learning_rate: float) -> tuple[float, int]:
-    """Take one step. Returns the mean loss over all ranks' supervised tokens, and their number."""
-    for group in engine.optimizer.param_groups:
-        group["lr"] = learning_rate
-    engine.train()
-    tokens = _supervised_tokens(engine, micro_batches)
-    total_nats = torch.zeros((), device=engine.device)
-    for rows in micro_batches:
-        nats = token_nats(engine, rows.to(engine.device)).sum()
-        # DeepSpeed averages gradients over ranks. Undoing that gives each token the same weight, wherever it lies.
-        engine.backward(nats * (distributed.get_world_size() / tokens), scale_wrt_gas=False)
-        engine.step()
-        total_nats += nats.detach()
-    return _sum_over_ranks(total_nats, engine.device) / tokens, tokens
+    @property
+    def updates(self) -> int:
+        """The steps that the optimizer has taken: fewer than the run's, if fp16 gradients have overflowed."""
+        return int(max(state["step"] for state in self.deepspeed.basic_optimizer.state.values()))
 
+    @updates.setter
+    def updates(self, count: int) -> None:
+        for state in self.deepspeed.basic_optimizer.state.values():
+            state["step"].fill_(count)
 
-@torch.no_grad()
-def mean_loss(engine: DeepSpeedEngine, micro_batches: Sequence[PackedRows]) -> float:
-    engine.eval()
-    nats = sum(token_nats(engine, rows.to(engine.device)).sum().item() for rows in micro_batches)
-    return _sum_over_ranks(nats, engine.device) / _supervised_tokens(engine, micro_batches)
+    def set_timeout(self, seconds: float) -> None:
+        for group in (None, self.deepspeed.data_parallel_group):
+            internals.set_collective_timeout(group, seconds)
+
+    def optimize(self, micro_batches: Sequence[MicroBatch], learning_rate: float) -> StepResult:
+        for group in self.deepspeed.optimizer.param_groups:
+            group["lr"] = learning_rate
+        self.deepspeed.train()
+        tokens = max(1, int(self.job.sum(sum(batch.supervised_tokens for batch in micro_batches))[0]))
+        total_nats, self._flops.flops = torch.zeros((), device=self.job.device), 0
+        for batch in micro_batches:
+            with self._flops.forward_pass(batch):
+                nats = self.deepspeed(batch)
+            # DeepSpeed averages gradients over ranks. Undoing that gives each token the same weight, wherever it lies.
+            self.deepspeed.backward(nats * (self.job.rank.count / tokens), scale_wrt_gas=False)
+            self.deepspeed.step()
+            total_nats += nats.detach()
+        all_nats, flops = self.job.sum(total_nats, self._flops.flops)
+        return StepResult(all_nats / tokens, tokens, flops)
+
+    @torch.no_grad()
+    def mean_loss(self, micro_batches: Sequence[MicroBatch]) -> float:
+        self.deepspeed.eval()
+        own_nats = sum(self.deepspeed(batch).item() for batch in micro_batches)
+        nats, tokens = self.job.sum(own_nats, sum(batch.supervised_tokens for batch in micro_batches))
+        return nats / tokens
+
+    def close(self) -> None:
+        """The next stage starts with slow work again, and needs the memory."""
+        self.set_timeout(START_UP_TIMEOUT.total_seconds())
+        self.deepspeed.destroy()

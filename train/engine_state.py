@@ -4,22 +4,24 @@ Each function here runs collectives, so every rank must call it.
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from deepspeed import DeepSpeedEngine, utils, zero
 from torch import Tensor, nn
 
-from pangu_dialogue.errors import ModelError, OutputError
-from pangu_dialogue.model.loss import PackedRows
+from pangu_dialogue.errors import ModelError
 from pangu_dialogue.train import internals
 from pangu_dialogue.train.checkpoints import read_checkpoint, write_checkpoint
-from pangu_dialogue.train.engine import leader_first, optimize
-from pangu_dialogue.train.ranks import Rank
+from pangu_dialogue.train.engine import Engine
+from pangu_dialogue.train.packing import Position
 
 _WEIGHT = "weight"
 _KINDS = (_WEIGHT, "exp_avg", "exp_avg_sq")
+# Kept as tensors too, so that the checksums cover them.
+_POSITION, _UPDATES, _LOSS_SCALER = "data_position", "updates", "loss_scaler"
 
 
 def _get(engine: DeepSpeedEngine, parameter: nn.Parameter, kind: str) -> Tensor:
@@ -46,41 +48,56 @@ def _set(engine: DeepSpeedEngine, parameter: nn.Parameter, kind: str, value: Ten
         utils.safe_set_full_optimizer_state(parameter, value, kind)
 
 
-def _whole_tensors(engine: DeepSpeedEngine) -> Iterator[tuple[str, Tensor]]:
-    for name, parameter in engine.module.named_parameters():
-        for kind in _KINDS:
-            yield f"{kind}/{name}", _get(engine, parameter, kind)
+def _trained(engine: Engine) -> dict[str, tuple[nn.Parameter, str]]:
+    """Frozen weights are left out: a resumed run loads them from `init_from` again."""
+    parameters = engine.objective.network.named_parameters()
+    return {f"{kind}/{name}": (each, kind) for name, each in parameters if each.requires_grad for kind in _KINDS}
 
 
-def save_state(engine: DeepSpeedEngine, rank: Rank, folder: Path, step: int, keep: int) -> None:
-    internals.expose_optimizer_state(engine)
-    tensors, failure = _whole_tensors(engine), None
-    if rank.is_leader:
+def _whole_tensors(engine: Engine, position: Position) -> Iterator[tuple[str, Tensor]]:
+    yield _POSITION, torch.tensor(position)
+    yield _UPDATES, torch.tensor(engine.updates)
+    if engine.deepspeed.fp16_enabled():
+        scaler = internals.loss_scaler(engine.deepspeed)
+        yield (
+            _LOSS_SCALER,
+            torch.tensor([getattr(scaler, key) for key in internals.LOSS_SCALER_STATE], dtype=torch.int64),
+        )
+    for name, (parameter, kind) in _trained(engine).items():
+        yield name, _get(engine.deepspeed, parameter, kind)
+
+
+def save_state(engine: Engine, position: Position, folder: Path, step: int, keep: int) -> None:
+    internals.expose_optimizer_state(engine.deepspeed)
+    tensors = _whole_tensors(engine, position)
+    with engine.job.failing_together():
         try:
-            write_checkpoint(folder, step, tensors, keep)
-        except OutputError as error:
-            failure = error
-    # The others take part in each gather, and so must a leader whose disk is full, or they would hang.
-    deque(tensors, maxlen=0)
-    with leader_first(rank):
-        if failure:
-            raise failure
+            if engine.job.rank.is_leader:
+                write_checkpoint(folder, step, tensors, keep)
+        finally:
+            # The others take part in each gather, and so must a leader whose disk is full, or they would hang.
+            deque(tensors, maxlen=0)
 
 
-def load_state(engine: DeepSpeedEngine, path: Path, step: int, any_batch: Sequence[PackedRows]) -> None:
-    # The optimizer makes its state at its first step. With no learning rate, that step changes nothing else.
-    optimize(engine, any_batch, learning_rate=0.0)
-    internals.expose_optimizer_state(engine)
-    parameters = engine.module.named_parameters()
-    wanted = {f"{kind}/{name}": (parameter, kind) for name, parameter in parameters for kind in _KINDS}
+def load_state(engine: Engine, path: Path) -> Position:
+    """Returns where the data goes on."""
+    internals.expose_optimizer_state(engine.deepspeed)
+    wanted, numbers = _trained(engine), dict[str, Any]()
     for name, value in read_checkpoint(path):
-        if name not in wanted:
+        if name in (_POSITION, _UPDATES, _LOSS_SCALER):
+            numbers[name] = value.tolist()
+        elif name in wanted:
+            _set(engine.deepspeed, *wanted.pop(name), value.to(engine.job.device))
+        else:
             raise _other_model(path, name)
-        _set(engine, *wanted.pop(name), value.to(engine.device))
-    if wanted:
-        raise _other_model(path, min(wanted))
-    for state in engine.basic_optimizer.state.values():
-        state["step"].fill_(step)
+    if missing := (wanted.keys() | {_POSITION, _UPDATES}) - numbers.keys():
+        raise _other_model(path, min(missing))
+    engine.updates = numbers[_UPDATES]
+    if engine.deepspeed.fp16_enabled() and _LOSS_SCALER in numbers:
+        vars(internals.loss_scaler(engine.deepspeed)).update(
+            zip(internals.LOSS_SCALER_STATE, numbers[_LOSS_SCALER], strict=True)
+        )
+    return Position(*numbers[_POSITION])
 
 
 def _other_model(path: Path, name: str) -> ModelError:

@@ -12,7 +12,7 @@ import psutil
 
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.train.ranks import settle_on_cpu_without_cuda
-from pangu_dialogue.train.run_config import load_run_config
+from pangu_dialogue.train.recipes import encode_config, load_run_config
 
 MAIN_SCRIPT = Path(__file__).resolve().with_name("main.py")
 # Ranks finish their step and save when they are told to end.
@@ -47,10 +47,10 @@ def launcher_command(arguments: Sequence[str], *, ranks: int | None = None, host
 
 def launch(recipe: str, overrides: Sequence[str], *, ranks: int | None = None, hostfile: Path | None = None) -> int:
     """Train, and return the job's exit status. Its output goes to standard error, as progress does."""
-    load_run_config(recipe, overrides)  # A mistake is reported here, before anything starts.
+    config = load_run_config(recipe, overrides)  # A mistake is reported here, before anything starts.
     if hostfile is None:
         settle_on_cpu_without_cuda()
-    command = launcher_command([f"--config={recipe}", *overrides], ranks=ranks, hostfile=hostfile)
+    command = launcher_command([f"--encoded-config={encode_config(config)}"], ranks=ranks, hostfile=hostfile)
     earlier_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with psutil.Popen(command, stdout=sys.__stderr__) as job:
         try:

@@ -2,27 +2,29 @@
 
 import argparse
 from collections.abc import Sequence
-from contextlib import closing
 
 from pangu_dialogue.train.ranks import one_message_for_user_errors, settle_on_cpu_without_cuda
-from pangu_dialogue.train.run_config import DEFAULT_RECIPE, load_run_config
+from pangu_dialogue.train.recipes import DEFAULT_RECIPE, decode_config, load_run_config
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--config", default=DEFAULT_RECIPE, help="a YAML file, or the name of a packaged recipe")
+    parser.add_argument("--encoded-config", help=argparse.SUPPRESS)
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # The launcher also gives it in the environment.
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for example train.max_steps=100")
     arguments = parser.parse_intermixed_args(argv)
 
     with one_message_for_user_errors():
-        config = load_run_config(arguments.config, arguments.overrides)
+        encoded = arguments.encoded_config
+        config = decode_config(encoded) if encoded else load_run_config(arguments.config, arguments.overrides)
         settle_on_cpu_without_cuda()
         # Imported late, so that a mistake in the config is reported at once.
-        from pangu_dialogue.train.trainer import Trainer
+        from pangu_dialogue.train.job import joined_job
+        from pangu_dialogue.train.stages import train_stages
 
-        with closing(Trainer(config)) as trainer:
-            trainer.fit()
+        with joined_job() as job:
+            train_stages(config, job)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """Which examples share a row, and in which order. Plain functions of lengths and a seed."""
 
+import math
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
-from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,30 +38,46 @@ def passes_per_epoch(tokens: Sequence[int], weights: Sequence[float | None]) -> 
     return [share / sum(shares) * sum(tokens) / size for share, size in zip(shares, tokens, strict=True)]
 
 
+class Position(NamedTuple):
+    """Of the next row. A run resumes from here without packing all that came before."""
+
+    epoch: int = 0
+    pool: int = 0
+    row: int = 0
+
+
 def epoch_rows(
-    lengths: Sequence[NDArray[np.int32]], passes: Sequence[float], capacity: int, rng: np.random.Generator
-) -> Iterator[Row]:
-    drawn = [
-        np.resize(rng.permutation(len(sizes)), max(1, round(len(sizes) * times)))
-        for sizes, times in zip(lengths, passes, strict=True)
-    ]
+    lengths: Sequence[NDArray[np.int32]], passes: Sequence[float], capacity: int, seed: int, start: Position
+) -> Iterator[tuple[Row, Position]]:
+    """The rest of an epoch's rows, each with the position after it."""
+    rng = np.random.default_rng([seed, start.epoch])
+    drawn = [_draw(len(sizes), times, rng) for sizes, times in zip(lengths, passes, strict=True)]
     corpus_of, example_of = np.repeat(np.arange(len(drawn)), list(map(len, drawn))), np.concatenate(drawn)
     length_of = np.concatenate([sizes[examples] for sizes, examples in zip(lengths, drawn, strict=True)])
     order = rng.permutation(len(example_of))
-    for start in range(0, len(order), _POOL_EXAMPLES):
-        pool = order[start : start + _POOL_EXAMPLES]
+    for number in range(start.pool, math.ceil(len(order) / _POOL_EXAMPLES)):
+        pool = order[number * _POOL_EXAMPLES : (number + 1) * _POOL_EXAMPLES]
         refs = list(zip(corpus_of[pool].tolist(), example_of[pool].tolist(), strict=True))
         rows = best_fit(length_of[pool].tolist(), capacity)
         # Shuffled again, since best fit puts the long examples first.
-        for row in rng.permutation(len(rows)):
-            yield [refs[index] for index in rows[row]]
+        shuffled = np.random.default_rng([seed, start.epoch, number, 1]).permutation(len(rows))
+        for place in range(start.row if number == start.pool else 0, len(rows)):
+            yield [refs[index] for index in rows[shuffled[place]]], Position(start.epoch, number, place + 1)
+
+
+def _draw(examples: int, times: float, rng: np.random.Generator) -> NDArray[np.int64]:
+    """Every example as often as `times` allows, and a random few once more."""
+    passes, rest = divmod(max(1, round(examples * times)), examples)
+    whole = np.repeat(np.arange(examples), passes) if passes else np.empty(0, np.int64)
+    return np.concatenate([whole, rng.choice(examples, rest, replace=False)])
 
 
 def endless_rows(
-    lengths: Sequence[NDArray[np.int32]], passes: Sequence[float], capacity: int, seed: int
-) -> Iterator[Row]:
-    for epoch in count():
-        yield from epoch_rows(lengths, passes, capacity, np.random.default_rng([seed, epoch]))
+    lengths: Sequence[NDArray[np.int32]], passes: Sequence[float], capacity: int, seed: int, start: Position
+) -> Iterator[tuple[Row, Position]]:
+    while True:
+        yield from epoch_rows(lengths, passes, capacity, seed, start)
+        start = Position(start.epoch + 1)
 
 
 def deal(rows: Sequence[Row], rank: int, ranks: int, rows_at_once: int) -> list[list[Row]]:

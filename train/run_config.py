@@ -1,18 +1,12 @@
 """The one typed config of a run. Everything else, DeepSpeed's own config included, is derived from it."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from pangu_dialogue import configs
-from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.settings import Settings, apply_override, read_yaml
-
-DEFAULT_RECIPE = "tiny"
-_RECIPES = Path(configs.__file__).parent
+from pangu_dialogue.settings import Settings
 
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
@@ -33,12 +27,14 @@ Inputs = Annotated[tuple[WeightedInput, ...], BeforeValidator(_as_inputs), Field
 class TokenizerConfig(Settings):
     path: str | None = None
     vocab_size: int = Field(default=8000, ge=512)
+    speaker_tokens: bool | None = None
 
 
 class ModelConfig(Settings):
     layers: int = Field(default=4, ge=1)
     width: int = Field(default=256, ge=1)
     heads: int = Field(default=4, ge=1)
+    vocab_size: int | None = Field(default=None, ge=512)
     context_tokens: int = Field(default=256, ge=16)
     dropout: float = Field(default=0.1, ge=0, lt=1)
     attention_dropout: float = Field(default=0.0, ge=0, lt=1)
@@ -50,10 +46,25 @@ class ModelConfig(Settings):
         return self
 
 
+class LoraConfig(Settings):
+    rank: int | None = Field(default=None, ge=1)
+    alpha: int | None = Field(default=None, ge=1)
+    targets: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+
+    @model_validator(mode="after")
+    def _has_rank_if_set(self) -> Self:
+        if self.rank is None and (self.alpha or self.targets):
+            raise ValueError("alpha and targets do nothing without a rank. Set lora.rank")
+        return self
+
+
 class DataConfig(Settings):
     train: Inputs | None = None
     valid: Inputs | None = None
     holdout: float = Field(default=0.02, ge=0, lt=0.5)
+    loss_turns: Literal["all", "assistant", "last"] = "all"
+    earlier: Inputs | None = None
+    replay_share: float = Field(default=0.0, ge=0, le=0.95)
     cache_dir: AbsolutePath | None = None
 
 
@@ -70,9 +81,11 @@ class TrainConfig(Settings):
     zero_stage: Literal[0, 1, 2, 3] = 0
     offload_optimizer: bool = False
     activation_checkpointing: bool = False
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    check_memory: bool = True
     valid_every_steps: int = Field(default=200, ge=1)
     valid_tokens: int = Field(default=65_536, ge=1)
+    sample_replies: int = Field(default=3, ge=0, le=64)
 
     @model_validator(mode="after")
     def _offload_has_zero(self) -> Self:
@@ -96,27 +109,13 @@ class RunConfig(Settings):
     seed: int = Field(default=0, ge=0, lt=2**63)
     tokenizer: TokenizerConfig = TokenizerConfig()
     model: ModelConfig = ModelConfig()
+    lora: LoraConfig = LoraConfig()
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     watchdog: WatchdogConfig = WatchdogConfig()
+    # Each stage's own settings, by its name. recipes.py lays them over the others and checks them.
+    stages: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.model_dump(mode="json"), allow_unicode=True, sort_keys=False)
-
-
-def load_run_config(recipe: str = DEFAULT_RECIPE, overrides: Sequence[str] = ()) -> RunConfig:
-    path = _find_recipe(recipe)
-    values = read_yaml(path)
-    for override in overrides:
-        apply_override(values, override)
-    return RunConfig.parse(values, f"{recipe} and its overrides" if overrides else recipe)
-
-
-def _find_recipe(recipe: str) -> Path:
-    packaged = {path.stem: path for path in sorted(_RECIPES.glob("*.yaml"))}
-    if Path(recipe).is_file():
-        return Path(recipe)
-    if recipe in packaged:
-        return packaged[recipe]
-    raise ConfigError(f"--config {recipe}: no such file or recipe. The packaged recipes are: {', '.join(packaged)}.")

@@ -1,112 +1,131 @@
-"""From the config's data keys to the batches of each step."""
+"""From a plan of the data to the batches of each step."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
-from typing import NamedTuple
+from itertools import chain, islice
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pangu_dialogue.data_pipeline.holdout import held_out
-from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection
-from pangu_dialogue.data_pipeline.records import STARTER_CORPUS, VALID
-from pangu_dialogue.model.chat_format import ChatFormat
-from pangu_dialogue.model.loss import PackedRows, pack_rows
-from pangu_dialogue.train.packing import Row, deal, endless_rows, epoch_rows, passes_per_epoch
+from pangu_dialogue.data_pipeline.records import VALID
+from pangu_dialogue.model.chat_format import ChatFormat, Example
+from pangu_dialogue.train.data_plan import DataPlan, Part, StageData
+from pangu_dialogue.train.objective import MicroBatch
+from pangu_dialogue.train.packing import Position, Row, deal, endless_rows, epoch_rows, passes_per_epoch
 from pangu_dialogue.train.ranks import Rank
-from pangu_dialogue.train.run_config import DataConfig, RunConfig, WeightedInput
+from pangu_dialogue.train.run_config import DataConfig, RunConfig, TrainConfig
 from pangu_dialogue.train.tokenized import TokenizedCorpus, tokenize
 
 
-class Part(NamedTuple):
-    selection: Selection
-    weight: float | None
-    holds_out: bool = False
+@dataclass(frozen=True)
+class Mix:
+    """Corpora, and how often an epoch goes through each."""
+
+    corpora: list[TokenizedCorpus]
+    passes: list[float]
+
+    @classmethod
+    def of(cls, weighted: Sequence[tuple[TokenizedCorpus, float | None]]) -> "Mix":
+        corpora, weights = [corpus for corpus, _ in weighted], [weight for _, weight in weighted]
+        return cls(corpora, passes_per_epoch([corpus.tokens for corpus in corpora], weights))
+
+    @property
+    def tokens(self) -> float:
+        return sum(corpus.tokens * passes for corpus, passes in zip(self.corpora, self.passes, strict=True))
+
+    def with_replay(self, earlier: Sequence["Mix"], share: float) -> "Mix":
+        """The earlier stages split `share` of the tokens evenly, so that a large one does not drown a small one."""
+        corpora, passes = list(self.corpora), list(self.passes)
+        for mix in earlier:
+            corpora += mix.corpora
+            passes += [each * self.tokens * share / (1 - share) / len(earlier) / mix.tokens for each in mix.passes]
+        return Mix(corpora, passes)
+
+    def examples(self, rows: Sequence[Row]) -> list[Example]:
+        refs = list(chain(*rows))
+        wanted = [[index for corpus, index in refs if corpus == number] for number in range(len(self.corpora))]
+        return [each for corpus, own in zip(self.corpora, wanted, strict=True) if own for each in corpus.examples(own)]
+
+
+def _tokenize_stage(stage: StageData, chat_format: ChatFormat, config: DataConfig, trains: bool) -> tuple[Mix, Mix]:
+    """What is trained on, and what is validated on."""
+
+    def corpus_of(part: Part) -> TokenizedCorpus:
+        return tokenize(part.selection, chat_format, stage.loss_turns, config.cache_dir)
+
+    train, valid = [], [(corpus_of(part), part.weight) for part in stage.valid]
+    for part in stage.train:
+        if trains or part.holdout:
+            corpus = corpus_of(part)
+            held = held_out(corpus.record_hashes, part.holdout, VALID)
+            if held.any() and not held.all():
+                valid.append((corpus.subset(held), None))
+                corpus = corpus.subset(~held)
+            train.append((corpus, part.weight))
+    return Mix.of(train), Mix.of(valid)
+
+
+class TokenizedData:
+    def __init__(self, plan: DataPlan, chat_format: ChatFormat, config: DataConfig) -> None:
+        self.new, self.valid = _tokenize_stage(plan.new, chat_format, config, trains=True)
+        earlier = {each.name: _tokenize_stage(each, chat_format, config, bool(plan.replayed)) for each in plan.earlier}
+        self.train = self.new.with_replay([earlier[stage.name][0] for stage in plan.replayed], plan.replay_share)
+        self.earlier_valid = {name: valid for name, (_, valid) in earlier.items() if valid.corpora}
 
 
 @dataclass(frozen=True)
-class DataPlan:
-    """Which split of which input is trained on and validated on."""
-
-    train: list[Part]
-    valid: list[Part]
+class BatchShape:
+    row_tokens: int
+    rows_per_step: int
+    rows_at_once: int
+    micro_batches: int
 
     @classmethod
-    def of(cls, config: DataConfig) -> "DataPlan":
-        train = []
-        valid = [Part(Input(entry.path).for_validation(), entry.weight) for entry in config.valid or ()]
-        for entry in config.train or [WeightedInput(path=STARTER_CORPUS)]:
-            source = Input(entry.path)
-            selection = source.for_training()
-            has_own_valid = source.has(VALID) and selection.split != VALID
-            train.append(Part(selection, entry.weight, holds_out=not (config.valid or has_own_valid)))
-            if has_own_valid and not config.valid:
-                valid.append(Part(source.for_validation(), None))
-        return cls(train, valid)
-
-    def describe(self) -> Iterator[str]:
-        for part in self.train:
-            if part.selection.input.path == STARTER_CORPUS:
-                yield "Training on the starter corpus (model-written). Set data.train to use your own."
-            elif part.selection.split == VALID:
-                yield f"{part.selection.input.path} has no train split, so training uses its dev (valid) split."
-            else:
-                yield f"Training on {part.selection}."
+    def of(cls, config: TrainConfig, row_tokens: int, ranks: int) -> "BatchShape":
+        rows_per_step = max(1, config.batch_tokens // row_tokens)
+        rows_per_rank = -(-rows_per_step // ranks)
+        rows_at_once = min(rows_per_rank, max(1, config.micro_batch_tokens // row_tokens))
+        return cls(row_tokens, rows_per_step, rows_at_once, -(-rows_per_rank // rows_at_once))
 
 
-class RunData:
+class Batches:
     """Every rank plans the same rows from the same seed, and fetches the tokens of its own."""
 
-    def __init__(self, plan: DataPlan, chat_format: ChatFormat, config: RunConfig, rank: Rank) -> None:
-        self._rank, self._seed, self._row_tokens = rank, config.seed, chat_format.context_tokens
-        self.rows_per_step = max(1, config.train.batch_tokens // self._row_tokens)
-        self._rows_at_once = max(1, config.train.micro_batch_tokens // self._row_tokens)
-        self._valid_rows = max(1, config.train.valid_tokens // self._row_tokens)
+    def __init__(self, config: RunConfig, row_tokens: int, rank: Rank, *, packed: bool = True) -> None:
+        self.shape = BatchShape.of(config.train, row_tokens, rank.count)
+        self._rank, self._seed, self._packed = rank, config.seed, packed
+        self._valid_rows = max(1, config.train.valid_tokens // row_tokens)
 
-        self._train: list[TokenizedCorpus] = []
-        self._valid = [tokenize(part.selection, chat_format, config.data.cache_dir) for part in plan.valid]
-        valid_weights = [part.weight for part in plan.valid]
-        for part in plan.train:
-            corpus = tokenize(part.selection, chat_format, config.data.cache_dir)
-            held = held_out(corpus.record_hashes, config.data.holdout if part.holds_out else 0, VALID)
-            if held.any() and not held.all():
-                self._valid.append(corpus.subset(held))
-                valid_weights.append(None)
-                corpus = corpus.subset(~held)
-            self._train.append(corpus)
-        self._passes = passes_per_epoch([corpus.tokens for corpus in self._train], [part.weight for part in plan.train])
-        self._valid_passes = passes_per_epoch([corpus.tokens for corpus in self._valid], valid_weights)
-
-    @property
-    def train_tokens(self) -> int:
-        return sum(corpus.tokens for corpus in self._train)
-
-    @property
-    def steps_per_epoch(self) -> float:
+    def steps_per_epoch(self, mix: Mix) -> float:
         """Close, not exact: it ignores the little room that packing leaves unused."""
-        return self.train_tokens / (self.rows_per_step * self._row_tokens)
+        examples = sum(len(corpus.rows) * passes for corpus, passes in zip(mix.corpora, mix.passes, strict=True))
+        return (mix.tokens / self.shape.row_tokens if self._packed else examples) / self.shape.rows_per_step
 
-    @property
-    def micro_batches_per_step(self) -> int:
-        return len(deal([[]] * self.rows_per_step, self._rank.index, self._rank.count, self._rows_at_once))
-
-    def training_batches(self, steps_done: int) -> Iterator[list[PackedRows]]:
-        """This rank's micro-batches for each step after `steps_done`."""
-        rows = endless_rows([corpus.lengths for corpus in self._train], self._passes, self._row_tokens, self._seed)
-        rows = islice(rows, steps_done * self.rows_per_step, None)
+    def training(self, mix: Mix, start: Position) -> Iterator[tuple[list[MicroBatch], Position]]:
+        """This rank's micro-batches for each step, and the position after them."""
+        rows = endless_rows(self._lengths(mix), mix.passes, self.shape.row_tokens, self._seed, start)
         while True:
-            yield self._fetch(self._train, list(islice(rows, self.rows_per_step)))
+            step = list(islice(rows, self.shape.rows_per_step))
+            yield self._fetch(mix, [row for row, _ in step]), step[-1][1]
 
-    def validation_batches(self) -> list[PackedRows]:
-        """The same rows at every call. Empty if the run has no validation data."""
-        if not self._valid:
-            return []
-        lengths = [corpus.lengths for corpus in self._valid]
-        rows = epoch_rows(lengths, self._valid_passes, self._row_tokens, np.random.default_rng(0))
-        return self._fetch(self._valid, list(islice(rows, self._valid_rows)))
+    def validation(self, mix: Mix) -> list[MicroBatch]:
+        """The same rows in every run. Empty if the mix is."""
+        return self._fetch(mix, self._validation_rows(mix))
 
-    def _fetch(self, corpora: Sequence[TokenizedCorpus], rows: Sequence[Row]) -> list[PackedRows]:
-        return [
-            pack_rows([[corpora[corpus].example(index) for corpus, index in row] for row in micro_batch])
-            for micro_batch in deal(rows, self._rank.index, self._rank.count, self._rows_at_once)
-        ]
+    def validation_examples(self, mix: Mix, count: int) -> list[Example]:
+        """The same few on every rank."""
+        return mix.examples([list(islice(chain(*self._validation_rows(mix)), count))])
+
+    def _validation_rows(self, mix: Mix) -> list[Row]:
+        rows = epoch_rows(self._lengths(mix), mix.passes, self.shape.row_tokens, 0, Position()) if mix.corpora else ()
+        return [row for row, _ in islice(rows, self._valid_rows)]
+
+    def _lengths(self, mix: Mix) -> list[NDArray[np.int32]]:
+        """Unpacked, each example counts as a whole row."""
+        lengths = [corpus.lengths for corpus in mix.corpora]
+        return lengths if self._packed else [np.full_like(each, self.shape.row_tokens) for each in lengths]
+
+    def _fetch(self, mix: Mix, rows: Sequence[Row]) -> list[MicroBatch]:
+        dealt = deal(rows, self._rank.index, self._rank.count, self.shape.rows_at_once)
+        return [MicroBatch(mix.examples(own)) for own in dealt]

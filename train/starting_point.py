@@ -1,10 +1,18 @@
 """The tokenizer and the network that a run starts from."""
 
+from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    AutoModelForCausalLM,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.utils.hub import cached_file
 
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.model.chat_format import ChatFormat
@@ -12,15 +20,19 @@ from pangu_dialogue.model.chatbot import context_tokens_of
 from pangu_dialogue.model.folder import (
     check_vocabulary_fits,
     lacks_tokenizer,
+    load_config,
     load_network,
     load_tokenizer,
     locate_model,
+    outline_of,
 )
-from pangu_dialogue.model.network import PanguAlphaConfig, PanguAlphaForCausalLM
+from pangu_dialogue.model.network import PanguAlphaConfig
 from pangu_dialogue.model.separators import separators_of
+from pangu_dialogue.model.tokenizer import PanguDialogueTokenizer
 from pangu_dialogue.model.tokenizer_training import train_tokenizer
-from pangu_dialogue.train.run_config import ModelConfig, RunConfig
-from pangu_dialogue.train.run_data import DataPlan
+from pangu_dialogue.train.checkpoints import file_checksum
+from pangu_dialogue.train.data_plan import new_data
+from pangu_dialogue.train.run_config import DataConfig, ModelConfig, RunConfig
 
 
 def given_tokenizer(config: RunConfig) -> PreTrainedTokenizerBase | None:
@@ -38,36 +50,68 @@ def given_tokenizer(config: RunConfig) -> PreTrainedTokenizerBase | None:
     return own
 
 
-def own_tokenizer(config: RunConfig, plan: DataPlan, folder: Path) -> PreTrainedTokenizerBase:
+def own_tokenizer(vocab_size: int, stages: Sequence[DataConfig], folder: Path) -> PreTrainedTokenizerBase:
+    """Trained on the data of all stages, since they share it."""
     if not folder.exists():
-        train_tokenizer(chain.from_iterable(part.selection for part in plan.train), folder, config.tokenizer.vocab_size)
+        selections = {part.selection.fingerprint: part.selection for each in stages for part in new_data(each).train}
+        train_tokenizer(chain(*selections.values()), folder, vocab_size)
     return load_tokenizer(str(folder))
 
 
-def starting_point(config: RunConfig, tokenizer: PreTrainedTokenizerBase) -> tuple[PreTrainedModel, ChatFormat]:
-    earlier_model = config.init_from and locate_model(config.init_from)
-    torch.manual_seed(config.seed)
-    if earlier_model:
-        network = load_network(earlier_model, torch.float32)
-        check_vocabulary_fits(network, tokenizer, earlier_model)
-    else:
-        network = _new_network(config.model, tokenizer)
-    return network, ChatFormat(tokenizer, min(config.model.context_tokens, context_tokens_of(network)))
+def weights_fingerprint(init_from: str) -> list[str]:
+    """A folder's checksums, or a hub model's commit."""
+    folder = Path(place := locate_model(init_from))
+    if not folder.exists():
+        load_config(place)
+        return [Path(str(cached_file(place, "config.json"))).parent.name]
+    return [file_checksum(path) for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")])]
 
 
-def _new_network(shape: ModelConfig, tokenizer: PreTrainedTokenizerBase) -> PreTrainedModel:
-    return PanguAlphaForCausalLM(
-        PanguAlphaConfig.from_dict(
-            {
-                "vocab_size": len(tokenizer),
-                "max_position_embeddings": shape.context_tokens,
-                "hidden_size": shape.width,
-                "num_hidden_layers": shape.layers,
-                "num_attention_heads": shape.heads,
-                "hidden_dropout": shape.dropout,
-                "attention_dropout": shape.attention_dropout,
-                "pad_token_id": tokenizer.pad_token_id,
-                "eos_token_id": separators_of(tokenizer).after_reply[0],
-            }
+class StartingPoint:
+    """Its `outline` has the network's shape and no weights, so a run can be judged before it takes any memory."""
+
+    def __init__(self, config: RunConfig, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._seed, self._place = config.seed, config.init_from and locate_model(config.init_from)
+        _choose_speaker_tokens(tokenizer, config.tokenizer.speaker_tokens)
+        self._config = load_config(self._place) if self._place else _new_config(config.model, tokenizer)
+        if isinstance(self._config, PanguAlphaConfig):
+            self._config.hidden_dropout = config.model.dropout
+            self._config.attention_dropout = config.model.attention_dropout
+        self.outline = outline_of(self._config, self._place or "model")
+        check_vocabulary_fits(self.outline, tokenizer, self._place or "model.vocab_size")
+        self.chat_format = ChatFormat(tokenizer, min(config.model.context_tokens, context_tokens_of(self.outline)))
+
+    def network(self, dtype: torch.dtype) -> PreTrainedModel:
+        torch.manual_seed(self._seed)
+        network: PreTrainedModel
+        if self._place:
+            network = load_network(self._place, dtype, self._config)
+        else:
+            network = AutoModelForCausalLM.from_config(self._config, dtype=dtype)
+        network.generation_config = GenerationConfig()  # A hub model's own defaults would steer the sample replies.
+        return network
+
+
+def _choose_speaker_tokens(tokenizer: PreTrainedTokenizerBase, wanted: bool | None) -> None:
+    if isinstance(tokenizer, PanguDialogueTokenizer) and wanted is not None:
+        tokenizer.mark_speakers(wanted)
+    elif wanted:
+        raise ConfigError(
+            f"tokenizer.speaker_tokens: {tokenizer.name_or_path} has no tokens for that. Leave the key out; "
+            "a chat template marks the speakers by itself."
         )
+
+
+def _new_config(shape: ModelConfig, tokenizer: PreTrainedTokenizerBase) -> PreTrainedConfig:
+    config: PreTrainedConfig = PanguAlphaConfig.from_dict(
+        {
+            "vocab_size": shape.vocab_size or len(tokenizer),
+            "max_position_embeddings": shape.context_tokens,
+            "hidden_size": shape.width,
+            "num_hidden_layers": shape.layers,
+            "num_attention_heads": shape.heads,
+            "pad_token_id": tokenizer.pad_token_id,
+            "eos_token_id": separators_of(tokenizer).after_reply[0],
+        }
     )
+    return config

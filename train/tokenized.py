@@ -1,6 +1,6 @@
 """Tokenised examples in a memory-mapped `datasets` cache, keyed by content."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.data_pipeline.reading.inputs import Selection
 from pangu_dialogue.data_pipeline.records import content_hash
 from pangu_dialogue.errors import CorpusError, PanguDialogueError
-from pangu_dialogue.model.chat_format import FORMAT_REVISION, ChatFormat, Example
+from pangu_dialogue.model.chat_format import FORMAT_REVISION, ChatFormat, Example, LossTurns
 from pangu_dialogue.model.separators import separators_of
 
 _FEATURES = datasets.Features(
@@ -47,18 +47,20 @@ class TokenizedCorpus:
             self, rows=self.rows[chosen], lengths=self.lengths[chosen], record_hashes=self.record_hashes[chosen]
         )
 
-    def example(self, index: int) -> Example:
-        row = self.table[int(self.rows[index])]
-        return Example(row["ids"], row["supervised"])
+    def examples(self, indices: Sequence[int]) -> list[Example]:
+        columns = self.table[self.rows[list(indices)].tolist()]
+        return list(map(Example, columns["ids"], columns["supervised"]))
 
 
-def tokenize(selection: Selection, chat_format: ChatFormat, cache_dir: Path | None) -> TokenizedCorpus:
+def tokenize(
+    selection: Selection, chat_format: ChatFormat, loss_turns: LossTurns, cache_dir: Path | None
+) -> TokenizedCorpus:
     def rows() -> Iterator[dict[str, Any]]:
         examples = 0
         with ProgressBar(f"Tokenising {selection.input.name}", None, "records") as progress:
             for record in selection:
                 record_hash = int(np.uint64(content_hash(record)).view(np.int64))
-                for example in chat_format.examples(record):
+                for example in chat_format.examples(record, loss_turns):
                     examples += 1
                     yield {**vars(example), "length": len(example.ids), "record_hash": record_hash}
                 progress.advance()
@@ -68,7 +70,10 @@ def tokenize(selection: Selection, chat_format: ChatFormat, cache_dir: Path | No
     datasets.disable_progress_bars()
     try:
         table = datasets.Dataset.from_generator(
-            rows, _FEATURES, cache_dir=cache_dir and str(cache_dir), fingerprint=_cache_key(selection, chat_format)
+            rows,
+            _FEATURES,
+            cache_dir=cache_dir and str(cache_dir),
+            fingerprint=_cache_key(selection, chat_format, loss_turns),
         )
     except DatasetGenerationError as error:
         if isinstance(error.__cause__, PanguDialogueError | OSError):
@@ -84,7 +89,7 @@ def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
     return xxhash.xxh3_128_hexdigest(ascii((sorted(tokenizer.get_vocab().items()), separators_of(tokenizer))).encode())
 
 
-def _cache_key(selection: Selection, chat_format: ChatFormat) -> str:
+def _cache_key(selection: Selection, chat_format: ChatFormat, loss_turns: LossTurns) -> str:
     tokenizer = tokenizer_fingerprint(chat_format.tokenizer)
-    parts = (FORMAT_REVISION, selection.fingerprint, tokenizer, chat_format.context_tokens)
+    parts = (FORMAT_REVISION, selection.fingerprint, tokenizer, chat_format.context_tokens, loss_turns)
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())

@@ -1,168 +1,190 @@
-"""Set a run up, take its steps, and leave a model folder."""
+"""Take a prepared run's steps, and leave a model folder."""
 
 import math
 import sys
 import time
 from contextlib import ExitStack, closing
-from importlib.metadata import version
-from typing import Any
 
 import numpy as np
 import torch
 from deepspeed import zero
-from torch import distributed
 
-from pangu_dialogue.console import ProgressBar, notice
+from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.folders import exclusive
-from pangu_dialogue.model.folder import locate_model, read_lineage, save_model
-from pangu_dialogue.model.loss import PackedRows
-from pangu_dialogue.train.checkpoints import saved_checkpoints, set_aside_damaged
-from pangu_dialogue.train.engine import build_engine, join_job, leader_first, learning_rate_at, mean_loss, optimize
+from pangu_dialogue.model.folder import read_lineage, save_model
+from pangu_dialogue.train.checkpoints import saved_checkpoints
+from pangu_dialogue.train.engine import Engine, learning_rate_at
 from pangu_dialogue.train.engine_state import load_state, save_state
-from pangu_dialogue.train.ranks import Rank
-from pangu_dialogue.train.run_config import RunConfig
-from pangu_dialogue.train.run_data import DataPlan, RunData
-from pangu_dialogue.train.run_folder import RunFolder, identity_of
+from pangu_dialogue.train.flops import peak_flops_per_s
+from pangu_dialogue.train.job import Job
+from pangu_dialogue.train.lora import add_adapters
+from pangu_dialogue.train.memory import GIB, available_memory, check_fits, peak_memory_bytes
+from pangu_dialogue.train.objective import MicroBatch, Objective, PackedObjective, obstacle_to_packing
+from pangu_dialogue.train.packing import Position
+from pangu_dialogue.train.preparation import Preparation
+from pangu_dialogue.train.run_data import Batches
 from pangu_dialogue.train.run_log import RunLog
-from pangu_dialogue.train.starting_point import given_tokenizer, own_tokenizer, starting_point
-from pangu_dialogue.train.stopping import StopRequest
+from pangu_dialogue.train.validation import Validation, describe
+
+_DEFAULT_COLLECTIVE_TIMEOUT_S = 1800
 
 
 class Trainer:
-    def __init__(self, config: RunConfig) -> None:
-        self._config, self._rank, self._folder = config, Rank.from_environment(), RunFolder(config.output_dir)
-        self._resources = ExitStack()
-        join_job(self._rank)
-        with leader_first(self._rank):
-            self._plan, tokenizer = DataPlan.of(config.data), given_tokenizer(config)
-            if self._rank.is_leader:
-                self._resources.enter_context(exclusive(self._folder.path))
-                self._folder.claim(identity_of(config, self._plan, tokenizer))
-                set_aside_damaged(self._folder.checkpoints)
-            self._say(*self._plan.describe())
-            if tokenizer is None:
-                tokenizer = own_tokenizer(config, self._plan, self._folder.tokenizer)
-            self._network, self._chat_format = starting_point(config, tokenizer)
-            self._data = RunData(self._plan, self._chat_format, config, self._rank)
-        self._last_step = config.train.max_steps
-        if config.train.max_epochs is not None:
-            self._last_step = min(self._last_step, math.ceil(config.train.max_epochs * self._data.steps_per_epoch))
-        self._parameters = self._network.num_parameters()  # ZeRO-3 is about to split them.
-        self._engine = build_engine(self._network, config, self._data.micro_batches_per_step)
-        self._valid_batches = self._data.validation_batches()
+    def __init__(self, run: Preparation, job: Job, resources: ExitStack) -> None:
+        self._run, self._job, self._resources = run, job, resources
+        self._config, self._folder = run.config, run.folder
+        with job.leader_first():
+            self._network = run.start.network(run.workload.dtype).to(job.device)
+        self._packed = self._can_pack()
+        self._batches = Batches(run.config, run.start.chat_format.context_tokens, job.rank, packed=self._packed)
+        self._epoch_steps = self._batches.steps_per_epoch(run.data.train)
+        self._last_step = run.config.train.max_steps
+        if run.config.train.max_epochs is not None:
+            self._last_step = min(self._last_step, math.ceil(run.config.train.max_epochs * self._epoch_steps))
 
     def fit(self) -> None:
-        steps_done = self._resume()
+        steps_done = self._steps_done()
         if steps_done == self._last_step == self._exported_step():
-            self._say(f"This run has already finished, in {self._folder.model}. Raise train.max_steps to go on.")
+            self._job.say(f"This run has already finished, in {self._folder.model}. Raise train.max_steps to go on.")
             return
-        log = self._resources.enter_context(closing(RunLog(self._folder.path, self._rank, steps_done)))
-        self._announce(steps_done, log)
-        steps, stop = range(steps_done + 1, self._last_step + 1), StopRequest()
+        start = self._set_up(steps_done)
+        with self._job.deferring_signals():
+            self._take_steps(steps_done, start)
+            self._finish()
+
+    def _take_steps(self, steps_done: int, start: Position) -> None:
+        steps, batches = range(steps_done + 1, self._last_step + 1), self._batches.training(self._run.data.train, start)
         with ProgressBar(
-            "Training", self._last_step, "steps", done=steps_done, visible=self._rank.is_leader
-        ) as progress:
-            for step, micro_batches in zip(steps, self._data.training_batches(steps_done), strict=False):
-                with log.recording_crashes(step):
-                    metrics = self._take_step(step, micro_batches) | self._validate_if_due(step)
-                    log.metrics(step, metrics)
-                    stop_signal = stop.agreed_signal(self._engine.device)
+            "Training", self._last_step, "steps", done=steps_done, visible=self._job.rank.is_leader
+        ) as bar:
+            for step in steps:
+                with self._log.recording_crashes(step):
+                    started = time.perf_counter()
+                    micro_batches, position = next(batches)
+                    metrics = self._take_step(step, micro_batches, started) | self._validate_if_due(step)
+                    self._log.metrics(step, metrics)
+                    stop_signal = self._job.agreed_signal()
                     if stop_signal or step % self._config.checkpoint.every_steps == 0 or step == self._last_step:
-                        self._save(step, micro_batches)
+                        self._save(step, position, micro_batches)
                 if stop_signal:
-                    self._stop(step, stop_signal, log)
-                progress.advance(status=f"loss {metrics['loss']:.3f}")
-        self._finish(log)
+                    self._stop(step, stop_signal)
+                bar.advance(status="loss {loss:.3f}, {tokens_per_s:,.0f} tokens/s, MFU {mfu:.0%}".format_map(metrics))
 
-    def close(self) -> None:
-        self._resources.close()
-        distributed.destroy_process_group()
+    def _can_pack(self) -> bool:
+        obstacle = obstacle_to_packing(self._network)
+        if not self._job.sum(bool(obstacle))[0]:
+            return True
+        self._job.say(f"Warning: this model takes one example a row, which is slower, because {obstacle}.")
+        return False
 
-    def _say(self, *lines: str) -> None:
-        if self._rank.is_leader:
-            notice("\n".join(lines))
-
-    def _resume(self) -> int:
-        saved = saved_checkpoints(self._folder.checkpoints)
-        step = max(saved, default=0)
+    def _steps_done(self) -> int:
+        step = max(saved_checkpoints(self._folder.checkpoints), default=0)
         if step > self._last_step:
             raise ConfigError(
                 f"{self._folder.path}: this run is at step {step}, past the last step of {self._last_step}. "
                 "Raise train.max_steps, or choose another output_dir."
             )
-        if step:
-            load_state(self._engine, saved[step], step, any_batch=next(self._data.training_batches(0)))
         return step
 
     def _exported_step(self) -> int | None:
         lineage = read_lineage(str(self._folder.model))
         return lineage[-1].get("steps") if lineage else None
 
-    def _announce(self, step: int, log: RunLog) -> None:
-        if self._config.init_from:
-            self._say(f"Starting from {self._config.init_from}, whose own shape and dropout replace the recipe's.")
-        self._say(
-            f"{self._parameters:,} parameters, {self._data.train_tokens:,} tokens, "
-            f"{self._last_step:,} steps ({self._last_step / self._data.steps_per_epoch:.1f} epochs), "
-            f"{self._rank.count} × {self._engine.device.type}."
+    def _set_up(self, steps_done: int) -> Position:
+        """Build the engine as it was after `steps_done`, and return where the data goes on."""
+        run, job, train = self._run, self._job, self._config.train
+        with job.failing_together():
+            check_fits(run.workload, available_memory(job.device, job.rank))
+        self._announce(steps_done)
+        self._peak_flops_per_s = job.sum(peak_flops_per_s(job.device, run.workload.dtype))[0]
+        torch.manual_seed(self._config.seed)
+        self._merge_adapters = add_adapters(self._network, self._config.lora)
+        objective = PackedObjective(self._network) if self._packed else Objective(self._network)
+        self._engine = self._resources.enter_context(
+            closing(Engine(objective, train, self._batches.shape.micro_batches, job))
         )
-        if step:
-            self._say(f"Resuming after step {step:,}.")
-        if self._rank.is_leader:
+        self._validation = Validation(run.data, self._batches, run.start.chat_format, train.sample_replies)
+        position, losses = Position(), {}
+        if steps_done:
+            position = load_state(self._engine, saved_checkpoints(self._folder.checkpoints)[steps_done])
+        elif self._config.init_from:
+            losses = self._validation.losses(self._engine)
+            job.say(*describe(0, losses, []))
+        self._log = self._resources.enter_context(closing(RunLog(self._folder.path, job.rank, steps_done)))
+        if job.rank.is_leader:
             self._folder.record_config(self._config)
-            log.event("resume" if step else "start", step, ranks=self._rank.count)
+            estimate = round(run.workload.estimate().device)
+            details = {"ranks": job.rank.count, "estimated_memory_bytes": estimate, **losses}
+            self._log.event("resume" if steps_done else "start", steps_done, **details)
+        job.sum(0)
+        self._engine.set_timeout(self._config.watchdog.timeout_s or _DEFAULT_COLLECTIVE_TIMEOUT_S)
+        return position
 
-    def _take_step(self, step: int, micro_batches: list[PackedRows]) -> dict[str, float]:
-        started = time.perf_counter()
+    def _announce(self, steps_done: int) -> None:
+        work, shape = self._run.workload, self._batches.shape
+        adapters = f" ({work.model.trained:,} of them LoRA's)" if self._config.lora.rank else ""
+        if self._config.init_from:
+            self._job.say(f"Starting from {self._config.init_from}, whose own shape replaces the recipe's.")
+        self._job.say(
+            f"{work.model.parameters:,} parameters{adapters}, {round(self._run.data.new.tokens):,} tokens, "
+            f"{self._last_step:,} steps of {shape.rows_per_step * shape.row_tokens:,} tokens "
+            f"({self._last_step / self._epoch_steps:.1f} epochs).",
+            f"{work.ranks} × {work.device_type} in {str(work.dtype).removeprefix('torch.')}, each with "
+            f"{shape.micro_batches} × {shape.rows_at_once * shape.row_tokens:,} tokens a step "
+            f"and about {work.estimate().device / GIB:.1f} GiB of memory.",
+        )
+        if steps_done:
+            self._job.say(f"Resuming after step {steps_done:,}.")
+
+    def _take_step(self, step: int, micro_batches: list[MicroBatch], started: float) -> dict[str, float]:
         # Dropout depends on the step alone, so a resumed run needs no saved random state.
-        torch.manual_seed(int(np.random.SeedSequence([self._config.seed, step, self._rank.index]).generate_state(1)[0]))
+        torch.manual_seed(
+            int(np.random.SeedSequence([self._config.seed, step, self._job.rank.index]).generate_state(1)[0])
+        )
         learning_rate = learning_rate_at(step, self._last_step, self._config.train)
-        loss, tokens = optimize(self._engine, micro_batches, learning_rate)
+        loss, tokens, flops = self._engine.optimize(micro_batches, learning_rate)
         _stop_unless_finite(loss, step)
-        speed = tokens / (time.perf_counter() - started)
-        return {"loss": loss, "learning_rate": learning_rate, "tokens": tokens, "tokens_per_s": round(speed, 1)}
+        seconds = time.perf_counter() - started
+        return {
+            "loss": loss,
+            "learning_rate": learning_rate,
+            "tokens": tokens,
+            "tokens_per_s": round(tokens / seconds, 1),
+            "flops_per_s": round(flops / seconds),
+            "mfu": round(flops / seconds / self._peak_flops_per_s, 4),
+        }
 
     def _validate_if_due(self, step: int) -> dict[str, float]:
-        if not self._valid_batches or (step % self._config.train.valid_every_steps and step != self._last_step):
+        if step % self._config.train.valid_every_steps and step != self._last_step:
             return {}
-        loss = mean_loss(self._engine, self._valid_batches)
-        self._say(f"Step {step:,}: validation loss {loss:.3f}")
-        return {"valid_loss": loss}
+        losses, samples = self._validation.losses(self._engine), self._validation.samples(self._engine)
+        self._job.say(*describe(step, losses, samples))
+        self._log.samples(step, samples)
+        return losses
 
-    def _save(self, step: int, micro_batches: list[PackedRows]) -> None:
+    def _save(self, step: int, position: Position, micro_batches: list[MicroBatch]) -> None:
         # The step's own loss was taken before its update, so it cannot vouch for these weights.
-        _stop_unless_finite(mean_loss(self._engine, micro_batches), step)
-        save_state(self._engine, self._rank, self._folder.checkpoints, step, self._config.checkpoint.keep)
+        _stop_unless_finite(self._engine.mean_loss(micro_batches[:1]), step)
+        save_state(self._engine, position, self._folder.checkpoints, step, self._config.checkpoint.keep)
 
-    def _stop(self, step: int, signal_number: int, log: RunLog) -> None:
-        if self._rank.is_leader:
-            log.event("stop", step, signal=signal_number)
-        self._say(f"Stopped and saved after step {step:,}. Run the same command again to resume.")
-        distributed.barrier()
+    def _stop(self, step: int, signal_number: int) -> None:
+        if self._job.rank.is_leader:
+            self._log.event("stop", step, signal=signal_number)
+        self._job.say(f"Stopped and saved after step {step:,}. Run the same command again to resume.")
+        self._job.sum(0)
         sys.exit(128 + signal_number)
 
-    def _finish(self, log: RunLog) -> None:
-        with zero.GatheredParameters(list(self._network.parameters())), leader_first(self._rank):
-            if self._rank.is_leader:
-                save_model(self._network, self._chat_format, self._lineage(), self._folder.model)
-        if self._rank.is_leader:
-            log.event("finish", self._last_step)
-            self._say(f"The model is in {self._folder.model}")
-
-    def _lineage(self) -> list[dict[str, Any]]:
-        init_from = self._config.init_from
-        stage = {
-            "init_from": init_from,
-            "data": [
-                {"path": str(selection.input.path), "split": selection.split, "fingerprint": selection.fingerprint}
-                for selection, *_ in self._plan.train
-            ],
-            "steps": self._last_step,
-            "seed": self._config.seed,
-            "pangu_dialogue": version("pangu-dialogue"),
-        }
-        return [*(read_lineage(locate_model(init_from)) if init_from else []), stage]
+    def _finish(self) -> None:
+        with (
+            zero.GatheredParameters(list(self._network.parameters())),
+            self._job.failing_together(),
+            self._engine.objective.plain_network() as network,
+        ):
+            if self._job.rank.is_leader:
+                self._merge_adapters()
+                save_model(network, self._run.start.chat_format, self._run.lineage(self._last_step), self._folder.model)
+                self._log.event("finish", self._last_step, peak_memory_bytes=peak_memory_bytes(self._job.device))
+        self._job.say(f"The model is in {self._folder.model}")
 
 
 def _stop_unless_finite(loss: float, step: int) -> None:

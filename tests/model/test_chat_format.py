@@ -112,3 +112,52 @@ def test_hub_special_token_in_a_turn_stays_text(templated):
 def test_hub_model_without_a_template_ends_turns_with_its_own_token(on_hub):
     gpt2 = AutoTokenizer.from_pretrained(on_hub("openai-community/gpt2"))
     assert gpt2.decode(ChatFormat(gpt2, 64).prompt(["Hi", "Yes?"]).ids) == "Hi<|endoftext|>Yes?<|endoftext|>"
+
+
+@pytest.mark.parametrize(
+    ("loss_turns", "roles", "expected"),
+    [
+        ("assistant", None, "bd"),
+        ("last", None, "e"),
+        ("assistant", "auaau", "cd"),
+        ("last", "auaau", "d"),
+        ("all", "auaau", "bcde"),
+    ],
+)
+@pytest.mark.parametrize("context", [16, 256])
+def test_loss_falls_on_the_chosen_turns(tokenizer, templated, context, loss_turns, roles, expected):
+    turns = [f"{letter} {letter}" for letter in "abcde"]
+    dialogue = Dialogue(turns, roles=roles and [{"a": "assistant", "u": "user"}[role] for role in roles])
+    for chat_format in (ChatFormat(tokenizer, context), ChatFormat(templated, context + 48)):
+        supervised = chat_format.decode_reply(supervised_ids(chat_format.examples(dialogue, loss_turns)))
+        assert sorted(supervised.replace(" ", "")) == sorted(expected * 2)
+
+
+@pytest.fixture(scope="module")
+def with_speakers(model_folder, tmp_path_factory):
+    marking = AutoTokenizer.from_pretrained(model_folder)
+    marking.mark_speakers(True)
+    marking.save_pretrained(folder := tmp_path_factory.mktemp("speakers"))
+    return AutoTokenizer.from_pretrained(folder)
+
+
+def test_speaker_tokens_alternate_and_the_saved_template_agrees(with_speakers):
+    chat_format = ChatFormat(with_speakers, 64)
+    (example,) = chat_format.examples(Dialogue(["在吗", "在的", "好"], system="友好"))
+    assert (
+        with_speakers.decode(example.ids) == "<system>友好<sep><speaker1>在吗<sep><speaker2>在的<sep><speaker1>好<sep>"
+    )
+    messages = [
+        {"role": role, "content": text} for role, text in (("system", "友好"), ("user", "在吗"), ("assistant", "在的"))
+    ]
+    exported = with_speakers.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert exported == chat_format.prompt(["在吗", "在的"], "友好").ids == example.ids[: len(exported)]
+
+
+@given(turns=turns_up_to(2), context=st.integers(16, 40))
+def test_speaker_tokens_fit_any_window_and_carry_no_loss(with_speakers, turns, context):
+    chat_format = ChatFormat(with_speakers, context)
+    examples = list(chat_format.examples(Dialogue(turns)))
+    assert with_speakers.decode(supervised_ids(examples)) == "".join(f"{turn}<sep>" for turn in turns[1:])
+    assert all(len(example.ids) <= context for example in examples)
+    assert chat_format.prompt(turns, reply_tokens=8).ids[-1] == chat_format.separators.speakers[len(turns) % 2]

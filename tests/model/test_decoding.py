@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pangu_dialogue import DecodingOptions, PanguDialogueError
+from pangu_dialogue import Chatbot, DecodingOptions, PanguDialogueError
 from pangu_dialogue.model.decoding import generate
 from pangu_dialogue.model.options import PRESETS
 
@@ -111,3 +111,13 @@ def test_wrong_options_are_explained(chatbot):
         DecodingOptions(num_beam=2)
     with pytest.raises(PanguDialogueError, match="no decoding preset"):
         chatbot.reply(["你好"], decoding={"num_beams": 2})
+
+
+def test_rows_of_the_word_table_that_no_token_spells_are_never_generated(tokenizer):
+    from pangu_dialogue.model.chat_format import ChatFormat
+    from pangu_dialogue.model.network import PanguAlphaConfig, PanguAlphaForCausalLM
+
+    network = PanguAlphaForCausalLM(PanguAlphaConfig(hidden_size=32, num_hidden_layers=1))
+    assert network.config.vocab_size > 10 * len(tokenizer)
+    options = DecodingOptions(temperature=1, seed=0, max_tokens=20)
+    assert Chatbot(network, ChatFormat(tokenizer, 64), "padded").reply(["你好"], decoding=options)

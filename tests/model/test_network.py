@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from pangu_dialogue.model.chat_format import Example
-from pangu_dialogue.model.loss import pack_rows, token_nats
+from pangu_dialogue.model.loss import token_nats
 from pangu_dialogue.model.network import PanguAlphaConfig, PanguAlphaForCausalLM
 
 TINY = {
@@ -61,15 +61,15 @@ def test_only_the_last_layer_asks_by_position(network):
     assert (before.logits != after.logits).any(-1)[0].tolist() == [position == 5 for position in range(8)]
 
 
-def test_packed_examples_have_the_loss_that_they_have_alone(network):
+def test_examples_in_a_batch_have_the_loss_that_they_have_alone(network):
     examples = [
         Example(torch.randint(96, (size,)).tolist(), [False] * 2 + [True] * (size - 2)) for size in (9, 4, 7, 5)
     ]
-    packed = token_nats(network, pack_rows([examples[:3], [], examples[3:]]))
+    together = token_nats(network, examples)
     alone = []
     for example in examples:
         ids = torch.tensor([example.ids])
         labels = ids.masked_fill(~torch.tensor([example.supervised]), -100)
         alone.append(network(ids, labels=labels).loss)
-    means = [part.mean() for part in packed.split([sum(example.supervised) for example in examples])]
+    means = [part.mean() for part in together.split([sum(example.supervised) for example in examples])]
     torch.testing.assert_close(means, alone, atol=1e-4, rtol=0)

@@ -1,147 +1,126 @@
-"""Real DeepSpeed processes, started as a user starts them."""
+"""Runs on real DeepSpeed ranks: what they learn, log and leave behind."""
 
-import json
+import math
 import os
-import shutil
 import subprocess
 import sys
-import time
-from pathlib import Path
 
-import psutil
 import pytest
 import torch
-from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from pangu_dialogue import Chatbot
+from pangu_dialogue import Chatbot, PanguDialogueError
 from pangu_dialogue.model.folder import read_lineage
-from pangu_dialogue.train.checkpoints import saved_checkpoints
 from pangu_dialogue.train.launch import MAIN_SCRIPT, free_port, launcher_command
-
-STEPS = 60
-SMALL = [
-    *("model.width=32", "model.layers=2", "model.context_tokens=64", "tokenizer.vocab_size=2000"),
-    *("train.batch_tokens=320", "train.warmup_steps=5", "train.learning_rate=0.01", "train.valid_every_steps=30"),
-    *(f"train.max_steps={STEPS}", "checkpoint.every_steps=10", "model.dropout=0"),
-]
-
-
-def command(run, *overrides, ranks=1):
-    launcher = [Path(sys.executable).with_name("deepspeed"), f"--num_gpus={ranks}", f"--master_port={free_port()}"]
-    return [*launcher, MAIN_SCRIPT, f"output_dir={run}", *SMALL, *overrides]
-
-
-def train(run, *overrides, ranks=1, status=0):
-    job = subprocess.run(command(run, *overrides, ranks=ranks), capture_output=True, text=True, timeout=300)
-    assert job.returncode == status, job.stderr
-    assert "Traceback" not in job.stderr
-    return job.stderr
-
-
-def lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
-def losses(run, key="loss"):
-    return [line[key] for line in lines(run / "metrics.jsonl") if key in line]
-
-
-@pytest.fixture(scope="module")
-def finished_run(tmp_path_factory):
-    run = tmp_path_factory.mktemp("runs") / "one-rank"
-    train(run)
-    return run
-
-
-@pytest.fixture
-def run_copy(finished_run, tmp_path):
-    return shutil.copytree(finished_run, tmp_path / "run")
 
 
 def test_run_learns_and_leaves_a_model_that_talks(finished_run):
-    assert [line["step"] for line in lines(finished_run / "metrics.jsonl")] == list(range(1, STEPS + 1))
-    assert losses(finished_run)[-1] < losses(finished_run)[0] - 1
-    halfway, final = losses(finished_run, "valid_loss")
+    run = finished_run
+    assert run.losses("step") == list(range(1, 61))
+    assert run.losses()[-1] < run.losses()[0] - 1
+    halfway, final = run.losses("valid_loss")
     assert final < halfway
-    assert [event["kind"] for event in lines(finished_run / "events.jsonl")] == ["start", "finish"]
-    assert sorted(path.name for path in (finished_run / "checkpoints").iterdir()) == ["step-0000050", "step-0000060"]
-    assert len(EventAccumulator(str(finished_run / "tensorboard")).Reload().Scalars("loss")) == STEPS
-    assert Chatbot.load(finished_run).reply(["你好"], decoding="greedy")
+    assert [event["kind"] for event in run.lines("events")] == ["start", "finish"]
+    assert sorted(path.name for path in (run.path / "checkpoints").iterdir()) == ["step-0000050", "step-0000060"]
+    assert len(EventAccumulator(str(run.path / "tensorboard")).Reload().Scalars("loss")) == 60
+    assert (run.path / "losses.png").read_bytes().startswith(b"\x89PNG")
+    assert Chatbot.load(run.path).reply(["你好"], decoding="greedy")
 
 
-def test_two_ranks_with_zero_and_uneven_accumulation_follow_the_same_curve(finished_run, tmp_path):
-    train(tmp_path / "run", "train.zero_stage=2", "train.micro_batch_tokens=64", "watchdog.timeout_s=120", ranks=2)
+def test_run_tells_its_size_its_speed_and_what_it_would_reply(finished_run):
+    assert "60 steps of 320 tokens" in finished_run.said and "GiB of memory" in finished_run.said
+    assert all(line["tokens_per_s"] > 0 and line["mfu"] > 0 for line in finished_run.lines("metrics"))
+    samples, chatbot = finished_run.lines("samples"), Chatbot.load(finished_run.path)
+    assert [sample["step"] for sample in samples] == [30] * 3 + [60] * 3
+    for sample in samples[3:]:
+        reply = chatbot.reply(sample["context"].split("<sep>")[:-1], decoding="greedy")
+        assert sample["reply"] and reply.startswith(sample["reply"]) and sample["reply"] in finished_run.said
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_two_ranks_with_uneven_accumulation_follow_the_curve_of_one(one_rank, two_ranks, new_run, stage):
+    short = ("train.max_steps=8", f"train.sample_replies={2 if stage == 3 else 0}")
+    alone = one_rank.train(new_run(), *short)
+    shared = two_ranks.train(new_run(), *short, f"train.zero_stage={stage}", "train.micro_batch_tokens=64")
     for key in ("loss", "valid_loss"):
-        assert losses(tmp_path / "run", key) == pytest.approx(losses(finished_run, key), abs=2e-3)
+        assert shared.losses(key) == pytest.approx(alone.losses(key), abs=1e-4)
+    assert shared.lines("samples") == alone.lines("samples")
 
 
-def test_killed_run_resumes_to_the_losses_of_an_unbroken_one(tmp_path):
-    settings = ("model.dropout=0.1", "train.zero_stage=1", "train.max_steps=120")
-    train(tmp_path / "unbroken", *settings, ranks=2)
-
-    run = tmp_path / "killed"
-    with subprocess.Popen(command(run, *settings, ranks=2), stderr=subprocess.DEVNULL) as job:
-        while not (run / "checkpoints/step-0000020").exists():
-            assert job.poll() is None
-            time.sleep(0.02)
-        for process in psutil.Process(job.pid).children(recursive=True)[::-1]:
-            process.kill()
-    assert not (run / "model").exists()
-
-    assert "Resuming after step" in train(run, *settings, ranks=2)
-    assert losses(run) == losses(tmp_path / "unbroken")
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_follows_the_fp32_curve(one_rank, new_run, precision):
+    full, half = (
+        one_rank.train(new_run(), "train.max_steps=10", f"train.precision={each}") for each in ("fp32", precision)
+    )
+    assert half.losses() == pytest.approx(full.losses(), abs=0.1)
+    assert half.weights()["transformer.wte.weight"].dtype == {"bf16": torch.bfloat16, "fp16": torch.float16}[precision]
 
 
-def test_new_run_builds_on_an_earlier_model(finished_run, tmp_path):
-    train(tmp_path / "run", f"init_from={finished_run}", "train.max_steps=2", "model.width=64")
-    assert losses(tmp_path / "run")[0] < losses(finished_run)[0] - 1
-    assert [stage["steps"] for stage in read_lineage(str(tmp_path / "run/model"))] == [STEPS, 2]
+def test_activation_checkpointing_replays_the_same_dropout(one_rank, new_run):
+    kept, recomputed = (
+        one_rank.train(new_run(), "train.max_steps=5", "model.dropout=0.3", f"train.activation_checkpointing={each}")
+        for each in (False, True)
+    )
+    assert recomputed.losses() == pytest.approx(kept.losses(), abs=1e-5)
 
 
-def test_damaged_checkpoint_falls_back_and_resumes_on_other_ranks_under_zero_3(finished_run, run_copy):
-    shutil.rmtree(run_copy / "model")
-    (run_copy / "checkpoints/step-0000060/state-00000.safetensors").write_bytes(b"cut short")
-    settings = ("train.zero_stage=3", "train.offload_optimizer=true", "train.activation_checkpointing=true")
-    assert "falls back to step 50" in train(run_copy, *settings, ranks=2)
-    assert losses(run_copy) == pytest.approx(losses(finished_run), abs=1e-4)
-    ours, theirs = (load_file(run / "model/model.safetensors") for run in (run_copy, finished_run))
-    torch.testing.assert_close(ours["transformer.wte.weight"], theirs["transformer.wte.weight"], atol=1e-3, rtol=0)
-    assert ours.keys() == theirs.keys()
+def test_new_run_builds_on_an_earlier_model(one_rank, finished_run, run):
+    one_rank.train(run, f"init_from={finished_run.path}", "train.max_steps=2", "model.width=64")
+    assert run.lines("events")[0]["valid_loss"] == pytest.approx(finished_run.losses("valid_loss")[-1], abs=1e-5)
+    assert run.losses("learning_rate") == pytest.approx([0.002, 0.004])
+    assert [stage["steps"] for stage in read_lineage(str(run.path / "model"))] == [60, 2]
 
 
-def test_changed_model_is_refused_once_however_many_ranks(run_copy):
-    before = (run_copy / "config.yaml").read_text()
-    message = train(run_copy, "model.layers=3", ranks=2, status=2)
-    assert message.count("Error:") == 1 and "model.layers=2" in message
-    assert (run_copy / "config.yaml").read_text() == before
+@pytest.mark.parametrize("stage", [0, 3])
+def test_lora_changes_only_its_targets_and_exports_what_it_validated(one_rank, two_ranks, finished_run, new_run, stage):
+    lora = ("lora.rank=2", "lora.targets=[q_proj,c_fc]", "train.max_steps=8", "train.sample_replies=0")
+    run = two_ranks.train(new_run(), f"init_from={finished_run.path}", *lora, f"train.zero_stage={stage}")
+    before, after = finished_run.weights(), run.weights()
+    assert before.keys() == after.keys()
+    changes = {name: after[name] - before[name] for name in before if not torch.equal(before[name], after[name])}
+    assert set(changes) == {name for name in before if name.endswith(("q_proj.weight", "c_fc.weight"))}
+    assert {int(torch.linalg.matrix_rank(change, rtol=1e-3)) for change in changes.values()} == {2}
+    merged = one_rank.train(new_run(), f"init_from={run.path}", "train.max_steps=1")
+    assert merged.lines("events")[0]["valid_loss"] == pytest.approx(run.losses("valid_loss")[-1], abs=1e-5)
 
 
-def test_finished_run_is_left_as_it_is(run_copy):
-    before = {name: (run_copy / name).read_text() for name in ("config.yaml", "events.jsonl")}
-    assert "already finished" in train(run_copy, "train.learning_rate=0.5")
-    assert {name: (run_copy / name).read_text() for name in before} == before
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [("openai-community/gpt2", ["train.learning_rate=1e-4"]), ("HuggingFaceTB/SmolLM2-135M-Instruct", ["lora.rank=4"])],
+)
+def test_hub_model_learns_with_its_own_tokenizer(one_rank, run, on_hub, write, model, settings):
+    data = write("data.jsonl", [["What is the password?", "It is blue otter."]])
+    few = ("train.max_steps=3", "train.warmup_steps=1", "train.batch_tokens=64", "train.sample_replies=1")
+    inputs = (f"init_from={on_hub(model)}", f"data.train={data}", f"data.valid={data}")
+    one_rank.train(run, *inputs, *few, "train.learning_rate=1e-3", *settings)
+    assert "one example a row" not in run.said
+    assert run.losses("valid_loss")[-1] < run.lines("events")[0]["valid_loss"] - 0.5
+    chatbot = Chatbot.load(run.path)
+    assert chatbot.model.config.model_type in ("gpt2", "llama")
+    assert chatbot.reply(["What is the password?"], decoding="greedy").startswith(run.lines("samples")[0]["reply"])
 
 
-def test_diverged_weights_are_not_saved(tmp_path):
-    assert "diverged" in train(tmp_path / "run", "train.learning_rate=1e30", "checkpoint.every_steps=1", status=2)
-    assert not list(tmp_path.glob("run/checkpoints/step-*"))
+def test_model_that_cannot_be_packed_trains_on_an_example_a_row(two_ranks, run, tokenizer, tmp_path):
+    from transformers import MambaConfig, MambaForCausalLM
+
+    MambaForCausalLM(MambaConfig(vocab_size=len(tokenizer), hidden_size=16, num_hidden_layers=1)).save_pretrained(
+        tmp_path
+    )
+    tokenizer.save_pretrained(tmp_path)
+    two_ranks.train(run, f"init_from={tmp_path}", "train.max_steps=8", "train.micro_batch_tokens=64")
+    assert "one example a row" in run.said
+    assert math.isfinite(run.losses()[-1]) and run.losses("valid_loss")[-1] < run.lines("events")[0]["valid_loss"]
 
 
-def test_ending_the_train_command_saves_and_ends_its_ranks(tmp_path):
-    run = tmp_path / "run"
-    settings = ["train.max_steps=100000", "checkpoint.every_steps=100000", "train.zero_stage=3", "train.precision=bf16"]
-    arguments = ["train", "--ranks=2", f"output_dir={run}", *SMALL, *settings]
-    with psutil.Popen([sys.executable, "-m", "pangu_dialogue", *arguments]) as job:
-        while not ((run / "metrics.jsonl").exists() and (run / "metrics.jsonl").stat().st_size):
-            assert job.poll() is None
-            time.sleep(0.1)
-        descendants = job.children(recursive=True)
-        job.terminate()
-    assert len(descendants) >= 4
-    assert all(not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in descendants)
-    assert lines(run / "events.jsonl")[-1]["kind"] == "stop"
-    assert list(saved_checkpoints(run / "checkpoints")) == [len(losses(run))]
+def test_run_that_cannot_fit_is_refused_before_it_takes_the_memory(two_ranks, run):
+    with pytest.raises(PanguDialogueError, match=r"needs about [\d.]+ GiB of host memory.*smaller model"):
+        two_ranks.train(run, "model.width=32768", "model.layers=100")
+
+
+def test_diverged_weights_are_not_saved(one_rank, run):
+    with pytest.raises(PanguDialogueError, match="diverged"):
+        one_rank.train(run, "train.learning_rate=1e30", "checkpoint.every_steps=1", "train.warmup_steps=1")
+    assert not list(run.path.glob("checkpoints/step-*"))
 
 
 def test_ranks_take_the_gpus_that_are_visible(monkeypatch):
@@ -155,16 +134,19 @@ def test_script_without_the_launcher_says_how_to_start_it(tmp_path):
 
 
 PROBE = """
-import torch
-from pangu_dialogue.train.engine import build_engine, join_job
-from pangu_dialogue.train.ranks import Rank
-from pangu_dialogue.train.run_config import load_run_config
 from deepspeed.comm import comm
+from pangu_dialogue.model.network import PanguAlphaConfig, PanguAlphaForCausalLM
+from pangu_dialogue.train.engine import Engine
+from pangu_dialogue.train.job import joined_job
+from pangu_dialogue.train.objective import Objective
+from pangu_dialogue.train.run_config import TrainConfig
 
-join_job(Rank(0, 1, 1))
-engine = build_engine(torch.nn.Linear(2, 2), load_run_config("tiny", ["watchdog.timeout_s=7"]), 1)
-assert comm.cdb.shm_comm_op is None
-assert engine.data_parallel_group._get_backend(engine.device).options._timeout.total_seconds() == 7
+with joined_job() as job:
+    network = PanguAlphaForCausalLM(PanguAlphaConfig(hidden_size=32, num_hidden_layers=1, vocab_size=8))
+    engine = Engine(Objective(network), TrainConfig(), 1, job)
+    engine.set_timeout(7)
+    assert comm.cdb.shm_comm_op is None
+    assert engine.deepspeed.data_parallel_group._get_backend(job.device).options._timeout.total_seconds() == 7
 """
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.train.run_config import load_run_config
+from pangu_dialogue.train.recipes import load_run_config, stage_configs
 
 
 def test_overrides_are_yaml_and_inputs_take_every_form():
@@ -32,6 +32,13 @@ def test_resolved_config_loads_back_unchanged(write):
         ("seed.value=1", "seed has no keys inside it"),
         ("data.train=[a", "not valid YAML"),
         ("train.max_steps", "expected KEY=VALUE"),
+        ("--config=small-finetune", "Add init_from="),
+        ("lora.rank=4", "Set init_from"),
+        ("lora.alpha=4", "Set lora.rank"),
+        ("stages.new.train.max_step=5", "stage new: unknown key train.max_step"),
+        ("stages.new.model.width=64", "which all stages share"),
+        ("stages={../up: {}}", "names a folder"),
+        ("stages=[a,b]", "stages is ['a', 'b']"),
     ],
 )
 def test_mistakes_name_the_key_and_the_fix(cli, override, message):
@@ -49,3 +56,25 @@ def test_yaml_cannot_run_code(write, tmp_path):
     with pytest.raises(ConfigError):
         load_run_config(str(write("code.yaml", f"seed: !!python/object/apply:os.mkdir [{tmp_path / 'ran'}]")))
     assert not (tmp_path / "ran").exists()
+
+
+def test_stages_inherit_and_follow_each_other_and_the_command_line_wins(write, tmp_path):
+    write("shared.yaml", "base: small\nseed: 7\ntrain: {warmup_steps: 3}")
+    stages = "stages:\n  z: {train: &own {max_steps: 5, learning_rate: 0.5}}\n  a: {train: *own}\n  m:\n"
+    recipe = write("stages.yaml", f"base: shared.yaml\noutput_dir: {tmp_path}\n{stages}")
+    config = load_run_config(str(recipe), ["stages.a.train.learning_rate=0.25", "train.max_steps=9"])
+    stages = stage_configs(config).values()
+    assert [each.train.learning_rate for each in stages] == [0.5, 0.25, 1e-3]
+    assert {(each.seed, each.model.width, each.train.warmup_steps, each.train.max_steps) for each in stages} == {
+        (7, 512, 3, 9)
+    }
+    assert [each.init_from for each in stages] == [None, f"{tmp_path}/stages/z", f"{tmp_path}/stages/a"]
+    assert list(load_run_config(str(write("resolved.yaml", config.to_yaml()))).stages) == ["z", "a", "m"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [("base: loop.yaml", "its own base"), ("train: &a {train: *a}", "nests too deeply")]
+)
+def test_recipe_that_contains_itself_is_refused(write, text, cause):
+    with pytest.raises(ConfigError, match=cause):
+        load_run_config(str(write("loop.yaml", text)))

@@ -1,23 +1,31 @@
 import pytest
 
-from pangu_dialogue.errors import CorpusError
+from pangu_dialogue.errors import ConfigError, CorpusError
 from pangu_dialogue.model.chat_format import ChatFormat
+from pangu_dialogue.train.data_plan import DataPlan
+from pangu_dialogue.train.packing import Position
 from pangu_dialogue.train.ranks import Rank
-from pangu_dialogue.train.run_config import load_run_config
-from pangu_dialogue.train.run_data import DataPlan, RunData
+from pangu_dialogue.train.recipes import load_run_config
+from pangu_dialogue.train.run_data import Batches, TokenizedData
+
+BATCHES = Batches(load_run_config("tiny"), 64, Rank(0, 1, 1))
+
+
+def plan_of(path, *overrides, lineage=()):
+    return DataPlan.of(load_run_config("tiny", [f"data.train={path}", *overrides]).data, lineage)
 
 
 @pytest.fixture
 def data_of(tokenizer, tmp_path):
-    def data_of(path, context=64):
-        config = load_run_config("tiny", [f"data.train={path}", f"data.cache_dir={tmp_path / 'cache'}"])
-        return RunData(DataPlan.of(config.data), ChatFormat(tokenizer, context), config, Rank(0, 1, 1))
+    def data_of(path, *overrides, context=64, lineage=()):
+        config = load_run_config("tiny", [f"data.cache_dir={tmp_path / 'cache'}"])
+        return TokenizedData(plan_of(path, *overrides, lineage=lineage), ChatFormat(tokenizer, context), config.data)
 
     return data_of
 
 
 def text_of(tokenizer, micro_batches):
-    return "".join(tokenizer.decode(rows.ids.flatten().tolist()) for rows in micro_batches)
+    return "".join(tokenizer.decode(example.ids) for batch in micro_batches for example in batch.examples)
 
 
 def test_cache_follows_the_content_and_not_the_path(data_of, write, tmp_path):
@@ -29,16 +37,17 @@ def test_cache_follows_the_content_and_not_the_path(data_of, write, tmp_path):
     assert cached_tables() == 1
     data_of(write("a.jsonl", [["你好", "你好啊"]]))
     data_of(tmp_path / "a.jsonl", context=32)
-    assert cached_tables() == 3
+    data_of(tmp_path / "a.jsonl", "data.loss_turns=last")
+    assert cached_tables() == 4
 
 
 def test_without_a_train_split_dev_is_trained_on_and_test_never(data_of, write, tokenizer, tmp_path):
     write("corpus/dev.jsonl", [[f"第{index}句", "开发"] for index in range(100)])
     write("corpus/test.jsonl", [["考试", "考试"]])
     data = data_of(tmp_path / "corpus")
-    batches = data.training_batches(0)
-    trained = "".join(text_of(tokenizer, next(batches)) for _ in range(3))
-    validated = text_of(tokenizer, data.validation_batches())
+    batches = BATCHES.training(data.train, Position())
+    trained = "".join(text_of(tokenizer, next(batches)[0]) for _ in range(3))
+    validated = text_of(tokenizer, BATCHES.validation(data.valid))
     assert "开发" in validated and "考试" not in trained + validated
     assert all((f"第{index}句" in trained) != (f"第{index}句" in validated) for index in range(100))
 
@@ -50,3 +59,36 @@ def test_without_a_train_split_dev_is_trained_on_and_test_never(data_of, write, 
 def test_nothing_to_train_on_is_explained(data_of, write, name, records, cause):
     with pytest.raises(CorpusError, match=cause):
         data_of(write(name, records).parent)
+
+
+@pytest.fixture
+def lineage(write):
+    sizes = {"甲": 2000, "乙": 50}
+    paths = [write(f"{mark}.jsonl", [[f"{index}号", mark] for index in range(size)]) for mark, size in sizes.items()]
+    return [plan_of(path, "data.holdout=0.2").new.to_json() for path in paths]
+
+
+def test_earlier_stages_share_the_replay_evenly_and_keep_what_they_held_out(data_of, lineage, write, tokenizer):
+    new = write("new.jsonl", [[f"{index}号", "丙"] for index in range(600)])
+    data = data_of(new, "data.replay_share=0.3", "data.holdout=0", lineage=lineage)
+    batches = BATCHES.training(data.train, Position())
+    examples = [example for _ in range(40) for batch in next(batches)[0] for example in batch.examples]
+    tokens = {mark: sum(len(each.ids) for each in examples if mark in tokenizer.decode(each.ids)) for mark in "甲乙丙"}
+    assert [count / sum(tokens.values()) for count in tokens.values()] == pytest.approx([0.15, 0.15, 0.7], abs=0.015)
+    for mix in data.earlier_valid.values():
+        held_out = [example for batch in BATCHES.validation(mix) for example in batch.examples]
+        assert len(held_out) > 5 and not {tuple(each.ids) for each in held_out} & {tuple(each.ids) for each in examples}
+    assert list(data.earlier_valid) == ["甲", "乙"]
+
+
+def test_earlier_data_that_is_gone_or_changed_is_a_warning_unless_it_is_to_be_replayed(lineage, write, tmp_path):
+    new = write("new.jsonl", [["你好", "你好呀"]])
+    write("甲.jsonl", [["换了", "换了"]])
+    (tmp_path / "乙.jsonl").rename(tmp_path / "moved.jsonl")
+    plan = plan_of(new, lineage=lineage)
+    assert plan.earlier == [] and sum(line.startswith("Warning") for line in plan.describe()) == 2
+    with pytest.raises(ConfigError, match=r"has changed.*data\.earlier"):
+        plan_of(new, "data.replay_share=0.1", lineage=lineage)
+    assert plan_of(new, "data.replay_share=0.1", f"data.earlier={tmp_path / 'moved.jsonl'}", lineage=lineage).replayed
+    with pytest.raises(ConfigError, match="no earlier data"):
+        plan_of(new, "data.replay_share=0.1")

@@ -3,10 +3,11 @@ import pytest
 from pangu_dialogue.data_pipeline.records import Dialogue
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.model.tokenizer_training import train_tokenizer
-from pangu_dialogue.train.run_config import load_run_config
-from pangu_dialogue.train.run_data import DataPlan
+from pangu_dialogue.train.data_plan import DataPlan
+from pangu_dialogue.train.lora import add_adapters
+from pangu_dialogue.train.recipes import load_run_config
 from pangu_dialogue.train.run_folder import RunFolder, identity_of
-from pangu_dialogue.train.starting_point import given_tokenizer
+from pangu_dialogue.train.starting_point import StartingPoint, given_tokenizer
 
 
 def test_earlier_model_refuses_a_tokenizer_that_is_not_its_own(model_folder, tmp_path):
@@ -30,3 +31,15 @@ def test_files_that_changed_under_the_same_path_cannot_be_resumed_with(write, tm
     claim()
     with pytest.raises(ConfigError, match=cause):
         claim(**{changed: "再见"})
+
+
+def test_speaker_tokens_are_refused_where_the_tokenizer_has_none(on_hub):
+    config = load_run_config("tiny", [f"init_from={on_hub('openai-community/gpt2')}", "tokenizer.speaker_tokens=true"])
+    with pytest.raises(ConfigError, match="has no tokens for that"):
+        StartingPoint(config, given_tokenizer(config))
+
+
+def test_misspelt_lora_target_is_refused_beside_a_right_one(model_folder):
+    config = load_run_config("tiny", [f"init_from={model_folder}", "lora.rank=2", "lora.targets=[q_proj,vproj]"])
+    with pytest.raises(ConfigError, match=r"no linear layer vproj.*v_proj"):
+        add_adapters(StartingPoint(config, given_tokenizer(config)).outline, config.lora)

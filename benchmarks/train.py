@@ -1,0 +1,106 @@
+"""Supervised tokens a second on a CPU, against the `transformers` Trainer with a GPT-2 of the same shape."""
+
+import argparse
+import json
+import sys
+import tempfile
+from contextlib import ExitStack, closing
+from pathlib import Path
+from statistics import geometric_mean, mean, median
+from typing import Any
+
+import torch
+import yaml
+from runs import train_command
+from turns import Contender
+from varied_corpus import add_common_arguments
+
+from pangu_dialogue.console import ProgressBar
+from pangu_dialogue.data_pipeline.reading.inputs import Input
+from pangu_dialogue.model.tokenizer_training import train_tokenizer
+from pangu_dialogue.train.flops import matmul_flops_per_s
+
+PEER = Path(__file__).with_name("trainer_peer.py")
+# Packed or grouped by length, and the micro-batches in a step. The fastest counts.
+PEER_SETTINGS = ("packed-2", "packed-8", "grouped-4", "grouped-8")
+TURN_S, TURNS_A_ROUND, NEVER = 2.0, 4, 10**9
+
+
+def write_config(corpus: Path, folder: Path, dropout: float) -> Path:
+    train_tokenizer(Input(corpus).for_training(), folder / "tokenizer", 8000)
+    config = {
+        "output_dir": str(folder / "product"),
+        "tokenizer": {"path": str(folder / "tokenizer")},
+        "model": {"layers": 4, "width": 256, "heads": 4, "context_tokens": 256, "dropout": dropout},
+        "data": {"train": str(corpus), "holdout": 0, "cache_dir": str(folder / "cache")},
+        "train": {"batch_tokens": 4096, "warmup_steps": 0, "max_steps": NEVER, "valid_every_steps": NEVER},
+        "checkpoint": {"every_steps": NEVER},
+    }
+    (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    return folder / "config.yaml"
+
+
+def check_same_work(ours: list[dict[str, float]], theirs: list[dict[str, float]], name: str) -> None:
+    last = slice(min(len(ours), len(theirs)) - 3, min(len(ours), len(theirs)))
+    batch_ratio = mean(step["tokens"] for step in theirs) / mean(step["tokens"] for step in ours)
+    loss_gap = mean(step["loss"] for step in theirs[last]) - mean(step["loss"] for step in ours[last])
+    # Grouping by length puts the longest examples first, so its first steps are larger than its mean.
+    if not 2 / 3 < batch_ratio < 1.5 or abs(loss_gap) > 1:
+        sys.exit(f"{name} did other work: {batch_ratio:.2f} times the tokens a step, and a loss {loss_gap:+.2f} away.")
+
+
+def compare(corpus: Path, folder: Path, arguments: argparse.Namespace) -> dict[str, Any]:
+    config, rounds = write_config(corpus, folder, arguments.dropout), arguments.rounds
+    commands = {"product": train_command(folder / "product", config, {})}
+    commands |= {name: [sys.executable, PEER, config, folder / name, *name.split("-")] for name in arguments.peers}
+    with ExitStack() as stack, ProgressBar(corpus.name, rounds * TURNS_A_ROUND, "turns") as progress:
+        contenders, matmuls = {}, []
+        for name, command in commands.items():
+            contenders[name] = stack.enter_context(closing(Contender(command, folder / name)))
+            contenders[name].warm_up()
+        for _ in progress.counting(range(rounds * TURNS_A_ROUND)):
+            matmuls.append(max(matmul_flops_per_s(2048, torch.device("cpu"), torch.float32) for _ in range(3)))
+            for contender in contenders.values():
+                contender.take_turn(TURN_S)
+        ours = contenders["product"].steps
+        for name in arguments.peers:
+            check_same_work(ours, contenders[name].steps, name)
+        speeds = {
+            name: each.rates([step["tokens"] for step in each.steps], rounds) for name, each in contenders.items()
+        }
+        flops = [step["flops_per_s"] * step["tokens"] / step["tokens_per_s"] for step in ours]
+        flops_per_s = median(contenders["product"].rates(flops, rounds))
+    best_peer = max(arguments.peers, key=lambda name: median(speeds[name]))
+    return {
+        "tokens_per_s": {name: round(median(values)) for name, values in speeds.items()},
+        "gflops_per_s": round(flops_per_s / 1e9, 1),
+        "matmul_gflops_per_s": round(median(matmuls) / 1e9, 1),
+        "vs_trainer": round(median(a / b for a, b in zip(speeds["product"], speeds[best_peer], strict=True)), 3),
+        "of_matmul_peak": round(flops_per_s / median(matmuls), 3),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_common_arguments(parser)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--dropout", type=float, default=0.1, help="on both sides")
+    parser.add_argument("--peers", nargs="+", default=PEER_SETTINGS, help="such as packed-1 grouped-16")
+    arguments = parser.parse_args()
+    if torch.cuda.is_available():
+        sys.exit("This compares CPU speeds. Hide the GPUs with CUDA_VISIBLE_DEVICES= and run it again.")
+
+    result = {}
+    for name in ("lccc", "kdconv"):
+        with tempfile.TemporaryDirectory() as folder:
+            result[name] = compare(arguments.data.absolute() / "corpora" / name, Path(folder), arguments)
+        print(name, result[name], file=sys.stderr)
+    ratios = {
+        "vs_trainer": round(geometric_mean(each["vs_trainer"] for each in result.values()), 3),
+        "of_matmul_peak": min(each["of_matmul_peak"] for each in result.values()),
+    }
+    print(json.dumps(result | {"ratios": ratios}, indent=None if arguments.json else 2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""The peer of train.py: the `transformers` Trainer on a GPT-2. It logs its steps as the product does."""
+
+import argparse
+import json
+import time
+from itertools import chain
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+
+from pangu_dialogue.data_pipeline.reading.inputs import Input
+from pangu_dialogue.model.chat_format import ChatFormat, Example
+from pangu_dialogue.model.folder import load_tokenizer
+from pangu_dialogue.train.packing import best_fit
+from pangu_dialogue.train.recipes import load_run_config
+
+IGNORED = -100
+
+
+def row_of(examples: list[Example]) -> dict[str, list[int]]:
+    pairs = [pair for example in examples for pair in zip(example.ids, example.supervised, strict=True)]
+    return {
+        "input_ids": [token for token, _ in pairs],
+        "labels": [token if supervised else IGNORED for token, supervised in pairs],
+        "position_ids": list(chain.from_iterable(range(len(example.ids)) for example in examples)),
+    }
+
+
+class Collator(TrainerCallback):
+    """Pads each micro-batch, and logs the supervised tokens of those that a step has used."""
+
+    def __init__(self, packed: bool, pieces: int, log: Path) -> None:
+        # Padding on the right needs no mask, so a grouped batch gets the plain causal kernel.
+        self.fillers = {"input_ids": 0, "labels": IGNORED} | ({"position_ids": 0} if packed else {})
+        self.pieces, self.log, self.supervised = pieces, log, []
+
+    def __call__(self, rows: list[dict[str, list[int]]]) -> dict[str, torch.Tensor]:
+        width = max(len(row["labels"]) for row in rows)
+        self.supervised.append(sum(label != IGNORED for row in rows for label in row["labels"]))
+        return {
+            key: torch.tensor([row[key] + [filler] * (width - len(row[key])) for row in rows])
+            for key, filler in self.fillers.items()
+        }
+
+    def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+        tokens, self.supervised = sum(self.supervised[: self.pieces]), self.supervised[self.pieces :]
+        with self.log.open("a") as file:
+            print(json.dumps({"loss": logs["loss"], "tokens": tokens, "time": time.time()}), file=file)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config", help="the product's config, which gives the shape, the data and the batch")
+    parser.add_argument("out", type=Path)
+    parser.add_argument("batching", choices=["packed", "grouped"])
+    parser.add_argument("pieces", type=int, help="micro-batches in a step")
+    arguments = parser.parse_args()
+    config, packed, pieces = load_run_config(arguments.config), arguments.batching == "packed", arguments.pieces
+    shape, tokenizer = config.model, load_tokenizer(config.tokenizer.path)
+
+    chat_format = ChatFormat(tokenizer, shape.context_tokens)
+    examples = [
+        each for record in Input(config.data.train[0].path).for_training() for each in chat_format.examples(record)
+    ]
+    lengths = [len(example.ids) for example in examples]
+    places = best_fit(lengths, shape.context_tokens) if packed else [[index] for index in range(len(examples))]
+    rows_at_once = round(config.train.batch_tokens / pieces / (shape.context_tokens if packed else mean(lengths)))
+    whole_steps = len(places) - len(places) % (rows_at_once * pieces)
+    rows = [row_of([examples[index] for index in places[row]]) for row in torch.randperm(len(places))[:whole_steps]]
+
+    network = GPT2Config(
+        vocab_size=len(tokenizer),
+        n_positions=shape.context_tokens,
+        n_embd=shape.width,
+        n_layer=shape.layers,
+        n_head=shape.heads,
+        resid_pdrop=shape.dropout,
+        embd_pdrop=shape.dropout,
+        attn_pdrop=shape.attention_dropout,
+        activation_function="gelu",  # GPT-2's own is several slow operations. This is PanGu-α's single kernel.
+        use_cache=False,
+        attn_implementation="sdpa",
+    )
+    settings = TrainingArguments(
+        output_dir=str(arguments.out),
+        max_steps=config.train.max_steps,
+        per_device_train_batch_size=rows_at_once,
+        gradient_accumulation_steps=pieces,
+        train_sampling_strategy="random" if packed else "group_by_length",
+        optim="adamw_torch_fused",
+        learning_rate=config.train.learning_rate,
+        lr_scheduler_type="constant",
+        adam_beta2=0.95,
+        weight_decay=config.train.weight_decay,
+        logging_steps=1,
+        save_strategy="no",
+        use_cpu=True,
+        disable_tqdm=True,
+    )
+    collator = Collator(packed, pieces, arguments.out / "metrics.jsonl")
+    Trainer(GPT2LMHeadModel(network), settings, collator, rows, callbacks=[collator]).train()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,28 @@
+"""Ranks that stay up and train one config after another, since starting them takes far longer than a test's run."""
+
+import json
+import sys
+import time
+from itertools import count
+from pathlib import Path
+
+from pangu_dialogue.errors import PanguDialogueError
+from pangu_dialogue.folders import write_json
+from pangu_dialogue.train.job import joined_job
+from pangu_dialogue.train.recipes import load_run_config
+from pangu_dialogue.train.stages import train_stages
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[-1])
+    with joined_job() as job:
+        for number in count():
+            while not (request := folder / f"request-{number}.json").exists():
+                time.sleep(0.02)
+            error = None
+            try:
+                train_stages(load_run_config(*json.loads(request.read_text())), job)
+            except PanguDialogueError as refusal:
+                error = str(refusal)
+            job.sum(0)
+            if job.rank.is_leader:
+                write_json(folder / f"reply-{number}.json", error)

@@ -1,0 +1,137 @@
+"""Nothing is lost: real DeepSpeed ranks are killed, starved of disk and restarted."""
+
+import resource
+import shutil
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+
+from pangu_dialogue import PanguDialogueError
+from pangu_dialogue.train.checkpoints import read_checkpoint, saved_checkpoints
+
+
+@pytest.fixture
+def copy(finished_run, run):
+    shutil.copytree(finished_run.path, run.path)
+    return run
+
+
+def steps_saved(run):
+    return list(saved_checkpoints(run.path / "checkpoints"))
+
+
+def lose_the_end(run):
+    shutil.rmtree(run.path / "model")
+    shutil.rmtree(saved_checkpoints(run.path / "checkpoints")[steps_saved(run)[-1]])
+
+
+def test_run_killed_during_a_save_resumes_to_the_losses_of_an_unbroken_one(two_ranks, new_run):
+    settings = ("model.dropout=0.1", "train.zero_stage=1", "checkpoint.every_steps=2", "train.max_steps=40")
+    unbroken, run = two_ranks.train(new_run(), *settings), new_run()
+    half_saved = run.path / "checkpoints/.step.partial"
+    with psutil.Popen(run.command(*settings, ranks=2), stderr=subprocess.DEVNULL) as job:
+        while not steps_saved(run):
+            assert job.poll() is None
+            time.sleep(0.02)
+        processes = job.children(recursive=True)
+        leader = next(each for each in processes if "--local_rank=0" in each.cmdline())
+        while not half_saved.exists():
+            leader.resume()
+            while not half_saved.exists():
+                assert job.poll() is None
+            leader.suspend()
+            time.sleep(0.05)
+        with pytest.raises(PanguDialogueError, match="another process is writing here"):
+            two_ranks.train(run, *settings)
+        for process in processes[::-1]:
+            process.kill()
+    assert half_saved.exists() and not (run.path / "model").exists()
+
+    assert "Resuming after step" in two_ranks.train(run, *settings).said
+    assert run.losses() == unbroken.losses()
+    assert run.lines("samples") == unbroken.lines("samples")
+    torch.testing.assert_close(run.weights(), unbroken.weights(), atol=0, rtol=0)
+
+
+def test_lora_resumes_exactly_from_a_checkpoint_of_the_adapters_alone(one_rank, finished_run, run):
+    settings = (f"init_from={finished_run.path}", "lora.rank=2", "train.max_steps=20", "model.dropout=0.1")
+    unbroken = one_rank.train(run, *settings).losses()
+    assert all("lora_" in name for name, _ in read_checkpoint(run.path / "checkpoints/step-0000010") if "/" in name)
+    lose_the_end(run)
+    assert one_rank.train(run, *settings).losses() == unbroken
+
+
+def test_fp16_resumes_exactly_although_steps_have_overflowed(one_rank, run, write):
+    # With so few tokens in a step, the first loss scale is far too high.
+    data = f"data.train={write('a.jsonl', [['问' * 50 + str(index), '好'] for index in range(40)])}"
+    settings = (data, "train.precision=fp16", "train.batch_tokens=64", "train.max_steps=20", "tokenizer.vocab_size=512")
+    unbroken = one_rank.train(run, *settings).losses()
+    assert 0 < dict(read_checkpoint(run.path / "checkpoints/step-0000010"))["updates"] < 10
+    lose_the_end(run)
+    assert one_rank.train(run, *settings).losses() == unbroken
+
+
+def test_damaged_checkpoint_falls_back_and_resumes_on_other_ranks_under_zero_3(two_ranks, finished_run, copy):
+    shutil.rmtree(copy.path / "model")
+    (copy.path / "checkpoints/step-0000060/state-00000.safetensors").write_bytes(b"cut short")
+    with (copy.path / "events.jsonl").open("a") as events:
+        events.write('{"kind": "cut sh')
+    settings = ("train.zero_stage=3", "train.offload_optimizer=true", "train.activation_checkpointing=true")
+    assert "falls back to step 50" in two_ranks.train(copy, *settings, "train.sample_replies=0").said
+    assert copy.losses() == pytest.approx(finished_run.losses(), abs=1e-4)
+    assert copy.lines("events")[-2]["kind"] == "resume"
+    ours, theirs = copy.weights(), finished_run.weights()
+    torch.testing.assert_close(ours["transformer.wte.weight"], theirs["transformer.wte.weight"], atol=1e-3, rtol=0)
+    assert ours.keys() == theirs.keys()
+
+
+def test_full_disk_stops_every_rank_and_leaves_the_last_checkpoint(two_ranks, finished_run, copy):
+    settings = ("train.zero_stage=2", "train.max_steps=62")
+    two_ranks.train(copy)
+    limits = two_ranks.leader.rlimit(resource.RLIMIT_FSIZE)
+    two_ranks.leader.rlimit(resource.RLIMIT_FSIZE, (500_000, limits[1]))
+    try:
+        with pytest.raises(PanguDialogueError, match="step 62 could not be saved"):
+            two_ranks.train(copy, *settings)
+    finally:
+        two_ranks.leader.rlimit(resource.RLIMIT_FSIZE, limits)
+    assert "Resuming after step 60" in two_ranks.train(copy, *settings).said
+
+
+def test_changed_model_is_refused_once_however_many_ranks(copy):
+    before = (copy.path / "config.yaml").read_text()
+    message = copy.launch("model.layers=3", ranks=2, status=2).said
+    assert message.count("Error:") == 1 and "model.layers=2" in message
+    assert (copy.path / "config.yaml").read_text() == before
+
+
+def test_starting_model_that_has_changed_is_refused(one_rank, copy, new_run):
+    settings = (f"init_from={copy.path}", "lora.rank=2")
+    later = one_rank.train(new_run(), *settings, "train.max_steps=1")
+    one_rank.train(copy, "train.max_steps=61")
+    with pytest.raises(PanguDialogueError, match="another starting model"):
+        one_rank.train(later, *settings, "train.max_steps=2")
+
+
+def test_finished_run_is_left_as_it_is(one_rank, copy):
+    before = {name: (copy.path / name).read_text() for name in ("config.yaml", "events.jsonl")}
+    assert "already finished" in one_rank.train(copy, "train.learning_rate=0.5").said
+    assert {name: (copy.path / name).read_text() for name in before} == before
+
+
+def test_ending_the_train_command_saves_and_ends_its_ranks(run):
+    arguments = run.arguments("train.max_steps=100000", "checkpoint.every_steps=100000", "train.zero_stage=3")
+    with psutil.Popen([sys.executable, "-m", "pangu_dialogue", "train", "--ranks=2", *arguments]) as job:
+        while not run.losses():
+            assert job.poll() is None
+            time.sleep(0.1)
+        descendants = job.children(recursive=True)
+        job.terminate()
+    assert len(descendants) >= 4
+    assert all(not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in descendants)
+    assert run.lines("events")[-1]["kind"] == "stop"
+    assert steps_saved(run) == [len(run.losses())]

@@ -1,0 +1,134 @@
+"""Which split of which input a run trains on, replays and validates on."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection
+from pangu_dialogue.data_pipeline.records import STARTER_CORPUS, VALID
+from pangu_dialogue.errors import ConfigError, CorpusError
+from pangu_dialogue.model.chat_format import LossTurns
+from pangu_dialogue.train.run_config import DataConfig, WeightedInput
+
+
+class Part(NamedTuple):
+    """`holdout` is the share of its dialogues that validation takes."""
+
+    selection: Selection
+    weight: float | None = None
+    holdout: float = 0.0
+
+    def to_json(self) -> dict[str, Any]:
+        source = self.selection
+        place = {"path": str(source.input.path), "split": source.split, "fingerprint": source.fingerprint}
+        return place | {"weight": self.weight, "holdout": self.holdout}
+
+    @classmethod
+    def from_json(cls, entry: Mapping[str, Any]) -> "Part":
+        selection = Selection(Input(Path(entry["path"])), entry["split"])
+        # Changed data might hold what was once held out, and its loss would not compare with the earlier one.
+        if selection.fingerprint != entry["fingerprint"]:
+            raise CorpusError(f"{selection}: it has changed since then.")
+        return cls(selection, entry["weight"], entry["holdout"])
+
+
+class StageData(NamedTuple):
+    name: str
+    train: list[Part]
+    valid: list[Part]
+    loss_turns: LossTurns
+
+    @classmethod
+    def of(
+        cls, inputs: Sequence[WeightedInput], valid_inputs: Sequence[WeightedInput], config: DataConfig
+    ) -> "StageData":
+        train = []
+        valid = [Part(Input(entry.path).for_validation(), entry.weight) for entry in valid_inputs]
+        for entry in inputs:
+            source = Input(entry.path)
+            selection = source.for_training()
+            has_own_valid = source.has(VALID) and selection.split != VALID
+            train.append(Part(selection, entry.weight, 0.0 if valid_inputs or has_own_valid else config.holdout))
+            if has_own_valid and not valid_inputs:
+                valid.append(Part(source.for_validation()))
+        return cls("+".join(part.selection.input.name for part in train), train, valid, config.loss_turns)
+
+    def to_json(self) -> dict[str, Any]:
+        train, valid = ([part.to_json() for part in parts] for parts in (self.train, self.valid))
+        return {"name": self.name, "data": train, "valid": valid, "loss_turns": self.loss_turns}
+
+
+def new_data(config: DataConfig) -> StageData:
+    return StageData.of(config.train or [WeightedInput(path=STARTER_CORPUS)], config.valid or (), config)
+
+
+@dataclass(frozen=True)
+class DataPlan:
+    new: StageData
+    earlier: list[StageData] = field(default_factory=list)
+    replay_share: float = 0.0
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, config: DataConfig, lineage: Sequence[Mapping[str, Any]] = (), name: str | None = None) -> "DataPlan":
+        """Earlier data is what the config names, or else what the starting model was trained on."""
+        new, notes = new_data(config), list[str]()
+        if config.earlier:
+            earlier = [StageData.of([entry], (), config) for entry in config.earlier]
+        else:
+            earlier = list(_recorded_stages(lineage, new, notes))
+        if config.replay_share and notes:
+            raise ConfigError(f"data.replay_share: {notes[0]} Name the data to replay in data.earlier.")
+        if config.replay_share and not earlier:
+            raise ConfigError(
+                "data.replay_share: there is no earlier data to replay, apart from data.train itself. "
+                "Name it in data.earlier, or set the share to 0."
+            )
+        return cls(new._replace(name=name or new.name), _with_distinct_names(earlier), config.replay_share, notes)
+
+    @property
+    def replayed(self) -> list[StageData]:
+        return self.earlier if self.replay_share else []
+
+    def describe(self) -> Iterator[str]:
+        for selection, *_ in self.new.train:
+            if selection.input.path == STARTER_CORPUS:
+                yield "Training on the starter corpus (model-written). Set data.train to use your own."
+            elif selection.split == VALID:
+                yield f"{selection.input.path} has no train split, so training uses its dev (valid) split."
+            else:
+                yield f"Training on {selection}."
+        if self.replayed:
+            names = ", ".join(stage.name for stage in self.replayed)
+            yield f"{self.replay_share:.0%} of the tokens replay earlier data: {names}."
+        for note in self.notes:
+            yield f"Warning: {note} Its loss is not reported; data.earlier can name where it is now."
+
+
+def _recorded_stages(lineage: Sequence[Mapping[str, Any]], new: StageData, notes: list[str]) -> Iterator[StageData]:
+    """Oldest first, without the data that this stage or an older one has already."""
+    current = [part.to_json() for part in new.train]
+    paths, seen = {(entry["path"], entry["split"]) for entry in current}, {entry["fingerprint"] for entry in current}
+    for stage in lineage:
+        entries = [
+            entry
+            for entry in stage.get("data", ())
+            if entry["fingerprint"] not in seen and (entry["path"], entry["split"]) not in paths
+        ]
+        seen |= {entry["fingerprint"] for entry in entries}
+        if entries:
+            try:
+                train, valid = ([Part.from_json(entry) for entry in each] for each in (entries, stage["valid"]))
+            except (CorpusError, OSError) as error:
+                notes.append(f"the data of the earlier stage {stage['name']} cannot be read as it was ({error}).")
+            else:
+                yield StageData(stage["name"], train, valid, stage["loss_turns"])
+
+
+def _with_distinct_names(stages: Sequence[StageData]) -> list[StageData]:
+    names = [stage.name for stage in stages]
+    return [
+        stage._replace(name=f"{stage.name}-{number}") if names.count(stage.name) > 1 else stage
+        for number, stage in enumerate(stages, start=1)
+    ]

@@ -1,0 +1,63 @@
+"""The arithmetic that a step really does, and what the device could do."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from pangu_dialogue.train.chunked_head import ChunkedHead
+from pangu_dialogue.train.objective import MicroBatch, Objective
+
+LINEAR_LAYERS = (nn.Linear, Conv1D)
+_LONG_ENOUGH_S, _LARGEST_SIDE = 0.02, 8192
+
+
+class FlopCounter:
+    """Counts matrix products, forward and backward. What activation checkpointing repeats counts once."""
+
+    def __init__(self, objective: Objective) -> None:
+        self.flops, self._counting = 0, False
+        config = objective.network.config.get_text_config()
+        heads = getattr(config, "num_attention_heads", 0)
+        head_width = getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1)
+        # Two products, of two operations an element, each with two gradients.
+        self._per_attended_pair = 12 * heads * head_width * config.num_hidden_layers
+        self._vocab = config.vocab_size
+        for module in objective.modules():
+            if isinstance(module, (*LINEAR_LAYERS, ChunkedHead)):
+                module.register_forward_hook(self._count_product)
+
+    @contextmanager
+    def forward_pass(self, batch: MicroBatch) -> Iterator[None]:
+        self.flops += self._per_attended_pair * sum(length * (length + 1) // 2 for length in batch.lengths)
+        self._counting = True
+        try:
+            yield
+        finally:
+            self._counting = False
+
+    def _count_product(self, module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        if self._counting:
+            outputs = self._vocab if isinstance(module, ChunkedHead) else output.shape[-1]
+            self.flops += 2 * inputs[0].numel() * outputs * (1 + inputs[0].requires_grad + module.weight.requires_grad)
+
+
+def matmul_flops_per_s(side: int, device: torch.device, dtype: torch.dtype) -> float:
+    matrix = torch.ones(side, side, device=device, dtype=dtype).normal_(generator=torch.Generator(device))
+    matrix[0, 0].item()  # Reading a value waits for the device.
+    started = time.perf_counter()
+    (matrix @ matrix)[0, 0].item()
+    return 2 * side**3 / (time.perf_counter() - started)
+
+
+def peak_flops_per_s(device: torch.device, dtype: torch.dtype) -> float:
+    """The best of a few large products. Measured, so that it needs no table of devices."""
+    side = 128
+    matmul_flops_per_s(side, device, dtype)  # The first product loads the library.
+    while side < _LARGEST_SIDE and 2 * side**3 / matmul_flops_per_s(side, device, dtype) < _LONG_ENOUGH_S / 4:
+        side *= 2
+    return max(matmul_flops_per_s(side, device, dtype) for _ in range(5))

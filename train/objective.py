@@ -1,0 +1,111 @@
+"""What DeepSpeed wraps: a network, and the way from a micro-batch of examples to its summed loss."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from pangu_dialogue.errors import first_line
+from pangu_dialogue.model.chat_format import Example
+from pangu_dialogue.model.loss import token_nats
+from pangu_dialogue.model.network import PanguAlphaModel
+from pangu_dialogue.model.packed_attention import PACKED_ATTENTION, Segments
+from pangu_dialogue.train.chunked_head import ChunkedHead
+
+# A rank with no examples still has to take part in the others' collectives.
+_NOTHING = Example([0, 0], [False, False])
+
+
+class MicroBatch:
+    """Not a list, because DeepSpeed would search a list's every item for tensors."""
+
+    def __init__(self, examples: Sequence[Example]) -> None:
+        # Equally long examples then lie together, and share a call of the attention kernel.
+        self.examples = sorted(examples, key=lambda example: len(example.ids)) or [_NOTHING]
+        # An example's last token predicts nothing, so the network never sees it.
+        self.lengths = [len(example.ids) - 1 for example in self.examples]
+        self.supervised_tokens = sum(sum(example.supervised) for example in examples)
+
+
+class Objective(nn.Module):
+    """An example a row, padded. It suits any causal model."""
+
+    def __init__(self, network: PreTrainedModel) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, batch: MicroBatch) -> Tensor:
+        return token_nats(self.network, batch.examples).sum()
+
+    @contextmanager
+    def plain_network(self) -> Iterator[PreTrainedModel]:
+        """The network as `transformers` expects it, to generate with or to save."""
+        yield self.network
+
+
+class PackedObjective(Objective):
+    """All examples in one row without padding, and the head only where there is loss."""
+
+    def __init__(self, network: PreTrainedModel) -> None:
+        super().__init__(network)
+        self.head = ChunkedHead(network.get_output_embeddings())
+        self._plain_attention = network.config._attn_implementation
+        network.set_attn_implementation(PACKED_ATTENTION)
+
+    def forward(self, batch: MicroBatch) -> Tensor:
+        device, body = self.network.device, self.network.base_model
+        ids, positions, scored, targets = (torch.from_numpy(array).to(device) for array in _in_one_row(batch))
+        inputs: dict[str, Any] = {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False}
+        inputs["segments"] = Segments.of(batch.lengths, device)
+        if isinstance(body, PanguAlphaModel):
+            hidden = body(**inputs, outputs_to_keep=scored).last_hidden_state
+        else:
+            hidden = body(**inputs).last_hidden_state.index_select(1, scored)
+        nats: Tensor = self.head(hidden.squeeze(0), targets)
+        return nats
+
+    @contextmanager
+    def plain_network(self) -> Iterator[PreTrainedModel]:
+        self.network.set_attn_implementation(self._plain_attention)
+        try:
+            yield self.network
+        finally:
+            self.network.set_attn_implementation(PACKED_ATTENTION)
+
+
+def _in_one_row(batch: MicroBatch) -> tuple[np.ndarray, ...]:
+    """The ids and their positions, then the places that carry loss and what each should predict."""
+    ids = np.fromiter(chain.from_iterable(example.ids[:-1] for example in batch.examples), np.int64)
+    following = np.fromiter(chain.from_iterable(example.ids[1:] for example in batch.examples), np.int64)
+    scored = np.flatnonzero(np.fromiter(chain.from_iterable(each.supervised[1:] for each in batch.examples), np.bool_))
+    return ids, np.concatenate([np.arange(length) for length in batch.lengths]), scored, following[scored]
+
+
+@torch.no_grad()
+def obstacle_to_packing(network: PreTrainedModel) -> str | None:
+    """Try it out. A recurrent layer would leak between packed examples, and some heads rescale their logits."""
+    if isinstance(network.base_model, PanguAlphaModel):
+        return None
+    if not network.is_backend_compatible():
+        return "its attention cannot be replaced"
+    ids = np.random.default_rng(0).integers(network.config.get_text_config().vocab_size, size=(3, 12)).tolist()
+    scored = Example(ids[0], [False] + [True] * 11)
+    neighbours = [Example(other[:6], [False] * 6) for other in ids[1:]]
+    attention = network.config._attn_implementation
+    alone = token_nats(network.eval(), [scored]).sum().item()
+    try:
+        objective = PackedObjective(network)
+        first, second = (objective(MicroBatch([neighbour, scored])).item() for neighbour in neighbours)
+    except Exception as error:  # Any architecture may turn up here, and each fails in its own way.
+        return first_line(error)
+    finally:
+        network.set_attn_implementation(attention)
+    rounding = 1e-5 if network.dtype == torch.float32 else 2e-2
+    if abs(first - second) > 1e-6 * alone or abs(first - alone) > rounding * alone:
+        return "packing changes its loss"
+    return None

@@ -1,0 +1,52 @@
+"""Run a config's stages in turn. Each is a run of its own, so a finished one is passed over."""
+
+import gc
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import torch
+
+from pangu_dialogue.folders import exclusive
+from pangu_dialogue.train.data_plan import new_data
+from pangu_dialogue.train.job import Job
+from pangu_dialogue.train.loss_plot import plot_losses
+from pangu_dialogue.train.preparation import Preparation
+from pangu_dialogue.train.recipes import stage_configs
+from pangu_dialogue.train.run_config import DataConfig, RunConfig
+from pangu_dialogue.train.run_folder import RunFolder
+from pangu_dialogue.train.trainer import Trainer
+
+
+def train_stages(config: RunConfig, job: Job) -> None:
+    stages, folder = stage_configs(config), RunFolder(config.output_dir)
+    all_data = [stage.data for stage in stages.values()]
+    with ExitStack() as lock:
+        if config.stages:
+            with job.failing_together():
+                if job.rank.is_leader:
+                    for data in all_data:  # A wrong path in the last stage should not wait days to be found.
+                        new_data(data)
+                    lock.enter_context(exclusive(folder.path))
+                    folder.claim_for_stages(config)
+        for number, (name, stage) in enumerate(stages.items(), start=1):
+            if name:
+                job.say(f"\nStage {number} of {len(stages)}: {name}")
+            _train(stage, job, name, all_data)
+            _free_memory()
+            if name and (signal_number := job.agreed_signal()):
+                sys.exit(128 + signal_number)
+        if job.rank.is_leader:
+            if config.stages:
+                folder.link_model(RunFolder(stage.output_dir))
+            plot_losses([stage.output_dir for stage in stages.values()], folder.plot)
+
+
+def _train(config: RunConfig, job: Job, name: str | None, all_data: Sequence[DataConfig]) -> None:
+    with ExitStack() as resources:
+        Trainer(Preparation(config, job, resources, name, all_data), job, resources).fit()
+
+
+def _free_memory() -> None:
+    gc.collect()  # An engine and its hooks refer to each other.
+    torch.cuda.empty_cache()

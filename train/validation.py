@@ -1,0 +1,53 @@
+"""Losses on held-out data, new and earlier, and a few replies to read."""
+
+from collections.abc import Iterator, Mapping
+
+from pangu_dialogue.model.chat_format import ChatFormat, Example
+from pangu_dialogue.model.decoding import generate
+from pangu_dialogue.model.options import PRESETS
+from pangu_dialogue.train.engine import Engine
+from pangu_dialogue.train.run_data import Batches, TokenizedData
+
+VALID_LOSS, EARLIER_LOSS = "valid_loss", "earlier_valid_loss/"
+_SAMPLE_OPTIONS = PRESETS["greedy"].but(max_tokens=24)
+_TEXT_PROMPT_TOKENS, _SHOWN_CHARS = 16, 40
+
+
+class Validation:
+    def __init__(self, data: TokenizedData, batches: Batches, chat_format: ChatFormat, samples: int) -> None:
+        mixes = {VALID_LOSS: data.valid} | {EARLIER_LOSS + name: mix for name, mix in data.earlier_valid.items()}
+        self._batches = {key: batches.validation(mix) for key, mix in mixes.items() if mix.corpora}
+        self._chat_format = chat_format
+        self._prompts = [self._prompt(example) for example in batches.validation_examples(data.valid, samples)]
+
+    def losses(self, engine: Engine) -> dict[str, float]:
+        return {key: engine.mean_loss(micro_batches) for key, micro_batches in self._batches.items()}
+
+    def samples(self, engine: Engine) -> list[dict[str, str]]:
+        if not self._prompts:
+            return []
+        split = engine.deepspeed.zero_optimization_partition_weights()
+        with engine.objective.plain_network() as network:
+            replies = generate(network.eval(), self._chat_format, self._prompts, _SAMPLE_OPTIONS, with_all_ranks=split)
+        return [
+            {"context": str(self._chat_format.tokenizer.decode(prompt)), "reply": self._chat_format.decode_reply(ids)}
+            for prompt, (ids, _) in zip(self._prompts, replies, strict=True)
+        ]
+
+    def _prompt(self, example: Example) -> list[int]:
+        """What precedes the first reply, or the start of a plain text."""
+        length = example.supervised.index(True)
+        if length == 1 and example.ids[0] != self._chat_format.end_id:
+            length = min(_TEXT_PROMPT_TOKENS, len(example.ids) - 1)
+        return example.ids[:length][-(self._chat_format.context_tokens // 2) :]
+
+
+def describe(step: int, losses: Mapping[str, float], samples: list[dict[str, str]]) -> Iterator[str]:
+    parts = [
+        f"{loss:.3f}" if key == VALID_LOSS else f"{loss:.3f} on {key.removeprefix(EARLIER_LOSS)}"
+        for key, loss in losses.items()
+    ]
+    if parts:
+        yield f"Step {step:,}: validation loss {', '.join(parts)}"
+    for sample in samples:
+        yield f"  {sample['context'][-_SHOWN_CHARS:]} → {sample['reply']}".replace("\n", " ")
