@@ -22,8 +22,8 @@ from pangu_dialogue.train.flops import matmul_flops_per_s
 
 PEER = Path(__file__).with_name("trainer_peer.py")
 # Packed or grouped by length, and the micro-batches in a step. The fastest counts.
-PEER_SETTINGS = ("packed-2", "packed-8", "grouped-4", "grouped-8")
-TURN_S, TURNS_A_ROUND, NEVER = 2.0, 4, 10**9
+PEER_SETTINGS = ("packed-2", "grouped-4", "grouped-8")
+TURN_S, TURNS_A_ROUND, NEVER = 0.5, 16, 10**9
 
 
 def write_config(corpus: Path, folder: Path, dropout: float) -> Path:
@@ -44,8 +44,7 @@ def check_same_work(ours: list[dict[str, float]], theirs: list[dict[str, float]]
     last = slice(min(len(ours), len(theirs)) - 3, min(len(ours), len(theirs)))
     batch_ratio = mean(step["tokens"] for step in theirs) / mean(step["tokens"] for step in ours)
     loss_gap = mean(step["loss"] for step in theirs[last]) - mean(step["loss"] for step in ours[last])
-    # Grouping by length puts the longest examples first, so its first steps are larger than its mean.
-    if not 2 / 3 < batch_ratio < 1.5 or abs(loss_gap) > 1:
+    if not 0.8 < batch_ratio < 1.25 or abs(loss_gap) > 1:
         sys.exit(f"{name} did other work: {batch_ratio:.2f} times the tokens a step, and a loss {loss_gap:+.2f} away.")
 
 
@@ -59,7 +58,7 @@ def compare(corpus: Path, folder: Path, arguments: argparse.Namespace) -> dict[s
             contenders[name] = stack.enter_context(closing(Contender(command, folder / name)))
             contenders[name].warm_up()
         for _ in progress.counting(range(rounds * TURNS_A_ROUND)):
-            matmuls.append(max(matmul_flops_per_s(2048, torch.device("cpu"), torch.float32) for _ in range(3)))
+            matmuls.append(max(matmul_flops_per_s(2048, torch.device("cpu"), torch.float32) for _ in range(2)))
             for contender in contenders.values():
                 contender.take_turn(TURN_S)
         ours = contenders["product"].steps

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import random
 import time
 from itertools import chain
 from pathlib import Path
@@ -10,11 +11,13 @@ from typing import Any
 
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from pangu_dialogue.data_pipeline.reading.inputs import Input
 from pangu_dialogue.model.chat_format import ChatFormat, Example
 from pangu_dialogue.model.folder import load_tokenizer
 from pangu_dialogue.train.packing import best_fit
+from pangu_dialogue.train.ranks import keep_freed_memory
 from pangu_dialogue.train.recipes import load_run_config
 
 IGNORED = -100
@@ -61,15 +64,23 @@ def main() -> None:
     config, packed, pieces = load_run_config(arguments.config), arguments.batching == "packed", arguments.pieces
     shape, tokenizer = config.model, load_tokenizer(config.tokenizer.path)
 
+    keep_freed_memory()  # No setting of the Trainer, but its users could set it in the environment.
     chat_format = ChatFormat(tokenizer, shape.context_tokens)
     examples = [
         each for record in Input(config.data.train[0].path).for_training() for each in chat_format.examples(record)
     ]
     lengths = [len(example.ids) for example in examples]
-    places = best_fit(lengths, shape.context_tokens) if packed else [[index] for index in range(len(examples))]
     rows_at_once = round(config.train.batch_tokens / pieces / (shape.context_tokens if packed else mean(lengths)))
-    whole_steps = len(places) - len(places) % (rows_at_once * pieces)
-    rows = [row_of([examples[index] for index in places[row]]) for row in torch.randperm(len(places))[:whole_steps]]
+    torch.manual_seed(0)
+    if packed:
+        places = best_fit(lengths, shape.context_tokens)
+        random.Random(0).shuffle(places)
+    else:
+        places = [[index] for index in LengthGroupedSampler(rows_at_once, lengths=lengths)]
+    # The sampler gives its longest batches first. Shuffled whole, any stretch of them is a fair sample.
+    starts = random.Random(0).sample(range(len(places) // rows_at_once), len(places) // rows_at_once // pieces * pieces)
+    ordered = [place for start in starts for place in places[start * rows_at_once : (start + 1) * rows_at_once]]
+    rows = [row_of([examples[index] for index in place]) for place in ordered]
 
     network = GPT2Config(
         vocab_size=len(tokenizer),
@@ -89,7 +100,7 @@ def main() -> None:
         max_steps=config.train.max_steps,
         per_device_train_batch_size=rows_at_once,
         gradient_accumulation_steps=pieces,
-        train_sampling_strategy="random" if packed else "group_by_length",
+        train_sampling_strategy="sequential",
         optim="adamw_torch_fused",
         learning_rate=config.train.learning_rate,
         lr_scheduler_type="constant",

@@ -11,4 +11,3 @@ train:
   batch_tokens: 524288
   micro_batch_tokens: 4096
   warmup_steps: 2000
-  zero_stage: 2

@@ -28,7 +28,7 @@ train:
   learning_rate: 1.0e-4 # PanGu-α's own, falling to 1e-6.
   final_learning_rate_share: 0.01
   warmup_steps: 1000
-  zero_stage: 1
+  zero_stage: 2
   valid_every_steps: 500
 
 checkpoint:

@@ -137,7 +137,7 @@ class ChatFormat:
             yield example
 
     def _document_windows(self, text: str) -> Iterator[Example]:
-        ids = [*self._encode(text), self.separators.document_end]
+        ids = [*self.separators.document_start, *self._encode(text), self.separators.document_end]
         # Windows share one token, because a window's first token is never predicted.
         for start in range(0, len(ids) - 1, self.context_tokens - 1):
             window = ids[start : start + self.context_tokens]

@@ -43,7 +43,7 @@ class Reply:
 
 
 def context_tokens_of(model: PreTrainedModel) -> int:
-    return int(getattr(model.config, "max_position_embeddings", _DEFAULT_CONTEXT_TOKENS))
+    return int(getattr(model.config.get_text_config(), "max_position_embeddings", _DEFAULT_CONTEXT_TOKENS))
 
 
 class Chatbot:

@@ -150,9 +150,9 @@ def load_network(place: str, dtype: torch.dtype, config: PreTrainedConfig | None
 
 
 def check_vocabulary_fits(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, place: str) -> None:
-    if len(tokenizer) > model.config.vocab_size:
+    if len(tokenizer) > (rows := model.config.get_text_config().vocab_size):
         raise ModelError(
-            f"{place}: the tokenizer has {len(tokenizer):,} tokens and the model {model.config.vocab_size:,}. "
+            f"{place}: the tokenizer has {len(tokenizer):,} tokens and the model {rows:,}. "
             "Use the tokenizer that the model was trained with."
         )
 

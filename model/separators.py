@@ -24,6 +24,7 @@ class Separators:
     after_reply: Ids
     document_end: int
     speakers: Ids = ()
+    document_start: Ids = ()
 
     @property
     def reply_stride(self) -> int:
@@ -47,8 +48,10 @@ def separators_of(tokenizer: PreTrainedTokenizerBase) -> Separators:
     end_id = tokenizer.eos_token_id
     if not isinstance(end_id, int):
         raise ModelError(f"{tokenizer.name_or_path}: its tokenizer has no end token. Choose a causal language model.")
+    # Llama and Gemma have only ever seen text that follows their start token.
+    start = tuple(token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id)
     if not tokenizer.chat_template:
-        return Separators((), (), (end_id,), (end_id,), (end_id,), end_id)
+        return Separators(start, start, (end_id,), (end_id,), (end_id,), end_id, document_start=start)
     try:
         opening, after_query, after_reply = _template_gaps(tokenizer, "user", "assistant", "user")[:3]
     except (TemplateError, ValueError) as error:
@@ -63,7 +66,7 @@ def separators_of(tokenizer: PreTrainedTokenizerBase) -> Separators:
     # Some templates put a space before the end token. Decoding must stop at the token, not at any space.
     special = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
     after_reply = tuple(dropwhile(lambda token: token not in special, after_reply)) or (end_id, *after_reply)
-    return Separators(opening, before_system, after_system, after_query, after_reply, end_id)
+    return Separators(opening, before_system, after_system, after_query, after_reply, end_id, document_start=start)
 
 
 def _template_gaps(tokenizer: PreTrainedTokenizerBase, *roles: str) -> list[Ids]:

@@ -13,6 +13,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker takes all tests that use standing ranks, so that those start once."""
+    for item in items:
+        if {"one_rank", "two_ranks", "finished_run"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group("ranks"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_token_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

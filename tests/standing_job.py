@@ -9,12 +9,13 @@ from pathlib import Path
 from pangu_dialogue.errors import PanguDialogueError
 from pangu_dialogue.folders import write_json
 from pangu_dialogue.train.job import joined_job
+from pangu_dialogue.train.ranks import Rank
 from pangu_dialogue.train.recipes import load_run_config
 from pangu_dialogue.train.stages import train_stages
 
 if __name__ == "__main__":
     folder = Path(sys.argv[-1])
-    with joined_job() as job:
+    with joined_job(Rank.from_environment()) as job:
         for number in count():
             while not (request := folder / f"request-{number}.json").exists():
                 time.sleep(0.02)

@@ -43,15 +43,19 @@ class StageData(NamedTuple):
     def of(
         cls, inputs: Sequence[WeightedInput], valid_inputs: Sequence[WeightedInput], config: DataConfig
     ) -> "StageData":
+        selections = [Input(entry.path).for_training() for entry in inputs]
+        trained = {selection.fingerprint for selection in selections}
+        named = [Part(Input(entry.path).for_validation(), entry.weight) for entry in valid_inputs]
+        # Validation data that is also trained on gives a held-out share instead.
+        valid = [part for part in named if part.selection.fingerprint not in trained]
+        both = trained & {part.selection.fingerprint for part in named}
         train = []
-        valid = [Part(Input(entry.path).for_validation(), entry.weight) for entry in valid_inputs]
-        for entry in inputs:
-            source = Input(entry.path)
-            selection = source.for_training()
-            has_own_valid = source.has(VALID) and selection.split != VALID
-            train.append(Part(selection, entry.weight, 0.0 if valid_inputs or has_own_valid else config.holdout))
+        for selection, entry in zip(selections, inputs, strict=True):
+            has_own_valid = selection.input.has(VALID) and selection.split != VALID
+            holds_out = selection.fingerprint in both or not (valid_inputs or has_own_valid)
+            train.append(Part(selection, entry.weight, config.holdout if holds_out else 0.0))
             if has_own_valid and not valid_inputs:
-                valid.append(Part(source.for_validation()))
+                valid.append(Part(selection.input.for_validation()))
         return cls("+".join(part.selection.input.name for part in train), train, valid, config.loss_turns)
 
     def to_json(self) -> dict[str, Any]:
@@ -75,7 +79,7 @@ class DataPlan:
         """Earlier data is what the config names, or else what the starting model was trained on."""
         new, notes = new_data(config), list[str]()
         if config.earlier:
-            earlier = [StageData.of([entry], (), config) for entry in config.earlier]
+            earlier = [_as_it_was_used(StageData.of([entry], (), config), lineage) for entry in config.earlier]
         else:
             earlier = list(_recorded_stages(lineage, new, notes))
         if config.replay_share and notes:
@@ -104,6 +108,16 @@ class DataPlan:
             yield f"{self.replay_share:.0%} of the tokens replay earlier data: {names}."
         for note in self.notes:
             yield f"Warning: {note} Its loss is not reported; data.earlier can name where it is now."
+
+
+def _as_it_was_used(moved: StageData, lineage: Sequence[Mapping[str, Any]]) -> StageData:
+    """Under another holdout, its validation would take what was trained on, or replay what was held out."""
+    (part,) = moved.train
+    for stage in lineage:
+        for entry in stage.get("data", ()):
+            if entry["fingerprint"] == part.selection.fingerprint:
+                return moved._replace(train=[part._replace(holdout=entry["holdout"])], loss_turns=stage["loss_turns"])
+    return moved
 
 
 def _recorded_stages(lineage: Sequence[Mapping[str, Any]], new: StageData, notes: list[str]) -> Iterator[StageData]:

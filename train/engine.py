@@ -30,8 +30,8 @@ def compute_dtype(config: TrainConfig, device: torch.device) -> torch.dtype:
 
 
 def zero_stage(config: TrainConfig, dtype: torch.dtype) -> int:
-    """ZeRO is what keeps fp32 weights beside half-precision ones. Its first stage computes the same as none."""
-    return max(config.zero_stage, int(dtype != torch.float32))
+    """In half precision, ZeRO-2 is what keeps fp32 weights and sums the micro-batches' gradients in fp32."""
+    return config.zero_stage if dtype == torch.float32 else max(config.zero_stage, 2)
 
 
 def deepspeed_config(config: TrainConfig, dtype: torch.dtype, micro_batches: int) -> dict[str, Any]:
@@ -53,6 +53,7 @@ def deepspeed_config(config: TrainConfig, dtype: torch.dtype, micro_batches: int
         "gradient_clipping": config.max_gradient_norm,
         "bf16": {"enabled": dtype == torch.bfloat16},
         "fp16": {"enabled": dtype == torch.float16},
+        "data_types": {"grad_accum_dtype": "fp32"},
         "zero_optimization": zero,
         "zero_force_ds_cpu_optimizer": False,
     }

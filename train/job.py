@@ -1,9 +1,7 @@
 """The ranks as one job: how they meet, take turns, fail together and agree to stop."""
 
-import ctypes
 import logging
 import os
-import platform
 import signal
 import socket
 import warnings
@@ -20,12 +18,11 @@ from torch import distributed
 from pangu_dialogue.console import notice
 from pangu_dialogue.errors import PanguDialogueError
 from pangu_dialogue.train import internals
-from pangu_dialogue.train.ranks import Rank
+from pangu_dialogue.train.ranks import Rank, keep_freed_memory
 
 # The others wait while rank 0 tokenises, however long that takes. If it dies, the launcher ends them.
 START_UP_TIMEOUT = timedelta(days=7)
 _MESSAGE_BYTES = 4096
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Job:
@@ -102,8 +99,8 @@ class Job:
 
 
 @contextmanager
-def joined_job() -> Iterator[Job]:
-    rank, device = Rank.from_environment(), torch.device("cpu")
+def joined_job(rank: Rank) -> Iterator[Job]:
+    device = torch.device("cpu")
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     # These are about DeepSpeed's own calls, and nothing that a user could act on.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
@@ -112,7 +109,7 @@ def joined_job() -> Iterator[Job]:
     else:
         internals.skip_shared_memory_op()
         internals.allow_fp16_on_cpu()
-        _keep_freed_memory()
+        keep_freed_memory()
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, torch.get_num_threads() // rank.count_on_host))
     if interface := _interface_towards(os.environ.get("MASTER_ADDR", "127.0.0.1")):
@@ -122,14 +119,6 @@ def joined_job() -> Iterator[Job]:
         yield Job(rank, device)
     finally:
         distributed.destroy_process_group()
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands a step's tensors back to the system, and the next step then pays a fault for each of their pages."""
-    if platform.libc_ver()[0] == "glibc":
-        library = ctypes.CDLL(None)
-        library.mallopt(_M_MMAP_THRESHOLD, 2**26)
-        library.mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
 def _interface_towards(master: str) -> str | None:

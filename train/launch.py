@@ -16,7 +16,7 @@ from pangu_dialogue.train.recipes import encode_config, load_run_config
 
 MAIN_SCRIPT = Path(__file__).resolve().with_name("main.py")
 # Ranks finish their step and save when they are told to end.
-_GRACE_S = 300
+_GRACE_S, _LAUNCHER_GRACE_S = 1800, 60
 
 
 def free_port() -> int:
@@ -33,6 +33,8 @@ def launcher_command(arguments: Sequence[str], *, ranks: int | None = None, host
         if hostfile
         else [device for device in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if device.isdigit()]
     )
+    if ranks is not None and 0 < len(visible) < ranks:
+        raise ConfigError(f"--ranks {ranks}: CUDA_VISIBLE_DEVICES names only {len(visible)} GPUs. Ask for no more.")
     if ranks is not None:
         # --num_gpus would make the launcher forget which GPUs are the user's.
         command.append(
@@ -62,10 +64,16 @@ def launch(recipe: str, overrides: Sequence[str], *, ranks: int | None = None, h
 
 
 def _end_with_descendants(job: psutil.Process) -> None:
-    """DeepSpeed's launcher does not pass a signal on, so its ranks would train on unseen."""
-    processes = [job, *job.children(recursive=True)]
+    """The ranks go first, because a launcher that is told to end gives them only 30 seconds to save."""
+    processes, ranks = [job, *job.children(recursive=True)], []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if any(word.startswith("--local_rank=") for word in process.cmdline()):
+                ranks.append(process)
+                process.terminate()
+    psutil.wait_procs(ranks, timeout=_GRACE_S)
     for end in (psutil.Process.terminate, psutil.Process.kill):
         for process in processes:
             with suppress(psutil.NoSuchProcess):
                 end(process)
-        processes = psutil.wait_procs(processes, timeout=_GRACE_S)[1]
+        processes = psutil.wait_procs(processes, timeout=_LAUNCHER_GRACE_S)[1]

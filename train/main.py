@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from pangu_dialogue.train.ranks import one_message_for_user_errors, settle_on_cpu_without_cuda
+from pangu_dialogue.train.ranks import Rank, one_message_for_user_errors, settle_on_cpu_without_cuda
 from pangu_dialogue.train.recipes import DEFAULT_RECIPE, decode_config, load_run_config
 
 
@@ -18,12 +18,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     with one_message_for_user_errors():
         encoded = arguments.encoded_config
         config = decode_config(encoded) if encoded else load_run_config(arguments.config, arguments.overrides)
+        rank = Rank.from_environment()
         settle_on_cpu_without_cuda()
         # Imported late, so that a mistake in the config is reported at once.
         from pangu_dialogue.train.job import joined_job
         from pangu_dialogue.train.stages import train_stages
 
-        with joined_job() as job:
+        with joined_job(rank) as job:
             train_stages(config, job)
 
 

@@ -87,7 +87,7 @@ class Workload:
             if stage == 3
             else model.parameters
         )
-        gradients = size * (own if stage >= 2 else model.trained)
+        gradients = 4 * own if stage >= 2 else size * model.trained
         buckets = size * (2 * BUCKET_ELEMENTS if stage else min(model.trained, _FLAT_GRADIENTS))
         # Adam's two moments. ZeRO adds fp32 weights, and stages 1 and 2 an fp32 copy of the gradients for the update.
         optimizer = own * (8, 16, 16, 12)[stage]
@@ -95,6 +95,7 @@ class Workload:
         if offloaded and stage >= 2:
             gradients = 0
         device = weights + gradients + buckets + (0 if offloaded else optimizer) + self._activations()
+        device = max(device, size * model.parameters)  # The weights are whole until ZeRO-3 splits them.
         if self.device_type == "cpu":
             return Memory(total := device + offloaded + _PROCESS_BYTES, total)
         return Memory(device + _CUDA_BYTES, max(offloaded, size * model.parameters) + _PROCESS_BYTES)
@@ -126,7 +127,7 @@ def peak_memory_bytes(device: torch.device) -> int:
 
 
 def _savings(work: Workload) -> Iterator[dict[str, Any]]:
-    """Settings that save memory and leave the results as they are, cheapest first."""
+    """Settings that save memory and change results only by rounding, cheapest first."""
     if work.ranks > 1:
         yield from ({"zero_stage": stage} for stage in (1, 2))
     tokens = BatchShape.of(work.train, work.row_tokens, work.ranks).rows_at_once * work.row_tokens

@@ -30,8 +30,7 @@ def load_run_config(recipe: str = DEFAULT_RECIPE, overrides: Sequence[str] = ())
     for override in overrides:
         apply_override(values, override)
     place = f"{recipe} and its overrides" if overrides else recipe
-    if missing := [key for key, value in _dotted(values) if value == _TO_BE_GIVEN]:
-        raise ConfigError(f"{place}: {missing[0]} has no value yet. Add {missing[0]}=… to the command.")
+    _check_all_given(values, place)
     config = RunConfig.parse(values, place)
     stage_configs(config, place)
     return config
@@ -104,6 +103,16 @@ def _dotted(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield from _dotted(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def _check_all_given(values: dict[str, Any], place: str) -> None:
+    stages = values["stages"] if isinstance(values.get("stages"), dict) else {}
+    given = dict(_dotted(values))
+    for key in [key for key, value in given.items() if value == _TO_BE_GIVEN]:
+        own_keys = [f"stages.{name}.{key}" for name in stages]
+        if missing := [own for own in own_keys if own not in given] if any(map(given.get, own_keys)) else [key]:
+            raise ConfigError(f"{place}: {missing[0]} has no value yet. Add {missing[0]}=… to the command.")
+        apply_override(values, f"{key}=null")
 
 
 def _drop_from_stages(values: dict[str, Any], key: str) -> None:

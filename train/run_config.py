@@ -67,6 +67,12 @@ class DataConfig(Settings):
     replay_share: float = Field(default=0.0, ge=0, le=0.95)
     cache_dir: AbsolutePath | None = None
 
+    @model_validator(mode="after")
+    def _earlier_has_no_weights(self) -> Self:
+        if any(entry.weight for entry in self.earlier or ()):
+            raise ValueError("the inputs in earlier split the replay evenly. Leave their weights out")
+        return self
+
 
 class TrainConfig(Settings):
     max_steps: int = Field(default=1000, ge=1)

@@ -88,13 +88,15 @@ class RunFolder:
                     f"Choose another output_dir, with init_from={self.path} to build on its model."
                 )
             shutil.rmtree(self.tokenizer, ignore_errors=True)
-        if self.model.exists() and not saved_checkpoints(self.checkpoints):
-            raise OutputError(
-                f"{self.path}: it has a finished model but no checkpoint to resume from. "
-                f"Choose another output_dir, with init_from={self.path} to build on its model."
-            )
         self.path.mkdir(parents=True, exist_ok=True)
         RUN.write_manifest(self.path, {"identity": identity})
+
+    def check_can_go_on(self) -> None:
+        if self.model.exists() and not saved_checkpoints(self.checkpoints):
+            raise OutputError(
+                f"{self.path}: it has a finished model but no checkpoint to go on from. "
+                f"Choose another output_dir, with init_from={self.path} to build on its model."
+            )
 
     def claim_for_stages(self, config: RunConfig) -> None:
         """The stages are runs inside this one, and each checks for itself that it may resume."""

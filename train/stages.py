@@ -8,10 +8,10 @@ from contextlib import ExitStack
 import torch
 
 from pangu_dialogue.folders import exclusive
-from pangu_dialogue.train.data_plan import new_data
+from pangu_dialogue.train.data_plan import DataPlan
 from pangu_dialogue.train.job import Job
 from pangu_dialogue.train.loss_plot import plot_losses
-from pangu_dialogue.train.preparation import Preparation
+from pangu_dialogue.train.preparation import ClaimedRun, PreparedRun
 from pangu_dialogue.train.recipes import stage_configs
 from pangu_dialogue.train.run_config import DataConfig, RunConfig
 from pangu_dialogue.train.run_folder import RunFolder
@@ -26,7 +26,7 @@ def train_stages(config: RunConfig, job: Job) -> None:
             with job.failing_together():
                 if job.rank.is_leader:
                     for data in all_data:  # A wrong path in the last stage should not wait days to be found.
-                        new_data(data)
+                        DataPlan.of(data.model_copy(update={"replay_share": 0}))
                     lock.enter_context(exclusive(folder.path))
                     folder.claim_for_stages(config)
         for number, (name, stage) in enumerate(stages.items(), start=1):
@@ -44,7 +44,10 @@ def train_stages(config: RunConfig, job: Job) -> None:
 
 def _train(config: RunConfig, job: Job, name: str | None, all_data: Sequence[DataConfig]) -> None:
     with ExitStack() as resources:
-        Trainer(Preparation(config, job, resources, name, all_data), job, resources).fit()
+        run = ClaimedRun(config, name, job, resources)
+        if run.has_finished or not Trainer(PreparedRun(run, all_data, job), job, resources).fit():
+            limits = "train.max_steps and train.max_epochs" if config.train.max_epochs else "train.max_steps"
+            job.say(f"This run has already finished, in {run.folder.model}. Raise {limits} to go on.")
 
 
 def _free_memory() -> None:

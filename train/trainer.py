@@ -11,17 +11,17 @@ from deepspeed import zero
 
 from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.model.folder import read_lineage, save_model
+from pangu_dialogue.model.folder import save_model
 from pangu_dialogue.train.checkpoints import saved_checkpoints
 from pangu_dialogue.train.engine import Engine, learning_rate_at
 from pangu_dialogue.train.engine_state import load_state, save_state
 from pangu_dialogue.train.flops import peak_flops_per_s
-from pangu_dialogue.train.job import Job
+from pangu_dialogue.train.job import START_UP_TIMEOUT, Job
 from pangu_dialogue.train.lora import add_adapters
-from pangu_dialogue.train.memory import GIB, available_memory, check_fits, peak_memory_bytes
+from pangu_dialogue.train.memory import GIB, peak_memory_bytes
 from pangu_dialogue.train.objective import MicroBatch, Objective, PackedObjective, obstacle_to_packing
 from pangu_dialogue.train.packing import Position
-from pangu_dialogue.train.preparation import Preparation
+from pangu_dialogue.train.preparation import PreparedRun
 from pangu_dialogue.train.run_data import Batches
 from pangu_dialogue.train.run_log import RunLog
 from pangu_dialogue.train.validation import Validation, describe
@@ -30,27 +30,29 @@ _DEFAULT_COLLECTIVE_TIMEOUT_S = 1800
 
 
 class Trainer:
-    def __init__(self, run: Preparation, job: Job, resources: ExitStack) -> None:
+    def __init__(self, run: PreparedRun, job: Job, resources: ExitStack) -> None:
         self._run, self._job, self._resources = run, job, resources
-        self._config, self._folder = run.config, run.folder
+        self._config, self._folder = run.claimed.config, run.claimed.folder
         with job.leader_first():
             self._network = run.start.network(run.workload.dtype).to(job.device)
+        self._timeout_s = self._config.watchdog.timeout_s or _DEFAULT_COLLECTIVE_TIMEOUT_S
         self._packed = self._can_pack()
-        self._batches = Batches(run.config, run.start.chat_format.context_tokens, job.rank, packed=self._packed)
+        self._batches = Batches(self._config, run.start.chat_format.context_tokens, job.rank, packed=self._packed)
         self._epoch_steps = self._batches.steps_per_epoch(run.data.train)
-        self._last_step = run.config.train.max_steps
-        if run.config.train.max_epochs is not None:
-            self._last_step = min(self._last_step, math.ceil(run.config.train.max_epochs * self._epoch_steps))
+        self._last_step = self._config.train.max_steps
+        if self._config.train.max_epochs is not None:
+            self._last_step = min(self._last_step, math.ceil(self._config.train.max_epochs * self._epoch_steps))
 
-    def fit(self) -> None:
+    def fit(self) -> bool:
+        """False if nothing was left to do."""
         steps_done = self._steps_done()
-        if steps_done == self._last_step == self._exported_step():
-            self._job.say(f"This run has already finished, in {self._folder.model}. Raise train.max_steps to go on.")
-            return
+        if steps_done == self._last_step == self._run.claimed.exported_step:
+            return False
         start = self._set_up(steps_done)
         with self._job.deferring_signals():
             self._take_steps(steps_done, start)
             self._finish()
+        return True
 
     def _take_steps(self, steps_done: int, start: Position) -> None:
         steps, batches = range(steps_done + 1, self._last_step + 1), self._batches.training(self._run.data.train, start)
@@ -82,19 +84,13 @@ class Trainer:
         if step > self._last_step:
             raise ConfigError(
                 f"{self._folder.path}: this run is at step {step}, past the last step of {self._last_step}. "
-                "Raise train.max_steps, or choose another output_dir."
+                "Raise train.max_steps or train.max_epochs, or choose another output_dir."
             )
         return step
-
-    def _exported_step(self) -> int | None:
-        lineage = read_lineage(str(self._folder.model))
-        return lineage[-1].get("steps") if lineage else None
 
     def _set_up(self, steps_done: int) -> Position:
         """Build the engine as it was after `steps_done`, and return where the data goes on."""
         run, job, train = self._run, self._job, self._config.train
-        with job.failing_together():
-            check_fits(run.workload, available_memory(job.device, job.rank))
         self._announce(steps_done)
         self._peak_flops_per_s = job.sum(peak_flops_per_s(job.device, run.workload.dtype))[0]
         torch.manual_seed(self._config.seed)
@@ -117,7 +113,7 @@ class Trainer:
             details = {"ranks": job.rank.count, "estimated_memory_bytes": estimate, **losses}
             self._log.event("resume" if steps_done else "start", steps_done, **details)
         job.sum(0)
-        self._engine.set_timeout(self._config.watchdog.timeout_s or _DEFAULT_COLLECTIVE_TIMEOUT_S)
+        self._engine.set_timeout(self._timeout_s)
         return position
 
     def _announce(self, steps_done: int) -> None:
@@ -133,6 +129,10 @@ class Trainer:
             f"{shape.micro_batches} × {shape.rows_at_once * shape.row_tokens:,} tokens a step "
             f"and about {work.estimate().device / GIB:.1f} GiB of memory.",
         )
+        if shape.row_tokens < self._config.model.context_tokens:
+            self._job.say(f"The model has {shape.row_tokens:,} positions, so its rows are no longer than that.")
+        if self._last_step < self._config.train.warmup_steps:
+            self._job.say("Warning: the run ends within its warm-up. Lower train.warmup_steps or train.batch_tokens.")
         if steps_done:
             self._job.say(f"Resuming after step {steps_done:,}.")
 
@@ -165,7 +165,9 @@ class Trainer:
     def _save(self, step: int, position: Position, micro_batches: list[MicroBatch]) -> None:
         # The step's own loss was taken before its update, so it cannot vouch for these weights.
         _stop_unless_finite(self._engine.mean_loss(micro_batches[:1]), step)
+        self._engine.set_timeout(START_UP_TIMEOUT.total_seconds())  # The others wait while rank 0 writes.
         save_state(self._engine, position, self._folder.checkpoints, step, self._config.checkpoint.keep)
+        self._engine.set_timeout(self._timeout_s)
 
     def _stop(self, step: int, signal_number: int) -> None:
         if self._job.rank.is_leader:
@@ -175,6 +177,7 @@ class Trainer:
         sys.exit(128 + signal_number)
 
     def _finish(self) -> None:
+        self._engine.set_timeout(START_UP_TIMEOUT.total_seconds())
         with (
             zero.GatheredParameters(list(self._network.parameters())),
             self._job.failing_together(),
@@ -182,7 +185,9 @@ class Trainer:
         ):
             if self._job.rank.is_leader:
                 self._merge_adapters()
-                save_model(network, self._run.start.chat_format, self._run.lineage(self._last_step), self._folder.model)
+                save_model(
+                    network, self._run.start.chat_format, self._run.claimed.lineage(self._last_step), self._folder.model
+                )
                 self._log.event("finish", self._last_step, peak_memory_bytes=peak_memory_bytes(self._job.device))
         self._job.say(f"The model is in {self._folder.model}")
 

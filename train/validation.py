@@ -39,7 +39,7 @@ class Validation:
         length = example.supervised.index(True)
         if length == 1 and example.ids[0] != self._chat_format.end_id:
             length = min(_TEXT_PROMPT_TOKENS, len(example.ids) - 1)
-        return example.ids[:length][-(self._chat_format.context_tokens // 2) :]
+        return example.ids[:length][-(self._chat_format.context_tokens * 3 // 4) :]
 
 
 def describe(step: int, losses: Mapping[str, float], samples: list[dict[str, str]]) -> Iterator[str]:

@@ -49,6 +49,7 @@ class FolderKind:
         if not folder.is_dir():
             raise OutputError(f"{folder}: this is a file, and a {self.name} needs a folder. Choose another path.")
         ours = (self.manifest, *self.entries) if self.read_manifest(folder) else ()
+        ours += (beside(folder / self.manifest, "partial").name,)  # A kill during its first write leaves this.
         for path in folder.rglob("*"):
             name = path.relative_to(folder).as_posix()
             if path.name != ".DS_Store" and not any(fnmatchcase(name, pattern) for pattern in ours):

@@ -161,3 +161,10 @@ def test_speaker_tokens_fit_any_window_and_carry_no_loss(with_speakers, turns, c
     assert with_speakers.decode(supervised_ids(examples)) == "".join(f"{turn}<sep>" for turn in turns[1:])
     assert all(len(example.ids) <= context for example in examples)
     assert chat_format.prompt(turns, reply_tokens=8).ids[-1] == chat_format.separators.speakers[len(turns) % 2]
+
+
+@pytest.mark.parametrize("adds_start", [True, False])
+def test_start_token_leads_wherever_the_tokenizer_itself_adds_it(on_hub, adds_start):
+    gpt2 = AutoTokenizer.from_pretrained(on_hub("openai-community/gpt2"), add_bos_token=adds_start)
+    for record in (Document("Hi"), Dialogue(["Hi", "Yes?"]), Dialogue(["Hi", "Yes?"], system="Be kind")):
+        assert (next(ChatFormat(gpt2, 64).examples(record)).ids[0] == gpt2.bos_token_id) == adds_start

@@ -50,7 +50,8 @@ def test_two_ranks_with_uneven_accumulation_follow_the_curve_of_one(one_rank, tw
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_follows_the_fp32_curve(one_rank, new_run, precision):
     full, half = (
-        one_rank.train(new_run(), "train.max_steps=10", f"train.precision={each}") for each in ("fp32", precision)
+        one_rank.train(new_run(), "train.max_steps=10", f"train.precision={each}", "train.micro_batch_tokens=128")
+        for each in ("fp32", precision)
     )
     assert half.losses() == pytest.approx(full.losses(), abs=0.1)
     assert half.weights()["transformer.wte.weight"].dtype == {"bf16": torch.bfloat16, "fp16": torch.float16}[precision]
@@ -90,14 +91,17 @@ def test_lora_changes_only_its_targets_and_exports_what_it_validated(one_rank, t
 )
 def test_hub_model_learns_with_its_own_tokenizer(one_rank, run, on_hub, write, model, settings):
     data = write("data.jsonl", [["What is the password?", "It is blue otter."]])
+    valid = write("valid.jsonl", [["What is the password, then?", "It is blue otter."]])
     few = ("train.max_steps=3", "train.warmup_steps=1", "train.batch_tokens=64", "train.sample_replies=1")
-    inputs = (f"init_from={on_hub(model)}", f"data.train={data}", f"data.valid={data}")
+    inputs = (f"init_from={on_hub(model)}", f"data.train={data}", f"data.valid={valid}")
     one_rank.train(run, *inputs, *few, "train.learning_rate=1e-3", *settings)
     assert "one example a row" not in run.said
     assert run.losses("valid_loss")[-1] < run.lines("events")[0]["valid_loss"] - 0.5
     chatbot = Chatbot.load(run.path)
     assert chatbot.model.config.model_type in ("gpt2", "llama")
-    assert chatbot.reply(["What is the password?"], decoding="greedy").startswith(run.lines("samples")[0]["reply"])
+    assert chatbot.reply(["What is the password, then?"], decoding="greedy").startswith(
+        run.lines("samples")[0]["reply"]
+    )
 
 
 def test_model_that_cannot_be_packed_trains_on_an_example_a_row(two_ranks, run, tokenizer, tmp_path):
@@ -126,6 +130,8 @@ def test_diverged_weights_are_not_saved(one_rank, run):
 def test_ranks_take_the_gpus_that_are_visible(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5,6")
     assert "--include=localhost:3,5" in launcher_command([], ranks=2)
+    with pytest.raises(PanguDialogueError, match="only 3 GPUs"):
+        launcher_command([], ranks=4)
 
 
 def test_script_without_the_launcher_says_how_to_start_it(tmp_path):
@@ -139,9 +145,10 @@ from pangu_dialogue.model.network import PanguAlphaConfig, PanguAlphaForCausalLM
 from pangu_dialogue.train.engine import Engine
 from pangu_dialogue.train.job import joined_job
 from pangu_dialogue.train.objective import Objective
+from pangu_dialogue.train.ranks import Rank
 from pangu_dialogue.train.run_config import TrainConfig
 
-with joined_job() as job:
+with joined_job(Rank(0, 1, 1)) as job:
     network = PanguAlphaForCausalLM(PanguAlphaConfig(hidden_size=32, num_hidden_layers=1, vocab_size=8))
     engine = Engine(Objective(network), TrainConfig(), 1, job)
     engine.set_timeout(7)

@@ -78,3 +78,11 @@ def test_stages_inherit_and_follow_each_other_and_the_command_line_wins(write, t
 def test_recipe_that_contains_itself_is_refused(write, text, cause):
     with pytest.raises(ConfigError, match=cause):
         load_run_config(str(write("loop.yaml", text)))
+
+
+def test_stages_may_give_what_their_base_leaves_open(write):
+    recipe = str(write("stages.yaml", "base: 350m\nstages: {a: {data: {train: prose}}, b: {}}"))
+    with pytest.raises(ConfigError, match=r"Add stages\.b\.data\.train="):
+        load_run_config(recipe)
+    stages = stage_configs(load_run_config(recipe, ["stages.b.data.train=chat"]))
+    assert [stage.data.train[0].path.name for stage in stages.values()] == ["prose", "chat"]

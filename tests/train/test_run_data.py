@@ -92,3 +92,16 @@ def test_earlier_data_that_is_gone_or_changed_is_a_warning_unless_it_is_to_be_re
     assert plan_of(new, "data.replay_share=0.1", f"data.earlier={tmp_path / 'moved.jsonl'}", lineage=lineage).replayed
     with pytest.raises(ConfigError, match="no earlier data"):
         plan_of(new, "data.replay_share=0.1")
+
+
+def test_data_named_for_both_training_and_validation_is_split(data_of, write):
+    path = write("a.jsonl", [[f"{index}号", "好"] for index in range(500)])
+    data = data_of(path, f"data.valid={path}")
+    (trained,), (validated,) = data.train.corpora, data.valid.corpora
+    assert sorted([*trained.rows, *validated.rows]) == list(range(500))
+
+
+def test_moved_earlier_data_keeps_its_own_holdout(lineage, write, tmp_path):
+    moved = (tmp_path / "甲.jsonl").rename(tmp_path / "moved.jsonl")
+    plan = plan_of(write("new.jsonl", [["你好", "好"]]), f"data.earlier={moved}", "data.holdout=0.4", lineage=lineage)
+    assert plan.earlier[0].train[0].holdout == 0.2

@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 
 import pytest
 
@@ -10,10 +11,14 @@ from pangu_dialogue.train.loss_plot import validation_curves
 
 @pytest.fixture
 def recipe(write):
-    """Prose, then dialogue that shares no character with it."""
+    """Prose that counts up, then dialogue that counts down."""
     rng = random.Random(0)
-    prose = write("prose.jsonl", [{"text": "".join(rng.choices(["春眠", "不觉", "晓，"], k=20))} for _ in range(300)])
-    chat = write("chat.jsonl", [["".join(rng.choices("你我他好吗呀", k=8)) for _ in range(3)] for _ in range(300)])
+
+    def counting(digits):
+        return (digits * 6)[rng.randrange(10) :][: rng.randrange(10, 40)]
+
+    prose = write("prose.jsonl", [{"text": counting("0123456789")} for _ in range(300)])
+    chat = write("chat.jsonl", [["吗", counting("9876543210")] for _ in range(300)])
 
     def recipe(replay_share, **later):
         stages = {"prose": {"data": {"train": str(prose)}}}
@@ -42,6 +47,7 @@ def test_replay_prevents_the_forgetting_that_validation_shows(one_rank, new_run,
 
 def test_stage_added_later_is_the_only_one_trained(two_ranks, run, recipe):
     two_ranks.train(run, *SHORT, "train.max_steps=3", recipe=recipe(0))
+    shutil.rmtree(run.stage("prose").path / "checkpoints")
     more = {"lora": {"rank": 2}, "tokenizer": {"speaker_tokens": True}, "data": {"replay_share": 0.2}}
     two_ranks.train(run, *SHORT, "train.max_steps=3", recipe=recipe(0, more=more))
     assert run.said.count("already finished") == 2 and "replay earlier data: prose, chat" in run.said

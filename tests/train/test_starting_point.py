@@ -1,10 +1,12 @@
 import pytest
+from transformers import Gemma3Config
 
 from pangu_dialogue.data_pipeline.records import Dialogue
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.model.tokenizer_training import train_tokenizer
 from pangu_dialogue.train.data_plan import DataPlan
 from pangu_dialogue.train.lora import add_adapters
+from pangu_dialogue.train.memory import ModelSize
 from pangu_dialogue.train.recipes import load_run_config
 from pangu_dialogue.train.run_folder import RunFolder, identity_of
 from pangu_dialogue.train.starting_point import StartingPoint, given_tokenizer
@@ -43,3 +45,16 @@ def test_misspelt_lora_target_is_refused_beside_a_right_one(model_folder):
     config = load_run_config("tiny", [f"init_from={model_folder}", "lora.rank=2", "lora.targets=[q_proj,vproj]"])
     with pytest.raises(ConfigError, match=r"no linear layer vproj.*v_proj"):
         add_adapters(StartingPoint(config, given_tokenizer(config)).outline, config.lora)
+
+
+def test_model_whose_text_settings_lie_in_a_section_can_be_started_from(tokenizer, tmp_path):
+    text = {"vocab_size": len(tokenizer), "max_position_embeddings": 48, "num_hidden_layers": 1}
+    Gemma3Config(text_config=text, vision_config={"num_hidden_layers": 1}).save_pretrained(tmp_path)
+    start = StartingPoint(load_run_config("tiny", [f"init_from={tmp_path}"]), tokenizer)
+    assert start.chat_format.context_tokens == 48 and ModelSize.of(start.outline).vocab == len(tokenizer)
+
+
+def test_kill_during_the_first_write_does_not_spoil_the_folder(write):
+    run = RunFolder(write("run/.run.json.partial", "{").parent)
+    run.claim({})
+    assert [path.name for path in run.path.iterdir()] == ["run.json"]
