@@ -33,6 +33,7 @@ bench: install
 	$(BIN)/python benchmarks/train.py
 	$(BIN)/python benchmarks/continual.py
 	$(BIN)/python benchmarks/full_size.py
+	$(BIN)/python benchmarks/faults.py
 
 gpu-check: install
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU. This check needs one, and a CUDA build of torch.")'

@@ -9,9 +9,9 @@ from typing import Any
 PROGRAM = [sys.executable, "-m", "pangu_dialogue"]
 
 
-def train_command(run: Path, recipe: str | Path, settings: dict[str, Any]) -> list[str]:
+def train_command(run: Path, recipe: str | Path, settings: dict[str, Any], ranks: int = 1) -> list[str]:
     overrides = [f"{key}={json.dumps(value, default=str)}" for key, value in ({"output_dir": run} | settings).items()]
-    return [*PROGRAM, "train", "--ranks=1", f"--config={recipe}", *overrides]
+    return [*PROGRAM, "train", f"--ranks={ranks}", f"--config={recipe}", *overrides]
 
 
 def train(run: Path, recipe: str | Path, settings: dict[str, Any], *overrides: str) -> None:

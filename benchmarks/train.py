@@ -18,7 +18,7 @@ from varied_corpus import add_common_arguments
 from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.data_pipeline.reading.inputs import Input
 from pangu_dialogue.model.tokenizer_training import train_tokenizer
-from pangu_dialogue.train.flops import matmul_flops_per_s
+from pangu_dialogue.train.watchdogs.probes import matmul_flops_per_s
 
 PEER = Path(__file__).with_name("trainer_peer.py")
 # Packed or grouped by length, and the micro-batches in a step. The fastest counts.

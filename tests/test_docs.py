@@ -46,7 +46,8 @@ def test_every_setting_is_documented(checkout):
     keys = [f"{name}.{key}" for name, section in config.items() if isinstance(section, dict) for key in section]
     rule_settings = {key for rule in Rules().model_dump().values() for key in rule} - {"enabled", "builtin"}
     for page, names in {
-        "training": [*keys, *PACKAGED_RECIPES],
+        "training": [*(key for key in keys if not key.startswith("watchdog.")), *PACKAGED_RECIPES],
+        "watchdogs": [key for key in keys if key.startswith("watchdog.")],
         "cleaning": [*Rules.model_fields, *rule_settings],
         "corpora": FORMAT_NAMES,
         "serving": [*PRESETS, *DecodingOptions.model_fields],

@@ -1,12 +1,13 @@
 """The DeepSpeed engine: how it is set up from the config, and one step of it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import deepspeed
 import torch
 
+from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.train import internals
 from pangu_dialogue.train.flops import FlopCounter
 from pangu_dialogue.train.job import START_UP_TIMEOUT, Job
@@ -68,11 +69,20 @@ def learning_rate_at(step: int, last_step: int, config: TrainConfig) -> float:
 
 
 class StepResult(NamedTuple):
-    """Over all ranks."""
+    """Over all ranks, and then this rank's own part."""
 
     loss: float
     tokens: int
     flops: float
+    own_nats: float
+    own_flops: float
+
+
+def diverged(step: int, symptom: str) -> ConfigError:
+    return ConfigError(
+        f"Step {step} has {symptom}, so training has diverged and this step is not saved. Lower "
+        "train.learning_rate and run again. If it fails at once, move the newest checkpoint away first."
+    )
 
 
 class Engine:
@@ -94,7 +104,8 @@ class Engine:
             model=objective, optimizer=optimizer, config=deepspeed_config(config, dtype, micro_batches)
         )
         # The optimizer makes its state at its first step. One without examples changes nothing else.
-        self.optimize([MicroBatch([])] * micro_batches, learning_rate=0.0)
+        self.take_gradients([MicroBatch([])] * micro_batches)
+        self.update(learning_rate=0.0)
         self.updates = 0
 
     @property
@@ -111,27 +122,54 @@ class Engine:
         for group in (None, self.deepspeed.data_parallel_group):
             internals.set_collective_timeout(group, seconds)
 
-    def optimize(self, micro_batches: Sequence[MicroBatch], learning_rate: float) -> StepResult:
-        for group in self.deepspeed.optimizer.param_groups:
-            group["lr"] = learning_rate
+    @property
+    def splits_weights(self) -> bool:
+        return bool(self.deepspeed.zero_optimization_partition_weights())
+
+    @property
+    def loss_scale(self) -> float:
+        return float(internals.loss_scaler(self.deepspeed).cur_scale) if self.deepspeed.fp16_enabled() else 1.0
+
+    def take_gradients(self, micro_batches: Sequence[MicroBatch]) -> StepResult:
+        """All of a step but the update, which must follow."""
         self.deepspeed.train()
         tokens = max(1, int(self.job.sum(sum(batch.supervised_tokens for batch in micro_batches))[0]))
-        total_nats, self._flops.flops = torch.zeros((), device=self.job.device), 0
-        for batch in micro_batches:
+        own_nats, self._flops.flops = torch.zeros((), device=self.job.device), 0
+        for index, batch in enumerate(micro_batches):
+            if index:
+                self.deepspeed.step()  # Between micro-batches, this only counts them.
             with self._flops.forward_pass(batch):
                 nats = self.deepspeed(batch)
-            # DeepSpeed averages gradients over ranks. Undoing that gives each token the same weight, wherever it lies.
-            self.deepspeed.backward(nats * (self.job.rank.count / tokens), scale_wrt_gas=False)
-            self.deepspeed.step()
-            total_nats += nats.detach()
-        all_nats, flops = self.job.sum(total_nats, self._flops.flops)
-        return StepResult(all_nats / tokens, tokens, flops)
+            self.deepspeed.backward(nats * self._weight_of_a_token(tokens), scale_wrt_gas=False)
+            own_nats += nats.detach()
+        all_nats, flops = self.job.sum(own_nats, self._flops.flops)
+        return StepResult(all_nats / tokens, tokens, flops, own_nats.item(), self._flops.flops)
+
+    def _weight_of_a_token(self, step_tokens: int) -> float:
+        """DeepSpeed averages gradients over ranks. Undoing that gives each token the same weight, wherever it lies."""
+        return self.job.rank.count / step_tokens
+
+    def update(self, learning_rate: float) -> None:
+        for group in self.deepspeed.optimizer.param_groups:
+            group["lr"] = learning_rate
+        self.deepspeed.step()
+
+    def replay(self, micro_batches: Sequence[MicroBatch], step_tokens: int) -> float:
+        """Compute the nats and gradients again. Only the parameters' hooks see these; the pending update does not."""
+        trained, total = [each for each in self.objective.parameters() if each.requires_grad], 0.0
+        for batch in micro_batches:
+            nats = self.objective(batch)
+            torch.autograd.grad(
+                nats * self._weight_of_a_token(step_tokens) * self.loss_scale, trained, allow_unused=True
+            )
+            total += nats.item()
+        return total
 
     @torch.no_grad()
-    def mean_loss(self, micro_batches: Sequence[MicroBatch]) -> float:
+    def mean_loss(self, micro_batches: Iterable[MicroBatch]) -> float:
         self.deepspeed.eval()
-        own_nats = sum(self.deepspeed(batch).item() for batch in micro_batches)
-        nats, tokens = self.job.sum(own_nats, sum(batch.supervised_tokens for batch in micro_batches))
+        own = [(self.deepspeed(batch).item(), batch.supervised_tokens) for batch in micro_batches]
+        nats, tokens = self.job.sum(*map(sum, zip(*own, strict=True)))
         return nats / tokens
 
     def close(self) -> None:

@@ -1,11 +1,9 @@
-"""The arithmetic that a step really does, and what the device could do."""
+"""The arithmetic that a step really does."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -13,7 +11,6 @@ from pangu_dialogue.train.chunked_head import ChunkedHead
 from pangu_dialogue.train.objective import MicroBatch, Objective
 
 LINEAR_LAYERS = (nn.Linear, Conv1D)
-_LONG_ENOUGH_S, _LARGEST_SIDE = 0.02, 8192
 
 
 class FlopCounter:
@@ -44,20 +41,3 @@ class FlopCounter:
         if self._counting:
             outputs = self._vocab if isinstance(module, ChunkedHead) else output.shape[-1]
             self.flops += 2 * inputs[0].numel() * outputs * (1 + inputs[0].requires_grad + module.weight.requires_grad)
-
-
-def matmul_flops_per_s(side: int, device: torch.device, dtype: torch.dtype) -> float:
-    matrix = torch.ones(side, side, device=device, dtype=dtype).normal_(generator=torch.Generator(device))
-    matrix[0, 0].item()  # Reading a value waits for the device.
-    started = time.perf_counter()
-    (matrix @ matrix)[0, 0].item()
-    return 2 * side**3 / (time.perf_counter() - started)
-
-
-def peak_flops_per_s(device: torch.device, dtype: torch.dtype) -> float:
-    """The best of a few large products. Measured, so that it needs no table of devices."""
-    side = 128
-    matmul_flops_per_s(side, device, dtype)  # The first product loads the library.
-    while side < _LARGEST_SIDE and 2 * side**3 / matmul_flops_per_s(side, device, dtype) < _LONG_ENOUGH_S / 4:
-        side *= 2
-    return max(matmul_flops_per_s(side, device, dtype) for _ in range(5))

@@ -1,12 +1,26 @@
 """Every use of a private part of torch or DeepSpeed. Each has a test that fails when the library moves it."""
 
+import json
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import deepspeed
+import torch
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from torch.distributed.distributed_c10d import _set_pg_timeout
+from torch.distributed.distributed_c10d import _get_default_group, _set_pg_timeout
 
+_DEEPSPEED_COLLECTIVES = (
+    "all_reduce",
+    "reduce",
+    "broadcast",
+    "all_gather",
+    "all_gather_into_tensor",
+    "reduce_scatter_tensor",
+)
 LOSS_SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
@@ -34,3 +48,45 @@ def expose_optimizer_state(engine: deepspeed.DeepSpeedEngine) -> None:
 def loss_scaler(engine: deepspeed.DeepSpeedEngine) -> Any:
     """fp16's moving loss scale. The attributes in LOSS_SCALER_STATE decide its next move."""
     return engine.optimizer.loss_scaler
+
+
+def local_weights(parameter: nn.Parameter) -> Tensor:
+    """Under ZeRO-3, this rank's slice of them."""
+    weights: Tensor = getattr(parameter, "ds_tensor", parameter)
+    return weights.data
+
+
+def collective_sequence() -> int:
+    """How many collectives this rank has started in the default group."""
+    return int(_get_default_group()._get_sequence_number_for_group())
+
+
+def flight_records() -> list[dict[str, Any]]:
+    """This rank's latest collectives, oldest first. As JSON, since the usual dump is a pickle."""
+    library: Any = torch._C._distributed_c10d
+    dump = library._dump_nccl_trace_json if torch.cuda.is_available() else library._dump_fr_trace_json
+    return list(json.loads(dump()).get("entries", ()))
+
+
+def time_collectives(communicating: Callable[[], AbstractContextManager[None]]) -> None:
+    """DeepSpeed has no hook for this, but all its traffic passes through one object."""
+
+    class TimedWork:
+        def __init__(self, work: Any) -> None:
+            self._work = work
+
+        def wait(self) -> Any:
+            with communicating():
+                return self._work.wait()
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(self._work, name)
+
+    def timed(collective: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        with communicating():
+            work = collective(*arguments, **options)
+        return None if work is None else TimedWork(work)
+
+    backend = deepspeed.comm.comm.cdb
+    for name in _DEEPSPEED_COLLECTIVES:
+        setattr(backend, name, partial(timed, getattr(backend, name)))

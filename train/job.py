@@ -1,5 +1,7 @@
 """The ranks as one job: how they meet, take turns, fail together and agree to stop."""
 
+import errno
+import json
 import logging
 import os
 import signal
@@ -8,28 +10,40 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from ipaddress import ip_address
 from types import FrameType
+from typing import Any
 
 import deepspeed
+import numpy as np
 import psutil
 import torch
+from numpy.typing import NDArray
 from torch import distributed
 
 from pangu_dialogue.console import notice
-from pangu_dialogue.errors import PanguDialogueError
+from pangu_dialogue.errors import ConfigError, PanguDialogueError
 from pangu_dialogue.train import internals
 from pangu_dialogue.train.ranks import Rank, keep_freed_memory
+from pangu_dialogue.train.stopwatch import Stopwatch
 
 # The others wait while rank 0 tokenises, however long that takes. If it dies, the launcher ends them.
 START_UP_TIMEOUT = timedelta(days=7)
+_MEETING_TIMEOUT = timedelta(minutes=30)
 _MESSAGE_BYTES = 4096
+# A collective that fails ends its process and leaves a record, instead of waiting for ever.
+_BACKEND_SETTINGS = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "1",
+    "TORCH_FR_BUFFER_SIZE": "2000",
+}
 
 
 class Job:
     """Every rank must call each of these methods, `say` aside."""
 
     def __init__(self, rank: Rank, device: torch.device) -> None:
-        self.rank, self.device = rank, device
+        self.rank, self.device, self.stopwatch = rank, device, Stopwatch(device)
         self._signal = 0
 
     def say(self, *lines: str) -> None:
@@ -38,8 +52,21 @@ class Job:
 
     def sum(self, *values: float | torch.Tensor) -> list[float]:
         totals = torch.stack([torch.as_tensor(value, dtype=torch.float64, device=self.device) for value in values])
-        distributed.all_reduce(totals)
+        with self.stopwatch.communicating():
+            distributed.all_reduce(totals)
         return totals.tolist()
+
+    def gather(self, *values: float) -> NDArray[np.float64]:
+        """[ranks, values]."""
+        table = torch.zeros(self.rank.count, len(values), dtype=torch.float64, device=self.device)
+        table[self.rank.index] = torch.tensor(values, dtype=torch.float64)
+        with self.stopwatch.communicating():
+            distributed.all_reduce(table)
+        return table.cpu().numpy()
+
+    def share(self, value: Any) -> list[Any]:
+        """Each rank's short JSON value."""
+        return [json.loads(text) for text in self._texts(json.dumps(value))]
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
@@ -49,7 +76,7 @@ class Job:
             yield
         except (PanguDialogueError, OSError) as error:
             failure = error
-        messages = self._gather("" if failure is None else str(failure) or repr(failure))
+        messages = self._texts("" if failure is None else str(failure) or repr(failure))
         if failure:
             raise failure
         for index, message in enumerate(messages):
@@ -69,7 +96,7 @@ class Job:
         with self.failing_together():
             yield
 
-    def _gather(self, text: str) -> list[str]:
+    def _texts(self, text: str) -> list[str]:
         """As bytes in a tensor, since torch would unpickle an object."""
         own = torch.tensor(list(text.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0")))
         own = own.to(self.device, torch.uint8)
@@ -112,22 +139,44 @@ def joined_job(rank: Rank) -> Iterator[Job]:
         keep_freed_memory()
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, torch.get_num_threads() // rank.count_on_host))
-    if interface := _interface_towards(os.environ.get("MASTER_ADDR", "127.0.0.1")):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    deepspeed.init_distributed(timeout=START_UP_TIMEOUT, auto_mpi_discovery=False, verbose=False)
-    try:
-        yield Job(rank, device)
-    finally:
-        distributed.destroy_process_group()
+    for name, value in _BACKEND_SETTINGS.items():
+        os.environ.setdefault(name, value)
+    _meet(rank, device)
+    job = Job(rank, device)
+    internals.time_collectives(job.stopwatch.communicating)
+    yield job
+    # Not after an error: it would wait for collectives that will never end.
+    distributed.destroy_process_group()
 
 
-def _interface_towards(master: str) -> str | None:
-    """gloo would go by the host's name, which is often its public address, or one that other hosts cannot reach."""
+def _meet(rank: Rank, device: torch.device) -> None:
+    """torch would listen on every address of the host. Here it is only the one that leads to the other ranks."""
+    master, port, listener = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), None
+    address = _own_address_towards(master)
+    # Many hosts resolve their own name to loopback, which is of no use to the others.
+    if address and rank.count > rank.count_on_host and ip_address(address).is_loopback:
+        address = None
+    for name, entries in psutil.net_if_addrs().items():
+        if any(each.address == address for each in entries):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+    if address and rank.is_leader:
+        try:
+            listener = socket.create_server((master, port), backlog=socket.SOMAXCONN).detach()
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise ConfigError(f"Port {port} is taken, perhaps by another run. Pass --master_port.") from None
+    store = distributed.TCPStore(master, port, rank.count, rank.is_leader, _MEETING_TIMEOUT, master_listen_fd=listener)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    distributed.init_process_group(
+        backend, store=store, rank=rank.index, world_size=rank.count, timeout=START_UP_TIMEOUT
+    )
+    deepspeed.init_distributed(backend, timeout=START_UP_TIMEOUT, auto_mpi_discovery=False, verbose=False)
+
+
+def _own_address_towards(master: str) -> str | None:
     try:
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
             probe.connect((master, 1))  # This picks a route and sends nothing.
-            address = probe.getsockname()[0]
+            return str(probe.getsockname()[0])
     except OSError:
         return None
-    interfaces = psutil.net_if_addrs().items()
-    return next((str(name) for name, entries in interfaces if any(each.address == address for each in entries)), None)

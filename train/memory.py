@@ -92,7 +92,9 @@ class Workload:
         # Adam's two moments. ZeRO adds fp32 weights, and stages 1 and 2 an fp32 copy of the gradients for the update.
         optimizer = own * (8, 16, 16, 12)[stage]
         offloaded = own * 16 if self.train.offload_optimizer else 0
-        if offloaded and stage >= 2:
+        if size < 4 and stage == 2:  # Its gradients are summed on the device, in fp32, and used as they are.
+            optimizer -= 4 * own
+        elif offloaded and stage >= 2:
             gradients = 0
         device = weights + gradients + buckets + (0 if offloaded else optimizer) + self._activations()
         device = max(device, size * model.parameters)  # The weights are whole until ZeRO-3 splits them.

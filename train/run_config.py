@@ -106,7 +106,11 @@ class CheckpointConfig(Settings):
 
 
 class WatchdogConfig(Settings):
-    timeout_s: float | None = Field(default=None, gt=0, le=7 * 86_400)
+    enabled: bool = True
+    timeout_s: float | None = Field(default=None, gt=0, le=86_400)
+    check_every_steps: int = Field(default=100, ge=1)
+    recompute_every_steps: int | None = Field(default=None, ge=1)
+    max_restarts: int = Field(default=3, ge=0)
 
 
 class RunConfig(Settings):

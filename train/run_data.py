@@ -1,7 +1,8 @@
 """From a plan of the data to the batches of each step."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 
 import numpy as np
@@ -89,6 +90,20 @@ class BatchShape:
         return cls(row_tokens, rows_per_step, rows_at_once, -(-rows_per_rank // rows_at_once))
 
 
+@dataclass(frozen=True)
+class StepBatch:
+    """This rank's micro-batches, the means to make any other rank's, and the position after them."""
+
+    own: list[MicroBatch]
+    of_rank: Callable[[int], list[MicroBatch]]
+    seed: tuple[int, ...]
+    next_position: Position
+
+    def seed_of(self, rank: int) -> int:
+        """Dropout follows from the position in the data, so a resumed run needs no saved random state."""
+        return int(np.random.SeedSequence([*self.seed, rank]).generate_state(1)[0])
+
+
 class Batches:
     """Every rank plans the same rows from the same seed, and fetches the tokens of its own."""
 
@@ -102,16 +117,16 @@ class Batches:
         examples = sum(len(corpus.rows) * passes for corpus, passes in zip(mix.corpora, mix.passes, strict=True))
         return (mix.tokens / self.shape.row_tokens if self._packed else examples) / self.shape.rows_per_step
 
-    def training(self, mix: Mix, start: Position) -> Iterator[tuple[list[MicroBatch], Position]]:
-        """This rank's micro-batches for each step, and the position after them."""
+    def training(self, mix: Mix, start: Position) -> Iterator[StepBatch]:
         rows = endless_rows(self._lengths(mix), mix.passes, self.shape.row_tokens, self._seed, start)
         while True:
             step = list(islice(rows, self.shape.rows_per_step))
-            yield self._fetch(mix, [row for row, _ in step]), step[-1][1]
+            of_rank, position = partial(self._fetch, mix, [row for row, _ in step]), step[-1][1]
+            yield StepBatch(of_rank(self._rank.index), of_rank, (self._seed, *position), position)
 
     def validation(self, mix: Mix) -> list[MicroBatch]:
         """The same rows in every run. Empty if the mix is."""
-        return self._fetch(mix, self._validation_rows(mix))
+        return self._fetch(mix, self._validation_rows(mix), self._rank.index)
 
     def validation_examples(self, mix: Mix, count: int) -> list[Example]:
         """The same few on every rank."""
@@ -126,6 +141,6 @@ class Batches:
         lengths = [corpus.lengths for corpus in mix.corpora]
         return lengths if self._packed else [np.full_like(each, self.shape.row_tokens) for each in lengths]
 
-    def _fetch(self, mix: Mix, rows: Sequence[Row]) -> list[MicroBatch]:
-        dealt = deal(rows, self._rank.index, self._rank.count, self.shape.rows_at_once)
+    def _fetch(self, mix: Mix, rows: Sequence[Row], rank: int) -> list[MicroBatch]:
+        dealt = deal(rows, rank, self._rank.count, self.shape.rows_at_once)
         return [MicroBatch(mix.examples(own)) for own in dealt]

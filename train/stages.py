@@ -16,6 +16,7 @@ from pangu_dialogue.train.recipes import stage_configs
 from pangu_dialogue.train.run_config import DataConfig, RunConfig
 from pangu_dialogue.train.run_folder import RunFolder
 from pangu_dialogue.train.trainer import Trainer
+from pangu_dialogue.train.watchdogs.heartbeat import watched
 
 
 def train_stages(config: RunConfig, job: Job) -> None:
@@ -45,7 +46,11 @@ def train_stages(config: RunConfig, job: Job) -> None:
 def _train(config: RunConfig, job: Job, name: str | None, all_data: Sequence[DataConfig]) -> None:
     with ExitStack() as resources:
         run = ClaimedRun(config, name, job, resources)
-        if run.has_finished or not Trainer(PreparedRun(run, all_data, job), job, resources).fit():
+        has_trained = False
+        if not run.has_finished:
+            with watched(run.folder.path, config.watchdog, job) as heartbeat:
+                has_trained = Trainer(PreparedRun(run, all_data, job), job, heartbeat, resources).fit()
+        if not has_trained:
             limits = "train.max_steps and train.max_epochs" if config.train.max_epochs else "train.max_steps"
             job.say(f"This run has already finished, in {run.folder.model}. Raise {limits} to go on.")
 

@@ -1,11 +1,11 @@
 """Take a prepared run's steps, and leave a model folder."""
 
 import math
-import sys
+import os
 import time
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 
-import numpy as np
 import torch
 from deepspeed import zero
 
@@ -13,29 +13,33 @@ from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.model.folder import save_model
 from pangu_dialogue.train.checkpoints import saved_checkpoints
-from pangu_dialogue.train.engine import Engine, learning_rate_at
+from pangu_dialogue.train.engine import Engine, diverged, learning_rate_at
 from pangu_dialogue.train.engine_state import load_state, save_state
-from pangu_dialogue.train.flops import peak_flops_per_s
 from pangu_dialogue.train.job import START_UP_TIMEOUT, Job
 from pangu_dialogue.train.lora import add_adapters
 from pangu_dialogue.train.memory import GIB, peak_memory_bytes
-from pangu_dialogue.train.objective import MicroBatch, Objective, PackedObjective, obstacle_to_packing
+from pangu_dialogue.train.objective import Objective, PackedObjective, obstacle_to_packing
 from pangu_dialogue.train.packing import Position
 from pangu_dialogue.train.preparation import PreparedRun
-from pangu_dialogue.train.run_data import Batches
+from pangu_dialogue.train.run_data import Batches, StepBatch
 from pangu_dialogue.train.run_log import RunLog
 from pangu_dialogue.train.validation import Validation, describe
+from pangu_dialogue.train.watchdogs.deadlines import SAVE, STEP, UNLEARNED_S, VALIDATION
+from pangu_dialogue.train.watchdogs.heartbeat import Halt, Heartbeat
+from pangu_dialogue.train.watchdogs.monitor import Monitor, Unwatched
+from pangu_dialogue.train.watchdogs.probes import describe_device
 
-_DEFAULT_COLLECTIVE_TIMEOUT_S = 1800
+# The collectives' own timeout is the last resort. It leaves the sentinels time to find the culprit first.
+_INQUIRY_S = 15
 
 
 class Trainer:
-    def __init__(self, run: PreparedRun, job: Job, resources: ExitStack) -> None:
-        self._run, self._job, self._resources = run, job, resources
+    def __init__(self, run: PreparedRun, job: Job, heartbeat: Heartbeat, resources: ExitStack) -> None:
+        self._run, self._job, self._heartbeat, self._resources = run, job, heartbeat, resources
         self._config, self._folder = run.claimed.config, run.claimed.folder
         with job.leader_first():
             self._network = run.start.network(run.workload.dtype).to(job.device)
-        self._timeout_s = self._config.watchdog.timeout_s or _DEFAULT_COLLECTIVE_TIMEOUT_S
+        self._timeout_s = (self._config.watchdog.timeout_s or UNLEARNED_S) + _INQUIRY_S
         self._packed = self._can_pack()
         self._batches = Batches(self._config, run.start.chat_format.context_tokens, job.rank, packed=self._packed)
         self._epoch_steps = self._batches.steps_per_epoch(run.data.train)
@@ -60,14 +64,11 @@ class Trainer:
             "Training", self._last_step, "steps", done=steps_done, visible=self._job.rank.is_leader
         ) as bar:
             for step in steps:
-                with self._log.recording_crashes(step):
-                    started = time.perf_counter()
-                    micro_batches, position = next(batches)
-                    metrics = self._take_step(step, micro_batches, started) | self._validate_if_due(step)
-                    self._log.metrics(step, metrics)
-                    stop_signal = self._job.agreed_signal()
-                    if stop_signal or step % self._config.checkpoint.every_steps == 0 or step == self._last_step:
-                        self._save(step, position, micro_batches)
+                batch, metrics = self._take_step(step, batches)
+                self._log.metrics(step, metrics | self._validate_if_due(step))
+                stop_signal = self._job.agreed_signal()
+                if stop_signal or step % self._config.checkpoint.every_steps == 0 or step == self._last_step:
+                    self._save(step, batch)
                 if stop_signal:
                     self._stop(step, stop_signal)
                 bar.advance(status="loss {loss:.3f}, {tokens_per_s:,.0f} tokens/s, MFU {mfu:.0%}".format_map(metrics))
@@ -92,7 +93,8 @@ class Trainer:
         """Build the engine as it was after `steps_done`, and return where the data goes on."""
         run, job, train = self._run, self._job, self._config.train
         self._announce(steps_done)
-        self._peak_flops_per_s = job.sum(peak_flops_per_s(job.device, run.workload.dtype))[0]
+        devices = job.share(describe_device(job.device, run.workload.dtype))
+        self._peak_flops_per_s = sum(device["flops_per_s"] for device in devices)
         torch.manual_seed(self._config.seed)
         self._merge_adapters = add_adapters(self._network, self._config.lora)
         objective = PackedObjective(self._network) if self._packed else Objective(self._network)
@@ -109,9 +111,12 @@ class Trainer:
         self._log = self._resources.enter_context(closing(RunLog(self._folder.path, job.rank, steps_done)))
         if job.rank.is_leader:
             self._folder.record_config(self._config)
-            estimate = round(run.workload.estimate().device)
-            details = {"ranks": job.rank.count, "estimated_memory_bytes": estimate, **losses}
-            self._log.event("resume" if steps_done else "start", steps_done, **details)
+        details = {"ranks": job.rank.count, "estimated_memory_bytes": round(run.workload.estimate().device), **losses}
+        place = {"first_host": os.environ["MASTER_ADDR"], "devices": devices}
+        self._log.event("resume" if steps_done else "start", steps_done, **details, **place)
+        self._monitor = Unwatched()
+        if self._config.watchdog.enabled:
+            self._monitor = Monitor(self._engine, self._config.watchdog, devices, self._log, self._heartbeat)
         job.sum(0)
         self._engine.set_timeout(self._timeout_s)
         return position
@@ -136,49 +141,61 @@ class Trainer:
         if steps_done:
             self._job.say(f"Resuming after step {steps_done:,}.")
 
-    def _take_step(self, step: int, micro_batches: list[MicroBatch], started: float) -> dict[str, float]:
-        # Dropout depends on the step alone, so a resumed run needs no saved random state.
-        torch.manual_seed(
-            int(np.random.SeedSequence([self._config.seed, step, self._job.rank.index]).generate_state(1)[0])
-        )
-        learning_rate = learning_rate_at(step, self._last_step, self._config.train)
-        loss, tokens, flops = self._engine.optimize(micro_batches, learning_rate)
-        _stop_unless_finite(loss, step)
+    def _take_step(self, step: int, batches: Iterator[StepBatch]) -> tuple[StepBatch, dict[str, float]]:
+        self._heartbeat.enter(STEP, step)
+        started, learning_rate = time.perf_counter(), learning_rate_at(step, self._last_step, self._config.train)
+        with self._job.stopwatch.loading():
+            batch = next(batches)
+        torch.manual_seed(batch.seed_of(self._job.rank.index))
+        result = self._engine.take_gradients(batch.own)
+        self._monitor.before_update(step, batch, result)
+        _stop_unless_finite(result.loss, step)
+        self._engine.update(learning_rate)
+        readings = self._monitor.after_update(step, result)
         seconds = time.perf_counter() - started
-        return {
-            "loss": loss,
+        return batch, {
+            "loss": result.loss,
             "learning_rate": learning_rate,
-            "tokens": tokens,
-            "tokens_per_s": round(tokens / seconds, 1),
-            "flops_per_s": round(flops / seconds),
-            "mfu": round(flops / seconds / self._peak_flops_per_s, 4),
+            "tokens": result.tokens,
+            "tokens_per_s": round(result.tokens / seconds, 1),
+            "flops_per_s": round(result.flops / seconds),
+            "mfu": round(result.flops / seconds / self._peak_flops_per_s, 4),
+            **readings,
         }
 
     def _validate_if_due(self, step: int) -> dict[str, float]:
         if step % self._config.train.valid_every_steps and step != self._last_step:
             return {}
-        losses, samples = self._validation.losses(self._engine), self._validation.samples(self._engine)
+        with self._slow_phase(VALIDATION, step):
+            losses, samples = self._validation.losses(self._engine), self._validation.samples(self._engine)
         self._job.say(*describe(step, losses, samples))
         self._log.samples(step, samples)
         return losses
 
-    def _save(self, step: int, position: Position, micro_batches: list[MicroBatch]) -> None:
-        # The step's own loss was taken before its update, so it cannot vouch for these weights.
-        _stop_unless_finite(self._engine.mean_loss(micro_batches[:1]), step)
-        self._engine.set_timeout(START_UP_TIMEOUT.total_seconds())  # The others wait while rank 0 writes.
-        save_state(self._engine, position, self._folder.checkpoints, step, self._config.checkpoint.keep)
+    def _save(self, step: int, batch: StepBatch) -> None:
+        self._monitor.before_save(step)
+        with self._slow_phase(SAVE, step):
+            # The step's own loss was taken before its update, so it cannot vouch for these weights.
+            _stop_unless_finite(self._engine.mean_loss(batch.own[:1]), step)
+            save_state(self._engine, batch.next_position, self._folder.checkpoints, step, self._config.checkpoint.keep)
+
+    @contextmanager
+    def _slow_phase(self, phase: str, step: int) -> Iterator[None]:
+        """Ranks may wait long for each other here, as when rank 0 writes. The sentinels still watch for progress."""
+        self._heartbeat.enter(phase, step)
+        self._engine.set_timeout(START_UP_TIMEOUT.total_seconds())
+        yield
         self._engine.set_timeout(self._timeout_s)
 
     def _stop(self, step: int, signal_number: int) -> None:
-        if self._job.rank.is_leader:
-            self._log.event("stop", step, signal=signal_number)
+        self._log.event("stop", step, signal=signal_number)
         self._job.say(f"Stopped and saved after step {step:,}. Run the same command again to resume.")
         self._job.sum(0)
-        sys.exit(128 + signal_number)
+        raise Halt(128 + signal_number)
 
     def _finish(self) -> None:
-        self._engine.set_timeout(START_UP_TIMEOUT.total_seconds())
         with (
+            self._slow_phase("export", self._last_step),
             zero.GatheredParameters(list(self._network.parameters())),
             self._job.failing_together(),
             self._engine.objective.plain_network() as network,
@@ -194,7 +211,4 @@ class Trainer:
 
 def _stop_unless_finite(loss: float, step: int) -> None:
     if not math.isfinite(loss):
-        raise ConfigError(
-            f"Step {step}: the loss is {loss}, so training has diverged and this step is not saved. Lower "
-            "train.learning_rate and run again. If it fails at once, move the newest checkpoint away first."
-        )
+        raise diverged(step, f"a loss of {loss}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.model.chat_format import ChatFormat, Example
 from pangu_dialogue.model.decoding import generate
 from pangu_dialogue.model.options import PRESETS
@@ -21,12 +22,14 @@ class Validation:
         self._prompts = [self._prompt(example) for example in batches.validation_examples(data.valid, samples)]
 
     def losses(self, engine: Engine) -> dict[str, float]:
-        return {key: engine.mean_loss(micro_batches) for key, micro_batches in self._batches.items()}
+        total = sum(map(len, self._batches.values()))
+        with ProgressBar("Validating", total, "micro-batches", visible=engine.job.rank.is_leader) as progress:
+            return {key: engine.mean_loss(progress.counting(batches)) for key, batches in self._batches.items()}
 
     def samples(self, engine: Engine) -> list[dict[str, str]]:
         if not self._prompts:
             return []
-        split = engine.deepspeed.zero_optimization_partition_weights()
+        split = engine.splits_weights
         with engine.objective.plain_network() as network:
             replies = generate(network.eval(), self._chat_format, self._prompts, _SAMPLE_OPTIONS, with_all_ranks=split)
         return [

@@ -3,10 +3,10 @@
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -51,6 +51,9 @@ def user_errors_exit() -> Iterator[None]:
 class ProgressBar:
     """A bar on a terminal, and an occasional line in a log."""
 
+    # How a watchdog learns that slow work is still moving.
+    on_advance: ClassVar[Callable[[], None] | None] = None
+
     def __init__(self, label: str, total: int | None, unit: str, *, done: int = 0, visible: bool = True) -> None:
         self._label, self._total, self._unit, self._visible = label, total, unit, visible
         self._done = self._done_at_start = done
@@ -86,6 +89,8 @@ class ProgressBar:
         if now - self._last_drawn < _DRAW_EVERY_S:
             return
         self._last_drawn = now
+        if ProgressBar.on_advance:
+            ProgressBar.on_advance()
         count = f"{self._done:,}" if self._total is None else f"{self._done:,}/{self._total:,}"
         description = f"{count} {self._unit}  {self._status}".rstrip()
         self._bar.update(self._task, completed=self._done, description=description)

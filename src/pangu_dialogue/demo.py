@@ -19,7 +19,9 @@ from pangu_dialogue.data_pipeline.records import SPLITS, STARTER_CORPUS, TEST, T
 from pangu_dialogue.errors import CorpusError
 from pangu_dialogue.eval.items import items_of, sample_items
 from pangu_dialogue.folders import FolderKind
-from pangu_dialogue.train.launch import launch
+from pangu_dialogue.train.placement import Placement
+from pangu_dialogue.train.recipes import load_run_config
+from pangu_dialogue.train.watchdogs.supervisor import Supervisor
 
 DEMO = FolderKind("demo", "demo.json", version=1)
 _HOLDOUT = 0.05
@@ -54,9 +56,10 @@ def run_demo(data: str | None, out: Path | None, steps: int | None = None) -> in
     limits = _TRAINING if steps is None else {"train.max_steps": steps}
     settings: dict[str, Any] = {"output_dir": str(run), "data.train": str(corpus), **limits}
     # JSON is YAML, and quotes any path.
-    if status := launch(
-        "tiny", [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()], ranks=1
-    ):
+    config = load_run_config(
+        "tiny", [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()]
+    )
+    if status := Supervisor(config).run(Placement.of(1, None)):
         return status
 
     _heading("3/4 Scoring on the test split")

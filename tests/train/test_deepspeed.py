@@ -11,7 +11,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from pangu_dialogue import Chatbot, PanguDialogueError
 from pangu_dialogue.model.folder import read_lineage
-from pangu_dialogue.train.launch import MAIN_SCRIPT, free_port, launcher_command
+from pangu_dialogue.train.launch import MAIN_SCRIPT, free_port
+from pangu_dialogue.train.placement import Placement
 
 
 def test_run_learns_and_leaves_a_model_that_talks(finished_run):
@@ -129,9 +130,11 @@ def test_diverged_weights_are_not_saved(one_rank, run):
 
 def test_ranks_take_the_gpus_that_are_visible(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5,6")
-    assert "--include=localhost:3,5" in launcher_command([], ranks=2)
+    placement = Placement.of(2, None)
+    assert placement.launcher_options() == ["--include=localhost:3,5"]
+    assert placement.without({placement.slots[0]}).launcher_options() == ["--include=localhost:5"]
     with pytest.raises(PanguDialogueError, match="only 3 GPUs"):
-        launcher_command([], ranks=4)
+        Placement.of(4, None)
 
 
 def test_script_without_the_launcher_says_how_to_start_it(tmp_path):

@@ -46,7 +46,7 @@ def test_without_a_train_split_dev_is_trained_on_and_test_never(data_of, write, 
     write("corpus/test.jsonl", [["考试", "考试"]])
     data = data_of(tmp_path / "corpus")
     batches = BATCHES.training(data.train, Position())
-    trained = "".join(text_of(tokenizer, next(batches)[0]) for _ in range(3))
+    trained = "".join(text_of(tokenizer, next(batches).own) for _ in range(3))
     validated = text_of(tokenizer, BATCHES.validation(data.valid))
     assert "开发" in validated and "考试" not in trained + validated
     assert all((f"第{index}句" in trained) != (f"第{index}句" in validated) for index in range(100))
@@ -72,7 +72,7 @@ def test_earlier_stages_share_the_replay_evenly_and_keep_what_they_held_out(data
     new = write("new.jsonl", [[f"{index}号", "丙"] for index in range(600)])
     data = data_of(new, "data.replay_share=0.3", "data.holdout=0", lineage=lineage)
     batches = BATCHES.training(data.train, Position())
-    examples = [example for _ in range(40) for batch in next(batches)[0] for example in batch.examples]
+    examples = [example for _ in range(40) for batch in next(batches).own for example in batch.examples]
     tokens = {mark: sum(len(each.ids) for each in examples if mark in tokenizer.decode(each.ids)) for mark in "甲乙丙"}
     assert [count / sum(tokens.values()) for count in tokens.values()] == pytest.approx([0.15, 0.15, 0.7], abs=0.015)
     for mix in data.earlier_valid.values():

@@ -14,3 +14,7 @@ DecodingChanges = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Change a decoding option, such as top_k=20. Repeatable."),
 ]
+Ranks = Annotated[
+    int | None, Option(min=1, max=4096, metavar="N", help="Processes on each host. By default, one a GPU.")
+]
+Hostfile = Annotated[Path | None, Option(metavar="FILE", help="DeepSpeed's list of hosts.")]

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from pangu_dialogue.cli.arguments import Decoding, DecodingChanges, Inputs, Model, Out
+from pangu_dialogue.cli.arguments import Decoding, DecodingChanges, Hostfile, Inputs, Model, Out, Ranks
 from pangu_dialogue.console import notice
 
 app = Typer()
@@ -49,15 +49,15 @@ def train(
         list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.max_steps=100.")
     ] = None,
     config: Annotated[str, Option(metavar="FILE", help="A YAML file, or the name of a packaged recipe.")] = "tiny",
-    ranks: Annotated[
-        int | None, Option(min=1, metavar="N", help="Processes on each host. By default, one a GPU.")
-    ] = None,
-    hostfile: Annotated[Path | None, Option(metavar="FILE", help="DeepSpeed's list of hosts.")] = None,
+    ranks: Ranks = None,
+    hostfile: Hostfile = None,
 ) -> None:
-    """Train with DeepSpeed. Running the same command again resumes."""
-    from pangu_dialogue.train.launch import launch
+    """Train with DeepSpeed, and restart after faults. Running the same command again resumes."""
+    from pangu_dialogue.train.placement import Placement
+    from pangu_dialogue.train.recipes import load_run_config
+    from pangu_dialogue.train.watchdogs.supervisor import Supervisor
 
-    raise Exit(launch(config, overrides or (), ranks=ranks, hostfile=hostfile))
+    raise Exit(Supervisor(load_run_config(config, overrides or ())).run(Placement.of(ranks, hostfile)))
 
 
 @app.command()

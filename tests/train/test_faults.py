@@ -1,0 +1,65 @@
+"""A few faults on real DeepSpeed ranks. benchmarks/faults.py has them all."""
+
+import json
+
+import psutil
+import pytest
+
+from pangu_dialogue import PanguDialogueError
+from pangu_dialogue.train.journal import read_lines
+from pangu_dialogue.train.placement import Placement
+from pangu_dialogue.train.watchdogs.drill import run_drills
+
+QUICK = ["model.width=32", "model.layers=2", "tokenizer.vocab_size=2000", "watchdog.timeout_s=4"]
+
+
+def test_hang_and_corruption_are_named_and_the_losses_are_those_of_an_unbroken_run(tmp_path, cli):
+    before = set(psutil.pids())
+    results = run_drills(["mismatch", "nan_gradient"], Placement.of(2, None), tmp_path, QUICK)
+    assert [(each["named"], each["recovered"], each["cause"]) for each in results] == [
+        (True, True, "mismatch"),
+        (True, True, "passing"),
+    ]
+    left = [each for each in psutil.process_iter(["cmdline"]) if each.pid not in before]
+    assert not [each for each in left if str(tmp_path) in " ".join(each.info["cmdline"] or ())]
+    run = tmp_path / "passing/run"
+    kinds = [event["kind"] for event in read_lines(run / "events.jsonl") if event["kind"] != "spike"]
+    assert kinds == ["start", "hang", "restart", "resume", "corruption", "restart", "resume", "finish"]
+
+    with (run / "events.jsonl").open("a") as events:
+        print(json.dumps({"time": 2e9, "kind": "error", "rank": 0, "step": 30, "message": "<script>"}), file=events)
+    said = cli("cluster", "diagnose", run).out
+    assert "Rank 1 called another collective" in said and "Effective training time" in said
+    page = (run / "report.html").read_text()
+    assert "passing fault" in page and "&lt;script&gt;" in page and "<script>" not in page
+
+
+def test_host_behind_a_cut_link_is_left_out(tmp_path):
+    try:
+        (result,) = run_drills(["cut_link"], Placement.of(2, None), tmp_path, QUICK)
+    except PanguDialogueError as refusal:
+        if "need Linux" not in str(refusal):
+            raise
+        pytest.skip(str(refusal))
+    assert (result["named"], result["recovered"], result["cause"]) == (True, True, "link")
+    events = read_lines(tmp_path / "cut_link/run/events.jsonl")
+    assert [event["ranks"] for event in events if "ranks" in event] == [2, 1]
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_watching_and_computing_twice_change_no_loss(two_ranks, new_run, stage):
+    settings = ("train.max_steps=5", "train.sample_replies=0", "model.dropout=0.1", f"train.zero_stage={stage}")
+    settings += ("train.micro_batch_tokens=64",)
+    unwatched = two_ranks.train(new_run(), *settings, "watchdog.enabled=false")
+    watched = two_ranks.train(new_run(), *settings, "watchdog.recompute_every_steps=2", "watchdog.check_every_steps=2")
+    assert watched.losses() == unwatched.losses() and not (watched.path / ".watch").exists()
+    assert all(0 < ratio < 1 for ratio in watched.losses("update_ratio"))
+    assert all(
+        len(line[key]) == 2 and min(line[key]) > 0 for line in watched.lines("ranks") for key in line.keys() - {"step"}
+    )
+
+
+def test_job_on_one_host_listens_on_loopback_only(two_ranks, run):
+    two_ranks.train(run, "train.max_steps=1")
+    listening = [each.laddr.ip for each in two_ranks.leader.net_connections() if each.status == psutil.CONN_LISTEN]
+    assert set(listening) == {"127.0.0.1"}

@@ -1,0 +1,228 @@
+"""The watchdogs' decisions, from scripted evidence."""
+
+import gzip
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pangu_dialogue.train.watchdogs import verdict as hangs
+from pangu_dialogue.train.watchdogs.check import problems_of
+from pangu_dialogue.train.watchdogs.deadlines import SAVE, START, STEP, Deadlines
+from pangu_dialogue.train.watchdogs.integrity import checksum
+from pangu_dialogue.train.watchdogs.nccl_log import diagnose_log
+from pangu_dialogue.train.watchdogs.retest import judge_retest
+from pangu_dialogue.train.watchdogs.stragglers import Timings, behind_slow_links, find_stragglers, link_slowdown
+from pangu_dialogue.train.watchdogs.suspicion import Habits, Reading, judge_replay, odd_ones_out
+
+REDUCE, BROADCAST = hangs.Collective("all_reduce", "1", 7, 100), hangs.Collective("broadcast", "1", 7, 3)
+
+
+def said(**details):
+    return hangs.Testimony("step", 5, **({"waits_in": REDUCE} | details))
+
+
+@pytest.mark.parametrize("ranks", [2, 9])
+@pytest.mark.parametrize("culprit", [0, 1])
+@pytest.mark.parametrize(
+    ("cause", "testimony"),
+    [
+        ("silent", None),
+        ("stopped", said(waits_in=None, frozen="stopped")),
+        ("frozen", said(waits_in=None, frozen="frozen")),
+        ("stuck", said(waits_in=None)),
+        ("link", said(reaches_first_host=False)),
+        ("mismatch", said(waits_in=BROADCAST, usual=False)),
+    ],
+)
+def test_hang_is_laid_at_the_right_rank(ranks, culprit, cause, testimony):
+    testimonies = {rank: said() for rank in range(ranks) if rank != culprit} | (
+        {culprit: testimony} if testimony else {}
+    )
+    verdict = hangs.judge(testimonies, ranks)
+    assert verdict[:2] == (culprit, cause) and "all_reduce #7" in hangs.explain(verdict, testimonies)
+
+
+@pytest.mark.parametrize("calls", [(REDUCE, REDUCE), (None, None), (REDUCE, BROADCAST)])
+def test_no_rank_is_blamed_without_evidence(calls):
+    assert hangs.judge({rank: said(waits_in=call) for rank, call in enumerate(calls)}, 2).rank is None
+
+
+def test_deadlines_are_generous_until_learned_and_a_setting_fixes_only_the_steps():
+    learned, fixed = Deadlines(None), Deadlines(7)
+    assert learned.of(STEP) == 1800
+    for deadlines in (learned, fixed):
+        for phase, seconds in ((STEP, 10), (STEP, 12), (STEP, 9), (SAVE, 100), (START, 1)):
+            deadlines.record(phase, seconds)
+    assert [learned.of(phase) for phase in (STEP, SAVE, START)] == [60, 500, 1800]
+    assert [fixed.of(phase) for phase in (STEP, SAVE)] == [7, 500]
+
+
+def timings_of(ranks, seed=0):
+    rng, shape = np.random.default_rng(seed), (40, ranks)
+    compute = np.exp(rng.normal(0, 0.01, ranks) + rng.normal(0, 0.03, shape))
+    return Timings(rng.exponential(0.005, shape), compute, np.full(shape, 0.05), np.full(shape, 1e9))
+
+
+@pytest.mark.parametrize(("ranks", "factor"), [(2, 1.25), (5, 1.25), (1024, 1.1)])
+@pytest.mark.parametrize("cause", ["compute", "loading", "tokens", "jitter", None])
+def test_straggler_is_named_with_its_cause(ranks, factor, cause):
+    timings = timings_of(ranks)
+    if cause in ("compute", "tokens"):
+        timings.compute_s[:, 1] *= factor
+        timings.work[:, 1] *= factor if cause == "tokens" else 1
+    elif cause == "loading":
+        timings.data_s[:, 1] += factor - 1
+    elif cause == "jitter":
+        timings.compute_s[::7, 1] *= 4
+    assert [each[:2] for each in find_stragglers(timings)] == ([(1, cause)] if cause else [])
+
+
+def test_slow_spell_that_has_passed_and_a_slowdown_of_all_ranks_are_no_stragglers():
+    timings = timings_of(4)
+    timings.compute_s[:25, 1] *= 1.5
+    timings.compute_s[20:] *= 3
+    assert find_stragglers(timings) == []
+
+
+def test_waiting_for_a_slow_rank_is_no_slow_link():
+    timings = timings_of(4)
+    timings.communication_s[:, :3] = 2
+    assert link_slowdown(timings, best_transfer_s=0.05) is None
+    timings.communication_s[:] = 1.05
+    assert link_slowdown(timings, best_transfer_s=0.05) == pytest.approx(1.95, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("speeds", "hosts", "expected"),
+    [
+        ([9, 2, 2, 9], "abcd", [2]),
+        ([99, 9, 99, 2, 99, 2], "aabbcc", [4]),
+        ([99, 9, 99, 9], "aabb", []),
+        ([2, 2], "ab", []),
+    ],
+)
+def test_slow_link_is_traced_to_the_rank_behind_it(speeds, hosts, expected):
+    assert behind_slow_links(speeds, hosts) == expected
+
+
+@pytest.mark.parametrize(
+    ("reading", "symptom"),
+    [
+        ((4.1, 1.5), None),
+        ((4, 30), "gradient norm"),
+        ((9, 1), "loss of"),
+        ((4, math.nan), "gradient that"),
+        ((math.inf, 1), "loss that"),
+    ],
+)
+def test_steps_that_break_the_habit_are_suspect(reading, symptom):
+    habits = Habits()
+    assert not any(habits.suspect([Reading(4 + step % 3 / 10, 1)] * 2) for step in range(30))
+    suspicion = habits.suspect([Reading(4, 1), Reading(*reading)])
+    assert suspicion is None if symptom is None else (suspicion[0] == 1 and symptom in suspicion[1])
+
+
+@pytest.mark.parametrize("odd", [Reading(4, 900), Reading(4, math.nan)])
+def test_replay_tells_hardware_from_data(odd):
+    usual = Reading(4, 1)
+    causes = [judge_replay(odd, replays, 1, 1e-3) for replays in ([usual, usual], [usual, odd], [odd, odd])]
+    assert causes == ["passing", "device", "data"]
+
+
+def test_devices_are_compared_only_with_their_like():
+    assert odd_ones_out([1, 1, 2, 5, 5, 7, 8], "aaabbcc") == [2, None]
+
+
+@given(dtype=st.sampled_from([torch.float32, torch.bfloat16]), byte=st.integers(0, 199), bit=st.integers(0, 7))
+def test_any_flipped_bit_changes_the_checksum(dtype, byte, bit):
+    weights = torch.nn.Parameter(torch.linspace(-9, 9, 100).to(dtype))
+    before = checksum([weights])
+    weights.data.view(torch.uint8)[byte] ^= 1 << bit
+    assert checksum([weights]) != before
+
+
+DEVICE = {"kind": "gpu", "node": 0, "canary": 1, "flops_per_s": 100, "link_bytes_per_s": 100}
+
+
+@pytest.mark.parametrize(
+    ("changes", "for_speed", "is_sound"),
+    [
+        ({}, True, True),
+        ({"flops_per_s": 50}, False, True),
+        ({"flops_per_s": 50}, True, False),
+        ({"canaries": [1, 2]}, False, False),
+        ({"canaries": [2, 2]}, False, False),
+        ({"reaches_first_host": False}, False, False),
+    ],
+)
+def test_retest_condemns_only_on_evidence(changes, for_speed, is_sound):
+    measured = DEVICE | {"reaches_first_host": True, "canaries": [1, 1]} | changes
+    assert judge_retest(measured, [DEVICE] * 3, for_speed).is_sound == is_sound
+
+
+def test_check_holds_a_rank_to_its_peers_and_to_its_baseline():
+    devices = [DEVICE, DEVICE | {"flops_per_s": 60, "canary": 2}, DEVICE]
+    assert [list(problems_of(rank, devices, None)) for rank in range(3)] == [
+        [],
+        ["60% of its peers' speed", "its canary differs from its peers'"],
+        [],
+    ]
+    assert len(list(problems_of(0, devices, DEVICE | {"flops_per_s": 200, "canary": 3, "link_bytes_per_s": 900}))) == 3
+
+
+@pytest.mark.parametrize(
+    "save", [str.encode, lambda text: gzip.compress(text.encode()), lambda text: text.encode("utf-16")]
+)
+def test_reference_log_convicts_no_one(cli, shared, write, save):
+    log = write("job.log", save((shared / "reference/nccl-timeout.log").read_text()))
+    result = json.loads(cli("cluster", "diagnose", log, "--json").out)
+    assert result["rank"] is None
+    assert result["findings"][0] == "All 8 ranks waited in ALLREDUCE until the timeout."
+    assert result["findings"][1].startswith("Rank 0 shows more pending operations (4, against 1)")
+    assert "cannot convict anyone" in result["findings"][-1]
+
+
+def timeout_lines(rank, kind="ALLREDUCE"):
+    prefix = f"[rank{rank}]:[E709 17:05:38.16 ProcessGroupNCCL.cpp:688]"
+    return [
+        f"{prefix} [Rank {rank % 2}] Watchdog caught collective operation timeout: "
+        f"WorkNCCL(SeqNum=81, OpType={kind}, "
+        "NumelIn=5, NumelOut=5, Timeout(ms)=600000) ran for 600020 milliseconds before timing out.",
+        f"{prefix} [PG ID 0 PG GUID 0(default_pg) Rank {rank}]  failure detected by watchdog at work sequence id: 81 "
+        "PG status: last enqueued work: 83, last completed work: 80",
+    ]
+
+
+LEFT_BEHIND = (
+    "[rank2]:[E709 17:05:39.01 ProcessGroupNCCL.cpp:1753] [PG ID 0 PG GUID 0(default_pg) Rank 2] Received a dump signal "
+    "due to a collective timeout from rank 1 and we will try our best to dump the debug info. "
+    "Last enqueued NCCL work: 80, last completed NCCL work: 80."
+)
+
+
+@pytest.mark.parametrize(
+    ("third", "rank", "words"),
+    [
+        ([LEFT_BEHIND], 2, "never started #81"),
+        (timeout_lines(2, "BROADCAST"), 2, "another collective"),
+        ([], None, "look first at rank 2"),
+        (timeout_lines(2), None, "cannot convict"),
+    ],
+)
+def test_current_log_convicts_only_where_its_numbers_do(third, rank, words):
+    diagnosis = diagnose_log([*timeout_lines(0), *timeout_lines(1), *third, *timeout_lines(3)])
+    assert diagnosis.rank == rank and words in diagnosis.findings[-1]
+
+
+def test_what_cannot_be_diagnosed_or_drilled_is_explained(cli, write, tmp_path):
+    cli("cluster", "diagnose", write("other.log", b"\xff\x00 no timeouts")).fails_with("no line with")
+    cli("cluster", "diagnose", tmp_path).fails_with("no run has left events")
+    cli("cluster", "drill", "flood").fails_with("no fault 'flood'", "nan_gradient")
+    cli("cluster", "drill", "kill", "--ranks=1").fails_with("needs two ranks")
+    cli("cluster", "check", "--baseline", tmp_path).fails_with("no cluster check is saved")
+    cli("train", "--hostfile", write("hosts", "a slots=1\n-oProxyCommand=x slots=1")).fails_with("hosts:2")

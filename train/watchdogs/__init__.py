@@ -1,0 +1,1 @@
+"""Name the rank that hung, lagged or miscalculated, and recover without a person."""

@@ -1,0 +1,109 @@
+"""Before a job: each rank's speed, link and canary, against its peers and against a saved baseline."""
+
+import json
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from rich.table import Table
+
+from pangu_dialogue.errors import ConfigError, PanguDialogueError
+from pangu_dialogue.folders import FolderKind
+from pangu_dialogue.train.launch import launched
+from pangu_dialogue.train.placement import Placement
+from pangu_dialogue.train.watchdogs.retest import SLOW_SHARE
+from pangu_dialogue.train.watchdogs.stragglers import behind_slow_links
+from pangu_dialogue.train.watchdogs.suspicion import odd_ones_out
+
+CLUSTER_CHECK = FolderKind("cluster check", "report.json", version=1)
+_MARK, _TIMEOUT_S = "measured-devices:", 600
+Device = Mapping[str, Any]
+
+
+def check_cluster(placement: Placement, baseline: Path | None, out: Path | None) -> list[dict[str, Any]]:
+    """An entry for each rank, with its `problems`."""
+    earlier = CLUSTER_CHECK.read_manifest(baseline) if baseline else {"devices": []}
+    if earlier is None:
+        raise ConfigError(f"--baseline {baseline}: no cluster check is saved here. Give the --out of an earlier one.")
+    if out:
+        CLUSTER_CHECK.check_writable(out)
+    devices = [
+        device | {"slot": str(slot)} for device, slot in zip(_measure_all(placement), placement.slots, strict=True)
+    ]
+    by_slot = {device["slot"]: device for device in earlier["devices"]}
+    for rank, device in enumerate(devices):
+        device["problems"] = list(problems_of(rank, devices, by_slot.get(device["slot"])))
+    if out:
+        with CLUSTER_CHECK.create(out) as staging:
+            CLUSTER_CHECK.write_manifest(staging, {"devices": devices})
+    return devices
+
+
+def _measure_all(placement: Placement) -> list[dict[str, Any]]:
+    with launched(Path(__file__), [], placement, {}, subprocess.PIPE) as job:
+        try:
+            said = job.communicate(timeout=_TIMEOUT_S)[0].decode(errors="replace")
+        except subprocess.TimeoutExpired:
+            raise PanguDialogueError(
+                f"The ranks did not finish in {_TIMEOUT_S} s. Check that the hosts reach each other."
+            ) from None
+    if _MARK not in said:
+        raise PanguDialogueError(
+            f"The ranks could not be measured. Mend what the launcher reports above. {said[-500:]}"
+        )
+    return list(json.loads(said.partition(_MARK)[2].partition("\n")[0]))
+
+
+def problems_of(rank: int, devices: Sequence[Device], earlier: Device | None) -> Iterator[str]:
+    own = devices[rank]
+    peers = [device for device in devices if device is not own and device["kind"] == own["kind"]]
+    if peers and (share := own["flops_per_s"] / median(peer["flops_per_s"] for peer in peers)) < SLOW_SHARE:
+        yield f"{share:.0%} of its peers' speed"
+    alike = [own, *peers]
+    if {0, None} & set(odd_ones_out([device["canary"] for device in alike], [""] * len(alike))):
+        yield "its canary differs from its peers'"
+    links = [device["link_bytes_per_s"] for device in devices]
+    if len(devices) > 1 and rank in behind_slow_links(links, [str(device["node"]) for device in devices]):
+        yield "a slow link"
+    if earlier and earlier["kind"] == own["kind"]:
+        if (share := own["flops_per_s"] / earlier["flops_per_s"]) < SLOW_SHARE:
+            yield f"{share:.0%} of its baseline speed"
+        if own["canary"] != earlier["canary"]:
+            yield "its canary differs from its baseline"
+        if links[rank] and earlier["link_bytes_per_s"] and links[rank] < earlier["link_bytes_per_s"] / 2:
+            yield f"{links[rank] / earlier['link_bytes_per_s']:.0%} of its baseline link speed"
+
+
+def device_table(devices: Sequence[Device]) -> Table:
+    table = Table("Rank", "Slot", "GFLOP/s", "MB/s to the next", "Canary", "Finding", box=None)
+    for rank, device in enumerate(devices):
+        link = f"{device['link_bytes_per_s'] / 1e6:,.0f}" if device["link_bytes_per_s"] else ""
+        figures = (f"{device['flops_per_s'] / 1e9:,.0f}", link, f"{device['canary']:08x}")
+        table.add_row(str(rank), device["slot"], *figures, "; ".join(device["problems"]) or "sound")
+    return table
+
+
+def _measure_this_rank() -> None:
+    from pangu_dialogue.train.ranks import Rank, settle_on_cpu_without_cuda
+
+    settle_on_cpu_without_cuda()
+    from pangu_dialogue.train.engine import compute_dtype
+    from pangu_dialogue.train.job import joined_job
+    from pangu_dialogue.train.run_config import TrainConfig
+    from pangu_dialogue.train.watchdogs.links import link_speeds
+    from pangu_dialogue.train.watchdogs.probes import describe_device, sensors
+
+    with joined_job(Rank.from_environment()) as job:
+        # The best of several rounds, so that a passing disturbance does not condemn a device.
+        rounds = [describe_device(job.device, compute_dtype(TrainConfig(), job.device)) for _ in range(10)]
+        own = max(rounds, key=lambda each: each["flops_per_s"]) | sensors(job.device)
+        speeds = link_speeds(job)
+        devices = job.share(own | {"link_bytes_per_s": round(speeds[job.rank.index]) if speeds else None})
+        if job.rank.is_leader:
+            print(_MARK + json.dumps(devices), flush=True)
+
+
+if __name__ == "__main__":
+    _measure_this_rank()

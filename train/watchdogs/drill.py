@@ -1,0 +1,132 @@
+"""Inject faults into a real small run, and see whether each is named and survived."""
+
+import base64
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from rich.table import Table
+
+from pangu_dialogue.console import USER_ERROR_STATUS, notice
+from pangu_dialogue.errors import ConfigError
+from pangu_dialogue.folders import FolderKind, write_json
+from pangu_dialogue.train.journal import EVENTS, METRICS, Entry, read_lines
+from pangu_dialogue.train.placement import Placement
+from pangu_dialogue.train.recipes import load_run_config
+from pangu_dialogue.train.run_config import RunConfig
+from pangu_dialogue.train.watchdogs import injection
+from pangu_dialogue.train.watchdogs.injection import FAULTS, LAG_STEPS, PLAN_OPTION, RETEST_OPTION, SUSPECT_RANK
+from pangu_dialogue.train.watchdogs.pretend_hosts import pretend_hosts
+from pangu_dialogue.train.watchdogs.supervisor import Supervisor
+
+DRILL = FolderKind("drill", "drill.json", version=1)
+DEADLINE_S = 5
+_SAVE_EVERY_STEPS, _STEPS_AFTER_A_SAVE = 10, 3
+_SETTINGS = (
+    *(f"checkpoint.every_steps={_SAVE_EVERY_STEPS}", f"watchdog.timeout_s={DEADLINE_S}"),
+    *("train.valid_tokens=1024", "train.sample_replies=0"),
+)
+
+
+def schedule(names: Sequence[str]) -> tuple[dict[str, int], int]:
+    """The step of each fault, a few after a checkpoint, and the run's last step."""
+    steps, saved = {}, _SAVE_EVERY_STEPS
+    for name in names:
+        steps[name] = saved + _STEPS_AFTER_A_SAVE
+        saved += _SAVE_EVERY_STEPS + LAG_STEPS * (FAULTS[name].event == "straggler")
+    return steps, saved
+
+
+def run_drills(
+    names: Sequence[str], placement: Placement, out: Path, overrides: Sequence[str] = ()
+) -> list[dict[str, Any]]:
+    """The passing faults share one run, which must end with an unbroken run's losses. Each lasting one has its own."""
+    if unknown := [name for name in names if name not in FAULTS]:
+        raise ConfigError(f"There is no fault {unknown[0]!r}. Use some of {', '.join(FAULTS)}.")
+    if len(placement.slots) < 2:
+        raise ConfigError("A drill needs two ranks, one to fail and one to wait for it. Pass --ranks 2.")
+    if out.exists() and any(out.iterdir()):
+        raise ConfigError(f"{out}: a drill needs a new or empty folder. Choose another --out.")
+    names, out = list(dict.fromkeys(names)), out.absolute()
+    passing = [name for name in names if not FAULTS[name].lasting]
+    results = _drill(passing, placement, out / "passing", overrides) if passing else []
+    for name in names:
+        if FAULTS[name].lasting:
+            results += _drill([name], placement, out / name, overrides)
+    DRILL.write_manifest(out, {"faults": results})
+    return results
+
+
+def _config(folder: Path, last_step: int, overrides: Sequence[str]) -> RunConfig:
+    config = load_run_config("tiny", [*_SETTINGS, *overrides, f"train.max_steps={last_step}"])
+    return config.model_copy(update={"output_dir": folder})
+
+
+def _drill(names: Sequence[str], placement: Placement, folder: Path, overrides: Sequence[str]) -> list[dict[str, Any]]:
+    steps, last_step = schedule(names)
+    config, plan = _config(folder / "run", last_step, overrides), folder / "strikes/plan.json"
+    plan.parent.mkdir(parents=True)
+    write_json(plan, steps)
+    option = PLAN_OPTION + base64.urlsafe_b64encode(bytes(plan)).decode()  # It may pass through other hosts' shells.
+    with ExitStack() as stack:
+        variables = {}
+        if "cut_link" in names:
+            hosts = stack.enter_context(pretend_hosts(folder / "hosts"))
+            placement, variables = Placement.of(None, hosts.hostfile), hosts.variables
+        notice(f"\nDrill: {', '.join(f'{name} at step {step}' for name, step in steps.items())}", "bold")
+        script = Path(injection.__file__)
+        retest = [sys.executable, "-P", str(script), option, RETEST_OPTION]
+        _finished(
+            Supervisor(config, script=script, arguments=[option], retest_command=retest, variables=variables), placement
+        )
+    losses, events = _losses(config.output_dir), read_lines(config.output_dir / EVENTS)
+    recovered = len(losses) == last_step and events[-1]["kind"] == "finish"
+    if FAULTS[names[0]].lasting:
+        recovered = recovered and any(event.get("excluded") for event in events)
+    elif recovered:
+        notice("\nThe same run without faults, to compare with", "bold")
+        _finished(Supervisor(unbroken := _config(folder / "unbroken", last_step, overrides)), placement)
+        recovered = _same_curve(
+            losses, _losses(unbroken.output_dir), exactly=not (placement.names_gpus or placement.hostfile)
+        )
+    return [_outcome(name, step, plan.parent / name, events) | {"recovered": recovered} for name, step in steps.items()]
+
+
+def _finished(supervisor: Supervisor, placement: Placement) -> None:
+    status = supervisor.run(placement)
+    if status > 128 or status == USER_ERROR_STATUS:  # Interrupted, or refused with its own message.
+        sys.exit(status)
+
+
+def _losses(run: Path) -> list[float]:
+    return [line["loss"] for line in read_lines(run / METRICS)]
+
+
+def _same_curve(losses: Sequence[float], expected: Sequence[float], *, exactly: bool) -> bool:
+    """A GPU's kernels add in a varying order, so there even two unbroken runs differ a little."""
+    margin = 0 if exactly else 0.05
+    return len(losses) == len(expected) and all(abs(a - b) <= margin for a, b in zip(losses, expected, strict=True))
+
+
+def _outcome(name: str, step: int, strike: Path, events: Sequence[Entry]) -> dict[str, Any]:
+    struck, kind = float(strike.read_text()) if strike.exists() else float("inf"), FAULTS[name].event
+    last_step = step + LAG_STEPS * (kind == "straggler")
+    event = next(
+        (each for each in events if each["kind"] == kind and each["time"] >= struck and each["step"] <= last_step), None
+    )
+    if event is None:
+        return {"fault": name, "named": False}
+    found = {"cause": event["cause"], "seconds": round(event["time"] - struck, 1), "steps": event["step"] - step}
+    return {"fault": name, "named": event["rank"] == SUSPECT_RANK, **found}
+
+
+def drill_table(results: Sequence[dict[str, Any]]) -> Table:
+    table = Table("Fault", "What was done", "Named", "Recovered", box=None)
+    for result in results:
+        named = f"{result['cause']}, after {result['seconds']} s" if result["named"] else "NO"
+        table.add_row(
+            result["fault"], FAULTS[result["fault"]].description, named, "yes" if result["recovered"] else "NO"
+        )
+    return table

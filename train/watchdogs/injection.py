@@ -1,0 +1,153 @@
+"""The script of a drill. It plants faults around the real trainer from outside, and then runs it."""
+
+import base64
+import ctypes
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pangu_dialogue.train.main import main as train
+from pangu_dialogue.train.ranks import settle_on_cpu_without_cuda
+from pangu_dialogue.train.watchdogs.retest import measure
+
+SUSPECT_RANK, LAG_STEPS, CABLE = 1, 60, "cable"
+PLAN_OPTION, RETEST_OPTION = "--plan=", "--retest"
+
+
+class Fault(NamedTuple):
+    """`event` is the kind that should name it. After a `lasting` one, the job has to do without the rank."""
+
+    event: str
+    description: str
+    lasting: bool = False
+
+
+FAULTS = {
+    "kill": Fault("crash", "SIGKILL, as from a lack of memory"),
+    "segfault": Fault("crash", "A segmentation fault"),
+    "exception": Fault("crash", "An exception in Python"),
+    "exit": Fault("crash", "An early exit with status 0"),
+    "sleep": Fault("hang", "An endless sleep"),
+    "sigstop": Fault("hang", "SIGSTOP"),
+    "gil": Fault("hang", "Native code that never releases Python's lock"),
+    "mismatch": Fault("hang", "A collective that the others do not call"),
+    "slow": Fault("straggler", "Computing 25% slower"),
+    "bit_flip": Fault("corruption", "One flipped bit in a weight"),
+    "nan_gradient": Fault("corruption", "A gradient that is NaN, once"),
+    "cut_link": Fault("hang", "A cut cable between two hosts", lasting=True),
+    "bad_device": Fault("corruption", "A device that miscalculates from now on", lasting=True),
+    "slow_device": Fault("straggler", "A device that is four times slower from now on", lasting=True),
+}
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """`wrapper` gets the original, and then its arguments."""
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *arguments, **options: wrapper(original, *arguments, **options))
+
+
+def _spoil_device(name: str) -> None:
+    from pangu_dialogue.train.watchdogs import probes
+
+    if name == "bad_device":
+        _wrap(probes, "canary_result", lambda compute, *arguments: compute(*arguments) * 1.001)
+    if name == "slow_device":
+        _wrap(probes, "matmul_flops_per_s", lambda time_it, *arguments: time_it(*arguments) / 4)
+
+
+class Saboteur:
+    """Each fault of the plan strikes once, at its step, and leaves a file with the time."""
+
+    def __init__(self, plan: Path) -> None:
+        from pangu_dialogue.train.engine import Engine
+        from pangu_dialogue.train.stopwatch import Stopwatch
+        from pangu_dialogue.train.watchdogs.heartbeat import Heartbeat
+
+        self._folder, self._faults = plan.parent, {step: name for name, step in json.loads(plan.read_text()).items()}
+        self._step, self._lag, self._lag_until, self._compute_s, self._lost_s = 0, 0.0, 0.0, 0.0, 0.0
+        _wrap(Heartbeat, "enter", self._note_step)
+        _wrap(Stopwatch, "stop", self._note_pace)
+        _wrap(Engine, "take_gradients", self._take_gradients)
+
+    def _note_step(self, enter: Callable[..., None], heartbeat: Any, phase: str, step: int) -> None:
+        self._step = step
+        enter(heartbeat, phase, step)
+
+    def _note_pace(self, stop: Callable[..., Any], stopwatch: Any) -> Any:
+        times = stop(stopwatch)
+        self._compute_s = times.compute_s - self._lost_s
+        return times
+
+    def _take_gradients(self, take: Callable[..., Any], engine: Any, micro_batches: Any) -> Any:
+        name = self._faults.get(self._step)
+        if name and not (self._folder / name).exists():
+            (self._folder / name).write_text(str(time.time()))
+            self._strike(name, engine)
+        self._lost_s = self._lag * self._compute_s * (self._step < self._lag_until)
+        time.sleep(self._lost_s)
+        return take(engine, micro_batches)
+
+    def _strike(self, name: str, engine: Any) -> None:
+        import torch
+
+        from pangu_dialogue.train import internals
+
+        weight = max(engine.objective.parameters(), key=lambda each: getattr(each, "ds_numel", each.numel()))
+        match name:
+            case "kill" | "sigstop":
+                os.kill(os.getpid(), signal.SIGKILL if name == "kill" else signal.SIGSTOP)
+            case "segfault":
+                resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+                ctypes.string_at(0)
+            case "exception":
+                raise RuntimeError("a drill's exception")
+            case "exit":
+                os._exit(0)
+            case "sleep":
+                time.sleep(86_400)
+            case "gil":
+                while True:
+                    ctypes.PyDLL(None).sleep(86_400)
+            case "mismatch":
+                torch.distributed.broadcast(torch.zeros(3, device=engine.job.device), src=0)
+            case "cut_link":
+                subprocess.run(["ip", "link", "set", CABLE, "down"], check=True)
+            case "slow":
+                self._lag, self._lag_until = 0.25, self._step + LAG_STEPS
+            case "slow_device":
+                self._lag, self._lag_until = 3.0, float("inf")
+            case "bit_flip":
+                internals.local_weights(weight).view(-1).view(torch.uint8)[0] ^= 1
+            case "nan_gradient":
+                # On an activation, so that it flows into the gradients as a real fault would.
+                def on_output(module: Any, inputs: Any, output: Any) -> None:
+                    forward_hook.remove()
+                    output.register_hook(lambda gradient: gradient * torch.nan)
+
+                forward_hook = engine.objective.network.get_input_embeddings().register_forward_hook(on_output)
+        _spoil_device(name)
+
+
+def main() -> None:
+    option = next(each for each in sys.argv if each.startswith(PLAN_OPTION))
+    plan = Path(os.fsdecode(base64.urlsafe_b64decode(option.removeprefix(PLAN_OPTION))))
+    if RETEST_OPTION in sys.argv:
+        for name in json.loads(plan.read_text()):
+            _spoil_device(name)
+        print(json.dumps(measure(json.loads(sys.argv[-1]))))
+        return
+    if os.environ["RANK"] == str(SUSPECT_RANK):
+        settle_on_cpu_without_cuda()
+        Saboteur(plan)
+    train([each for each in sys.argv[1:] if each != option])
+
+
+if __name__ == "__main__":
+    main()

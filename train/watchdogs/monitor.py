@@ -1,0 +1,47 @@
+"""The watchdogs that work from inside the training loop, behind the three calls that the loop makes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pangu_dialogue.train.engine import Engine, StepResult
+from pangu_dialogue.train.run_config import WatchdogConfig
+from pangu_dialogue.train.run_data import StepBatch
+from pangu_dialogue.train.run_log import RunLog
+from pangu_dialogue.train.watchdogs.heartbeat import Heartbeat
+from pangu_dialogue.train.watchdogs.integrity import IntegrityWatch
+from pangu_dialogue.train.watchdogs.pace import PaceWatch
+
+
+class Unwatched:
+    def before_update(self, step: int, batch: StepBatch, result: StepResult) -> None:
+        pass
+
+    def after_update(self, step: int, result: StepResult) -> dict[str, float]:
+        return {}
+
+    def before_save(self, step: int) -> None:
+        pass
+
+
+class Monitor(Unwatched):
+    def __init__(
+        self,
+        engine: Engine,
+        config: WatchdogConfig,
+        devices: Sequence[dict[str, Any]],
+        log: RunLog,
+        heartbeat: Heartbeat,
+    ) -> None:
+        self._stopwatch = engine.job.stopwatch
+        self._pace = PaceWatch(engine.job, log, [str(device["node"]) for device in devices])
+        self._integrity = IntegrityWatch(engine, config, [device["kind"] for device in devices], log, heartbeat)
+
+    def before_update(self, step: int, batch: StepBatch, result: StepResult) -> None:
+        self._integrity.before_update(step, batch, result.own_nats, result.tokens)
+
+    def after_update(self, step: int, result: StepResult) -> dict[str, float]:
+        self._pace.after_step(step, self._stopwatch.stop(), result.own_flops, self._integrity.gradient_norm)
+        return self._integrity.after_update(step)
+
+    def before_save(self, step: int) -> None:
+        self._integrity.check_devices(step)

@@ -1,0 +1,85 @@
+"""What can be learned of a rank from outside its process."""
+
+import os
+import signal
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_SHOWN_FRAMES = 8
+_DISCARD_PORT = 9
+
+
+class ObservedRank:
+    """The rank has Python's fault handler write its stacks to `stack_file`, on SIGUSR1 and on a fatal signal."""
+
+    def __init__(self, pid: int, stack_file: Path) -> None:
+        self._process, self._stack_file = psutil.Process(pid), stack_file
+
+    def send(self, number: int) -> None:
+        with suppress(psutil.Error):
+            self._process.send_signal(number)
+
+    def kill(self) -> None:
+        self.send(signal.SIGKILL)
+
+    def is_stopped(self) -> bool:
+        with suppress(psutil.Error):
+            return bool(self._process.status() == psutil.STATUS_STOPPED)
+        return False
+
+    def bytes_moved(self) -> int:
+        with suppress(psutil.Error, AttributeError):  # macOS does not count them.
+            counters = self._process.io_counters()
+            return int(counters.read_chars + counters.write_chars + counters.read_bytes)
+        return 0
+
+    def stack(self) -> list[str]:
+        """The handler is C and needs no lock of Python's. A stopped rank is woken just long enough to run it."""
+        was_stopped = self.is_stopped()
+        self.send(signal.SIGUSR1)
+        if was_stopped:
+            self.send(signal.SIGCONT)
+        time.sleep(0.15)
+        if was_stopped:
+            self.send(signal.SIGSTOP)
+        return self.last_stack()
+
+    def last_stack(self) -> list[str]:
+        """Of the main thread, which the handler lists last."""
+        with suppress(OSError):
+            threads = self._stack_file.read_text(errors="replace").split("(most recent call first):")
+            return [line for line in threads[-1].splitlines() if line.startswith("  File")][:_SHOWN_FRAMES]
+        return []
+
+    def manner_of_death(self) -> tuple[str, str]:
+        """A cause, and words for it. Linux shows the exit status until the launcher collects it."""
+        status = None
+        for _ in range(20):
+            with suppress(OSError, IndexError):
+                fields = Path(f"/proc/{self._process.pid}/stat").read_text().rpartition(")")[2].split()
+                if fields[0] != "Z":
+                    time.sleep(0.01)
+                    continue
+                status = os.waitstatus_to_exitcode(int(fields[49]))
+            break
+        if status is None:
+            return "died", "has died"
+        if status >= 0:
+            return "exit", f"has exited early, with status {status},"
+        hint = " (by a person, or for lack of memory)" if -status == signal.SIGKILL else ""
+        return "signal", f"was ended by {signal.Signals(-status).name}{hint}"
+
+
+def reaches(host: str) -> bool:
+    """A refusal is an answer too, so the job's first host needs no open port for this."""
+    try:
+        socket.create_connection((host, int(os.environ.get("MASTER_PORT", _DISCARD_PORT))), timeout=1).close()
+    except ConnectionRefusedError:
+        return True
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,74 @@
+"""The straggler watchdog. Every rank sees the same timings and reaches the same verdict; the leader reports it."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+
+from pangu_dialogue.train.job import Job
+from pangu_dialogue.train.run_log import RunLog
+from pangu_dialogue.train.stopwatch import StepTimes
+from pangu_dialogue.train.watchdogs.links import link_speeds
+from pangu_dialogue.train.watchdogs.probes import sensors
+from pangu_dialogue.train.watchdogs.stragglers import (
+    JITTER,
+    WINDOW_STEPS,
+    Array,
+    Straggler,
+    Timings,
+    behind_slow_links,
+    find_stragglers,
+    link_slowdown,
+    transfer_s,
+)
+
+_JUDGE_EVERY_STEPS, _REPEAT_AFTER_STEPS = 5, 1000
+_WORDS = {
+    "compute": "computes slowly",
+    "loading": "loads its data slowly",
+    "tokens": "gets more tokens than the others",
+    "link": "is behind a slow link",
+}
+
+
+class PaceWatch:
+    def __init__(self, job: Job, log: RunLog, hosts: Sequence[str]) -> None:
+        self._job, self._log, self._hosts = job, log, hosts
+        self._recent: deque[Array] = deque(maxlen=WINDOW_STEPS)
+        self._reported: dict[tuple[int | None, str], int] = {}
+        self._best_transfer_s = math.inf
+
+    def after_step(self, step: int, times: StepTimes, work: float, gradient_norm: float) -> None:
+        by_rank = self._job.gather(*times, work, gradient_norm)
+        self._log.ranks(step, dict(zip((*Timings._fields, "gradient_norm"), by_rank.T, strict=True)))
+        self._recent.append(by_rank[:, :-1])
+        if step % _JUDGE_EVERY_STEPS or len(self._recent) < WINDOW_STEPS or self._job.rank.count < 2:
+            return
+        timings = Timings(*np.moveaxis(np.array(self._recent), -1, 0))
+        for straggler in find_stragglers(timings):
+            if straggler.cause != JITTER and self._is_news(step, straggler.rank, straggler.cause):
+                self._report(step, straggler)
+        self._best_transfer_s = min(self._best_transfer_s, transfer_s(timings))
+        if (slowdown := link_slowdown(timings, self._best_transfer_s)) and self._is_news(step, None, "link"):
+            suspects = behind_slow_links(link_speeds(self._job), self._hosts)
+            self._report(step, Straggler(suspects[0] if suspects else None, "link", slowdown))
+
+    def _is_news(self, step: int, rank: int | None, cause: str) -> bool:
+        if step - self._reported.get((rank, cause), -_REPEAT_AFTER_STEPS) < _REPEAT_AFTER_STEPS:
+            return False
+        self._reported[rank, cause] = step
+        return True
+
+    def _report(self, step: int, straggler: Straggler) -> None:
+        rank, cause, slowdown = straggler
+        who = "The links have become slow, and none stands out" if rank is None else f"Rank {rank} {_WORDS[cause]}"
+        message, readings = f"{who}: steps take {slowdown - 1:.0%} longer.", self._job.share(sensors(self._job.device))
+        if rank is not None and all(readings):
+            own, typical = readings[rank], {key: np.median([each[key] for each in readings]) for key in readings[0]}
+            message += (
+                f" It runs at {own['clock_mhz']} MHz and {own['temperature_c']} °C, "
+                f"against a median of {typical['clock_mhz']:.0f} MHz and {typical['temperature_c']:.0f} °C."
+            )
+        self._log.event("straggler", step, rank=rank, cause=cause, slowdown=round(slowdown, 3), message=message)
+        self._job.say(f"Warning: {message}")

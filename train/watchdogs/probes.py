@@ -1,0 +1,78 @@
+"""Measurements of one device: what it is, whether it computes what it did before, and how fast and hot it runs."""
+
+import os
+import platform
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+from torch.nn import functional
+
+_LONG_ENOUGH_S, _LARGEST_SIDE = 0.005, 8192
+
+
+def matmul_flops_per_s(side: int, device: torch.device, dtype: torch.dtype) -> float:
+    matrix = torch.empty(side, side, device=device, dtype=dtype).normal_(generator=torch.Generator(device))
+    matrix[0, 0].item()  # Reading a value waits for the device.
+    started = time.perf_counter()
+    (matrix @ matrix)[0, 0].item()
+    return 2 * side**3 / (time.perf_counter() - started)
+
+
+def peak_flops_per_s(device: torch.device, dtype: torch.dtype) -> float:
+    """The best of a few large products. Measured, so that it needs no table of devices."""
+    side = 128
+    while True:
+        best = max(matmul_flops_per_s(side, device, dtype) for _ in range(5))
+        if side >= _LARGEST_SIDE or 2 * side**3 / best >= _LONG_ENOUGH_S:
+            return best
+        side *= 2
+
+
+def canary_result(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A fixed computation through training's main kernels. On a GPU it is large enough to reach every core."""
+    side = 4096 if device.type == "cuda" else 128
+    matrix = torch.randn(side, side, device=device, generator=torch.Generator(device).manual_seed(0)).to(dtype)
+    hidden = functional.layer_norm(functional.gelu(matrix @ matrix.T / side**0.5), (side,))
+    return (hidden @ matrix / side**0.5).softmax(-1)
+
+
+def canary(device: torch.device, dtype: torch.dtype) -> int:
+    """32 bits, which survive the floating-point collectives that carry them."""
+    return xxhash.xxh32_intdigest(canary_result(device, dtype).cpu().view(torch.uint8).numpy().tobytes())
+
+
+def kind_of(device: torch.device) -> str:
+    """Devices of one kind give the same bits."""
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
+    vendor = ""
+    with suppress(OSError, StopIteration), Path("/proc/cpuinfo").open() as lines:
+        vendor = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    processor = f"{vendor or platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    return f"{processor} × {torch.get_num_threads()}, torch {torch.__version__}"
+
+
+def describe_device(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    return {
+        "host": socket.gethostname(),
+        "node": int(os.environ.get("CROSS_RANK", 0)),
+        "kind": kind_of(device),
+        "threads": torch.get_num_threads(),
+        "dtype": str(dtype).removeprefix("torch."),
+        "canary": canary(device, dtype),
+        "flops_per_s": round(peak_flops_per_s(device, dtype)),
+    }
+
+
+def sensors(device: torch.device) -> dict[str, int]:
+    """Through NVML. Empty on a CPU, or where the driver will not say."""
+    if device.type == "cuda":
+        with suppress(Exception):  # NVML has an error class for each of its codes.
+            return {"clock_mhz": torch.cuda.clock_rate(device), "temperature_c": torch.cuda.temperature(device)}
+    return {}
