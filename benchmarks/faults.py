@@ -103,6 +103,7 @@ def endurance(folder: Path, arguments: argparse.Namespace) -> dict[str, Any]:
     useful_s = sum(step["tokens"] / step["tokens_per_s"] for step in steps[1:])
     return {
         "steps": len(steps),
+        "spikes_traced_to_data": sum(each["kind"] == "spike" for each in lines(run / "events.jsonl")),
         "injected_and_named": len(injected),
         "false_alarms": [each["message"] for each in alarms if each not in injected],
         "ratios": {"effective_time": round(useful_s / seconds, 3)},

@@ -109,10 +109,11 @@ def write_checkpoint(folder: Path, step: int, tensors: NamedTensors, keep: int) 
         staging.rename(folder / f"step-{step:07d}")
         _flush(folder)
     except (OSError, SafetensorError) as error:
-        shutil.rmtree(staging, ignore_errors=True)
         raise OutputError(
             f"{folder}: step {step:,} could not be saved ({first_line(error)}). "
             "Earlier checkpoints are whole. Make room and run the same command again."
         ) from None
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
     for outdated in list(saved_checkpoints(folder).values())[:-keep]:
         shutil.rmtree(outdated)

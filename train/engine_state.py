@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from pangu_dialogue.errors import ModelError
 from pangu_dialogue.train import internals
 from pangu_dialogue.train.checkpoints import read_checkpoint, write_checkpoint
-from pangu_dialogue.train.engine import Engine
+from pangu_dialogue.train.engine import Engine, diverged
 from pangu_dialogue.train.packing import Position
 
 _WEIGHT = "weight"
@@ -54,7 +54,7 @@ def _trained(engine: Engine) -> dict[str, tuple[nn.Parameter, str]]:
     return {f"{kind}/{name}": (each, kind) for name, each in parameters if each.requires_grad for kind in _KINDS}
 
 
-def _whole_tensors(engine: Engine, position: Position) -> Iterator[tuple[str, Tensor]]:
+def _whole_tensors(engine: Engine, position: Position, step: int) -> Iterator[tuple[str, Tensor]]:
     yield _POSITION, torch.tensor(position)
     yield _UPDATES, torch.tensor(engine.updates)
     if engine.deepspeed.fp16_enabled():
@@ -64,12 +64,15 @@ def _whole_tensors(engine: Engine, position: Position) -> Iterator[tuple[str, Te
             torch.tensor([getattr(scaler, key) for key in internals.LOSS_SCALER_STATE], dtype=torch.int64),
         )
     for name, (parameter, kind) in _trained(engine).items():
-        yield name, _get(engine.deepspeed, parameter, kind)
+        tensor = _get(engine.deepspeed, parameter, kind)
+        if not tensor.isfinite().all():
+            raise diverged(step, f"a value that is not finite in {name}")
+        yield name, tensor
 
 
 def save_state(engine: Engine, position: Position, folder: Path, step: int, keep: int) -> None:
     internals.expose_optimizer_state(engine.deepspeed)
-    tensors = _whole_tensors(engine, position)
+    tensors = _whole_tensors(engine, position, step)
     with engine.job.failing_together():
         try:
             if engine.job.rank.is_leader:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import deepspeed
 import torch
@@ -58,7 +58,7 @@ def local_weights(parameter: nn.Parameter) -> Tensor:
 
 def collective_sequence() -> int:
     """How many collectives this rank has started in the default group."""
-    return int(_get_default_group()._get_sequence_number_for_group())
+    return int(cast(Any, _get_default_group())._get_sequence_number_for_group())
 
 
 def flight_records() -> list[dict[str, Any]]:

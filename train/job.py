@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from ipaddress import ip_address
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import deepspeed
 import numpy as np
@@ -143,6 +143,8 @@ def joined_job(rank: Rank) -> Iterator[Job]:
         os.environ.setdefault(name, value)
     _meet(rank, device)
     job = Job(rank, device)
+    job.sum(0)  # NCCL connects at its first collective, which is where it most often hangs.
+    internals.set_collective_timeout(None, START_UP_TIMEOUT.total_seconds())
     internals.time_collectives(job.stopwatch.communicating)
     yield job
     # Not after an error: it would wait for collectives that will never end.
@@ -164,13 +166,17 @@ def _meet(rank: Rank, device: torch.device) -> None:
             listener = socket.create_server((master, port), backlog=socket.SOMAXCONN).detach()
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
-                raise ConfigError(f"Port {port} is taken, perhaps by another run. Pass --master_port.") from None
-    store = distributed.TCPStore(master, port, rank.count, rank.is_leader, _MEETING_TIMEOUT, master_listen_fd=listener)
+                raise ConfigError(
+                    f"Port {port} is taken, perhaps by another run. Run again, or give deepspeed a --master_port."
+                ) from None
+    store = cast(Any, distributed).TCPStore(
+        master, port, rank.count, rank.is_leader, _MEETING_TIMEOUT, master_listen_fd=listener
+    )
     backend = "nccl" if device.type == "cuda" else "gloo"
     distributed.init_process_group(
-        backend, store=store, rank=rank.index, world_size=rank.count, timeout=START_UP_TIMEOUT
+        backend, store=store, rank=rank.index, world_size=rank.count, timeout=_MEETING_TIMEOUT
     )
-    deepspeed.init_distributed(backend, timeout=START_UP_TIMEOUT, auto_mpi_discovery=False, verbose=False)
+    deepspeed.init_distributed(backend, timeout=_MEETING_TIMEOUT, auto_mpi_discovery=False, verbose=False)
 
 
 def _own_address_towards(master: str) -> str | None:

@@ -1,10 +1,13 @@
 """Start a script under DeepSpeed's launcher, with this interpreter and on a free port, and leave no process behind."""
 
 import os
+import shlex
 import socket
+import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,8 +17,9 @@ import psutil
 from pangu_dialogue.train.placement import Placement
 
 MAIN_SCRIPT = Path(__file__).resolve().with_name("main.py")
-_JOB_VARIABLE = "PANGU_DIALOGUE_JOB"
-_END_S = 10
+# The launcher passes a variable on to other hosts only if its name starts like this.
+_JOB_VARIABLE = "PYTHON_PANGU_DIALOGUE_JOB"
+_END_S, _HOSTS_AT_ONCE = 10, 64
 
 
 def free_port() -> int:
@@ -39,11 +43,33 @@ def launched(
     if not (placement.hostfile or placement.names_gpus):
         environment.setdefault("DS_ACCELERATOR", "cpu")  # Otherwise DeepSpeed warns at every import.
     command = launcher_command(script, arguments, placement)
-    with psutil.Popen(command, stdout=output or sys.__stderr__, env=environment | {_JOB_VARIABLE: mark}) as job:
+    # In a session of its own, since the launcher would answer Ctrl-C by ending its ranks before they have saved.
+    options = {"stdin": subprocess.DEVNULL, "stdout": output or sys.__stderr__, "start_new_session": True}
+    with psutil.Popen(command, env=environment | {_JOB_VARIABLE: mark}, **options) as job:
         try:
             yield job
         finally:
             _kill_marked(mark)
+            run_on_hosts(placement.other_hosts, [sys.executable, "-P", "-m", __name__, mark], variables)
+
+
+def on_host(host: str | None, command: Sequence[str]) -> list[str]:
+    if host in (None, "localhost"):
+        return list(command)
+    return ["ssh", "-o", "BatchMode=yes", "-o", f"ConnectTimeout={_END_S}", str(host), shlex.join(command)]
+
+
+def run_on_hosts(hosts: Sequence[str], command: Sequence[str], variables: Mapping[str, str]) -> list[str]:
+    """Returns the hosts on which it has failed."""
+
+    def succeeds(host: str) -> bool:
+        with suppress(OSError, subprocess.TimeoutExpired):
+            quiet: dict[str, Any] = {"stdin": subprocess.DEVNULL, "capture_output": True, "timeout": 6 * _END_S}
+            return not subprocess.run(on_host(host, command), env=os.environ | variables, **quiet).returncode
+        return False
+
+    with ThreadPoolExecutor(_HOSTS_AT_ONCE) as pool:
+        return [host for host, succeeded in zip(hosts, pool.map(succeeds, hosts), strict=True) if not succeeded]
 
 
 def signal_ranks(job: psutil.Process, number: int) -> None:
@@ -72,3 +98,7 @@ def is_alive(pid: int) -> bool:
     with suppress(psutil.NoSuchProcess):
         return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
     return False
+
+
+if __name__ == "__main__":
+    _kill_marked(sys.argv[1])

@@ -40,10 +40,16 @@ class Placement:
             return cls(tuple(Slot(host, at) for host, slots in hosts.items() for at in range(ranks or slots)), hostfile)
         visible = [device for device in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if device]
         gpus = [int(device) for device in visible if device.isdigit()] or list(range(_gpu_count()))
+        if gpus and not all(device.isdigit() for device in visible):
+            raise ConfigError("CUDA_VISIBLE_DEVICES: DeepSpeed's launcher knows GPUs only by number. List them so.")
         if gpus and ranks and ranks > len(gpus):
             raise ConfigError(f"--ranks {ranks}: there are only {len(gpus)} GPUs to use. Ask for no more.")
         devices = gpus[:ranks] or range(ranks or 1)
         return cls(tuple(Slot(None, device) for device in devices), names_gpus=bool(gpus))
+
+    @property
+    def other_hosts(self) -> list[str]:
+        return list(dict.fromkeys(slot.host for slot in self.slots if slot.host and slot.host != "localhost"))
 
     def without(self, unfit: set[Slot]) -> "Placement":
         return replace(self, slots=tuple(slot for slot in self.slots if slot not in unfit))
@@ -53,7 +59,7 @@ class Placement:
         include = "--include=" + "@".join(
             f"{host}:{','.join(str(each.device) for each in own)}" for host, own in by_host
         )
-        if self.hostfile is not None and {slot.host for slot in self.slots} != {"localhost"}:
+        if self.other_hosts:
             # Left with one host, the launcher would take it for this machine.
             return [f"--hostfile={self.hostfile}", include, "--force_multi"]
         if self.hostfile is not None:

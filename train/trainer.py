@@ -113,10 +113,12 @@ class Trainer:
             self._folder.record_config(self._config)
         details = {"ranks": job.rank.count, "estimated_memory_bytes": round(run.workload.estimate().device), **losses}
         place = {"first_host": os.environ["MASTER_ADDR"], "devices": devices}
-        self._log.event("resume" if steps_done else "start", steps_done, **details, **place)
+        self._log.event("resume" if steps_done else "start", steps_done, 0, **details, **place)
         self._monitor = Unwatched()
         if self._config.watchdog.enabled:
-            self._monitor = Monitor(self._engine, self._config.watchdog, devices, self._log, self._heartbeat)
+            self._monitor = Monitor(
+                self._engine, self._config.watchdog, devices, self._log, self._heartbeat, self._slow_phase
+            )
         job.sum(0)
         self._engine.set_timeout(self._timeout_s)
         return position
@@ -144,7 +146,7 @@ class Trainer:
     def _take_step(self, step: int, batches: Iterator[StepBatch]) -> tuple[StepBatch, dict[str, float]]:
         self._heartbeat.enter(STEP, step)
         started, learning_rate = time.perf_counter(), learning_rate_at(step, self._last_step, self._config.train)
-        with self._job.stopwatch.loading():
+        with self._monitor.loading():
             batch = next(batches)
         torch.manual_seed(batch.seed_of(self._job.rank.index))
         result = self._engine.take_gradients(batch.own)

@@ -43,7 +43,7 @@ def job(tmp_path):
     def job(*scripts):
         (tmp_path / "board/notices").mkdir(parents=True)
         shared = {"run": str(tmp_path), "board": str(tmp_path / "board"), "ranks": len(scripts), "step_deadline_s": 1}
-        shared |= {"first_host": None, "supervisor": None}
+        shared |= {"node": 0, "first_host": None, "supervisor": None}
         ranks = [
             subprocess.Popen(
                 [

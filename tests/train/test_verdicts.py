@@ -35,7 +35,9 @@ def said(**details):
         ("stopped", said(waits_in=None, frozen="stopped")),
         ("frozen", said(waits_in=None, frozen="frozen")),
         ("stuck", said(waits_in=None)),
-        ("link", said(reaches_first_host=False)),
+        ("link", said(reaches_first_host=False, node=1)),
+        ("aborted", said(waits_in=None, aborted=True)),
+        ("behind", said(waits_in=REDUCE._replace(sequence=6))),
         ("mismatch", said(waits_in=BROADCAST, usual=False)),
     ],
 )
@@ -50,6 +52,17 @@ def test_hang_is_laid_at_the_right_rank(ranks, culprit, cause, testimony):
 @pytest.mark.parametrize("calls", [(REDUCE, REDUCE), (None, None), (REDUCE, BROADCAST)])
 def test_no_rank_is_blamed_without_evidence(calls):
     assert hangs.judge({rank: said(waits_in=call) for rank, call in enumerate(calls)}, 2).rank is None
+
+
+def test_first_host_is_blamed_if_all_others_have_lost_it():
+    assert hangs.judge({node: said(node=node, reaches_first_host=not node) for node in range(3)}, 3)[:2] == (0, "link")
+
+
+def test_rank_without_examples_is_no_straggler():
+    timings = timings_of(2)
+    timings.compute_s[:, 1] *= 0.3
+    timings.work[:, 1] = 0
+    assert [(*each[:2], round(each.slowdown)) for each in find_stragglers(timings)] == [(0, "tokens", 3)]
 
 
 def test_deadlines_are_generous_until_learned_and_a_setting_fixes_only_the_steps():
@@ -199,7 +212,7 @@ def timeout_lines(rank, kind="ALLREDUCE"):
 
 
 LEFT_BEHIND = (
-    "[rank2]:[E709 17:05:39.01 ProcessGroupNCCL.cpp:1753] [PG ID 0 PG GUID 0(default_pg) Rank 2] Received a dump signal "
+    "[rank2]:[E709 17:05:39.01 ProcessGroupNCCL.cpp:1753] [PG ID 0 PG GUID 0 Rank 2] Received a dump signal "
     "due to a collective timeout from rank 1 and we will try our best to dump the debug info. "
     "Last enqueued NCCL work: 80, last completed NCCL work: 80."
 )

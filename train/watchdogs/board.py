@@ -31,14 +31,14 @@ class Board:
             return None
 
     def of_ranks(self, kind: str, ranks: int) -> dict[int, Any]:
-        return {rank: note for rank in range(ranks) if (note := self.read(f"{kind}-{rank}")) is not None}
+        """Only listed files are opened, because NFS would remember for a minute that one was missing."""
+        listed = _names_in(self.path)
+        notes = {rank: self.read(f"{kind}-{rank}") for rank in range(ranks) if f"{kind}-{rank}" in listed}
+        return {rank: note for rank, note in notes.items() if note is not None}
 
     def notices(self) -> set[str]:
         """A folder of their own keeps this one short listing, however many ranks there are."""
-        try:
-            return {path.name for path in (self.path / "notices").iterdir()}
-        except OSError:
-            return set()
+        return _names_in(self.path / "notices")
 
     def announce(self, notice: str) -> bool:
         """False if someone else has done so first."""
@@ -49,6 +49,13 @@ class Board:
         except OSError:
             pass
         return True
+
+
+def _names_in(folder: Path) -> set[str]:
+    try:
+        return {path.name for path in folder.iterdir()}
+    except OSError:
+        return set()
 
 
 def ask_to_stop(run: Path) -> None:

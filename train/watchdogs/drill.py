@@ -113,11 +113,10 @@ def _same_curve(losses: Sequence[float], expected: Sequence[float], *, exactly: 
 def _outcome(name: str, step: int, strike: Path, events: Sequence[Entry]) -> dict[str, Any]:
     struck, kind = float(strike.read_text()) if strike.exists() else float("inf"), FAULTS[name].event
     last_step = step + LAG_STEPS * (kind == "straggler")
-    event = next(
-        (each for each in events if each["kind"] == kind and each["time"] >= struck and each["step"] <= last_step), None
-    )
-    if event is None:
+    alarms = [each for each in events if each["kind"] == kind and each["time"] >= struck and each["step"] <= last_step]
+    if len(alarms) != 1:
         return {"fault": name, "named": False}
+    (event,) = alarms
     found = {"cause": event["cause"], "seconds": round(event["time"] - struck, 1), "steps": event["step"] - step}
     return {"fault": name, "named": event["rank"] == SUSPECT_RANK, **found}
 

@@ -1,5 +1,6 @@
 """A rank's side of the hang watchdog: it starts its sentinel and keeps it informed."""
 
+import errno
 import faulthandler
 import json
 import os
@@ -17,10 +18,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any, cast
 
+import torch
 from torch import distributed
 
 from pangu_dialogue.console import ProgressBar
-from pangu_dialogue.errors import PanguDialogueError, first_line
+from pangu_dialogue.errors import ConfigError, PanguDialogueError, first_line
 from pangu_dialogue.train import internals
 from pangu_dialogue.train.job import Job
 from pangu_dialogue.train.run_config import WatchdogConfig
@@ -30,6 +32,8 @@ from pangu_dialogue.train.watchdogs.deadlines import STEP
 from pangu_dialogue.train.watchdogs.verdict import waiting_in
 
 _TICK_EVERY_S, _FAREWELL_S = 0.2, 15
+# A shared disk recovers from these, so they count as faults that a restart may mend.
+_PASSING_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT)
 
 
 class Halt(SystemExit):
@@ -81,7 +85,8 @@ def watched(run: Path, config: WatchdogConfig, job: Job) -> Iterator[Heartbeat]:
         threading.Thread(target=heartbeat.answer_questions, args=[process.stdout], daemon=True).start()
         ProgressBar.on_advance = heartbeat.tick
         try:
-            yield heartbeat
+            with _explaining_lack_of_memory():
+                yield heartbeat
             job.sum(0)  # No rank is let off while another may still need it.
             heartbeat.send(ended={"how": "well"})
         except BaseException as error:
@@ -101,6 +106,17 @@ def watched(run: Path, config: WatchdogConfig, job: Job) -> Iterator[Heartbeat]:
         shutil.rmtree(run / BOARDS, ignore_errors=True)
 
 
+@contextmanager
+def _explaining_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise ConfigError(
+            f"The GPU's memory is full ({first_line(error)}). Lower train.micro_batch_tokens, or set "
+            "train.activation_checkpointing=true, and run again."
+        ) from None
+
+
 def _new_board(run: Path, job: Job) -> Path:
     """Named afresh, so that a sentinel left over from an earlier attempt cannot meddle."""
     board = run / BOARDS / str(int(job.gather(secrets.randbits(32))[0, 0]))
@@ -113,9 +129,17 @@ def _new_board(run: Path, job: Job) -> Path:
 
 def _start_sentinel(run: Path, board: Path, stacks: str, config: WatchdogConfig, job: Job) -> subprocess.Popen[bytes]:
     rank, supervisor = job.rank, os.environ.get(SUPERVISOR_VARIABLE)
-    first_host = os.environ["MASTER_ADDR"] if rank.index >= rank.count_on_host else None
+    node, first_host = int(os.environ.get("CROSS_RANK", 0)), (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     assignment = sentinel.Assignment(
-        str(run), str(board), rank.index, rank.count, config.timeout_s, stacks, first_host, int(supervisor or 0) or None
+        run=str(run),
+        board=str(board),
+        rank=rank.index,
+        ranks=rank.count,
+        step_deadline_s=config.timeout_s,
+        stack_file=stacks,
+        node=node,
+        first_host=first_host if node else None,
+        supervisor=int(supervisor) if supervisor else None,
     )
     command = [sys.executable, "-P", "-m", sentinel.__name__, json.dumps(asdict(assignment))]
     # The sentinel inherits the block: it must see its rank through the save that these signals ask for.
@@ -131,7 +155,7 @@ def _start_sentinel(run: Path, board: Path, stacks: str, config: WatchdogConfig,
 def _report(error: BaseException, heartbeat: Heartbeat) -> None:
     if isinstance(error, Halt | KeyboardInterrupt):
         heartbeat.send(ended={"how": "well"})
-    elif isinstance(error, PanguDialogueError | OSError):
+    elif isinstance(error, PanguDialogueError | OSError) and getattr(error, "errno", None) not in _PASSING_ERRORS:
         heartbeat.send(ended={"how": "refusal", "error": str(error)[:500]})
     elif isinstance(error, SystemExit):
         heartbeat.send(ended={"how": "exit", "error": f"status {error.code or 0}"[:500]})

@@ -1,6 +1,7 @@
 """The watchdog of silent corruption. It looks at each step before the update, while the step can still be replayed."""
 
 import math
+from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
@@ -19,6 +20,7 @@ from pangu_dialogue.train.watchdogs.probes import canary
 from pangu_dialogue.train.watchdogs.suspicion import Habits, Reading, judge_replay, odd_ones_out
 
 _SAMPLED_MATRICES, _SAMPLED_WEIGHTS = 8, 4096
+_SUSPECT_OVERFLOWS, _RECENT_UPDATES, _UPDATE_SPIKE = 8, 10, 10
 _REPLAY_FINDINGS = {
     "passing": "It gave other numbers when it computed the same again, so this was a passing fault of its hardware",
     "device": "It gave the same again, but other ranks did not, so its hardware is at fault",
@@ -48,6 +50,8 @@ class IntegrityWatch:
         self._sampled = matrices[:: max(1, len(matrices) // _SAMPLED_MATRICES)]
         self._dtype, self._tolerance = network.dtype, 1e-3 if network.dtype == torch.float32 else 5e-2
         self._norms: list[Tensor] = []
+        self._overflows: list[list[int]] = []
+        self._ratios: deque[float] = deque(maxlen=_RECENT_UPDATES)
         for parameter in self._trained:
             parameter.register_hook(self._note_gradient)
         self._checksum, self._first_results = checksum(self._trained), self._fixed_results()
@@ -77,9 +81,16 @@ class IntegrityWatch:
         # fp16 finds its loss scale by overflowing, and DeepSpeed skips such a step.
         overflowed = all(math.isfinite(each.loss) for each in readings) and not all(each.is_finite for each in readings)
         if overflowed and self._dtype == torch.float16:
+            alone = [rank for rank, each in enumerate(readings) if not each.is_finite]
+            self._overflows = [*self._overflows, alone] if self._overflows[-1:] == [alone] else [alone]
+            if len(self._overflows) == _SUSPECT_OVERFLOWS and len(alone) < len(readings):
+                self._investigate(step, batch, step_tokens, readings, alone[0], "one overflow after another")
             return
+        self._overflows = []
         if suspicion := self._habits.suspect(readings):
             self._investigate(step, batch, step_tokens, readings, *suspicion)
+            if not readings[suspicion[0]].is_finite:
+                raise diverged(step, suspicion[1])
         elif self._config.recompute_every_steps and step % self._config.recompute_every_steps == 0:
             self._heartbeat.enter(CHECK, step)
             again = self._replay(batch, self._job.rank.index, step_tokens)
@@ -90,11 +101,18 @@ class IntegrityWatch:
         self._checksum, before, self._before = checksum(self._trained), self._before, self._sample()
         if step % self._config.check_every_steps == 0:
             self.check_devices(step)
-        return {"update_ratio": ((self._before - before).norm() / before.norm().clamp(min=1e-12)).item()}
+        ratio = ((self._before - before).norm() / before.norm().clamp(min=1e-12)).item()
+        if len(self._ratios) == _RECENT_UPDATES and ratio > _UPDATE_SPIKE * max(self._ratios) > 0:
+            message = f"Step {step:,} changed the weights {ratio / max(self._ratios):.0f} times as much as recent ones."
+            self._log.event("spike", step, rank=None, cause="update", message=message)
+            self._job.say(f"Warning: {message}")
+        self._ratios.append(ratio)
+        return {"update_ratio": ratio}
 
     def check_devices(self, step: int) -> None:
         """Also before each save, so that a checkpoint holds only updates that sound devices have made."""
-        self._heartbeat.enter(CHECK, step)
+        if step:
+            self._heartbeat.enter(CHECK, step)
         results = self._fixed_results()
         changed = [now != first for now, first in zip(results, self._first_results, strict=True)]
         reports = self._job.gather(self._checksum, checksum(self._trained), results[0], *changed)
@@ -138,8 +156,6 @@ class IntegrityWatch:
             self._convict(step, rank, cause, f"{seen}. {_REPLAY_FINDINGS[cause]}.")
         message = f"{seen}. A replay gave the same, so the data or the learning rate did that."
         self._log.event("spike", step, rank=rank, cause=cause, message=message)
-        if not readings[rank].is_finite:
-            raise diverged(step, symptom)
         self._job.say(f"Warning: {message}")
 
     def _convict(self, step: int, rank: int | None, cause: str, message: str) -> NoReturn:

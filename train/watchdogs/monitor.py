@@ -1,6 +1,7 @@
-"""The watchdogs that work from inside the training loop, behind the three calls that the loop makes."""
+"""The watchdogs that work from inside the training loop, behind the few calls that the loop makes."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from pangu_dialogue.train.engine import Engine, StepResult
@@ -9,10 +10,13 @@ from pangu_dialogue.train.run_data import StepBatch
 from pangu_dialogue.train.run_log import RunLog
 from pangu_dialogue.train.watchdogs.heartbeat import Heartbeat
 from pangu_dialogue.train.watchdogs.integrity import IntegrityWatch
-from pangu_dialogue.train.watchdogs.pace import PaceWatch
+from pangu_dialogue.train.watchdogs.pace import PaceWatch, SlowPhase
 
 
 class Unwatched:
+    def loading(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def before_update(self, step: int, batch: StepBatch, result: StepResult) -> None:
         pass
 
@@ -31,10 +35,14 @@ class Monitor(Unwatched):
         devices: Sequence[dict[str, Any]],
         log: RunLog,
         heartbeat: Heartbeat,
+        slow_phase: SlowPhase,
     ) -> None:
         self._stopwatch = engine.job.stopwatch
-        self._pace = PaceWatch(engine.job, log, [str(device["node"]) for device in devices])
+        self._pace = PaceWatch(engine.job, log, [str(device["node"]) for device in devices], slow_phase)
         self._integrity = IntegrityWatch(engine, config, [device["kind"] for device in devices], log, heartbeat)
+
+    def loading(self) -> AbstractContextManager[None]:
+        return self._stopwatch.loading()
 
     def before_update(self, step: int, batch: StepBatch, result: StepResult) -> None:
         self._integrity.before_update(step, batch, result.own_nats, result.tokens)

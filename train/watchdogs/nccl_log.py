@@ -67,19 +67,21 @@ def diagnose_log(lines: Iterable[str], ranks: int | None = None) -> Diagnosis | 
             f"Rank {rank} shows more pending operations ({len(timeouts[rank])}, against {usual}). "
             "It may have run ahead or called others, or only have logged more before it died."
         )
-    rank, conclusion = _conclude(first, enqueued, [rank for rank in range(count) if rank not in first])
+    culprit, conclusion = _conclude(first, enqueued, [rank for rank in range(count) if rank not in first])
     if ranks is None:
         findings.append(f"Any rank above {count - 1} has left no line. --ranks gives the job's size.")
-    return Diagnosis(rank, [*findings, conclusion])
+    return Diagnosis(culprit, [*findings, conclusion])
 
 
 def _conclude(
     first: Mapping[int, Operation], enqueued: Mapping[str, Mapping[int, int]], absent: list[int]
 ) -> tuple[int | None, str]:
-    sequences = [int(operation.sequence) for operation in first.values() if (operation.sequence or "").isdigit()]
+    sequences = {
+        rank: int(each.sequence) for rank, each in first.items() if each.sequence and each.sequence.isdecimal()
+    }
     for group in enqueued.values():
-        if sequences and group.keys() & first.keys():
-            stalled = min(int(first[rank].sequence or 0) for rank in group.keys() & first.keys())
+        if waiting := group.keys() & sequences.keys():
+            stalled = min(sequences[rank] for rank in waiting)
             if behind := sorted(rank for rank, last in group.items() if last < stalled):
                 return behind[0], f"To blame: {spell_ranks(behind)}, which never started #{stalled}."
     (common, size), *others = Counter(first.values()).most_common()

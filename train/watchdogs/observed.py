@@ -10,7 +10,6 @@ from pathlib import Path
 import psutil
 
 _SHOWN_FRAMES = 8
-_DISCARD_PORT = 9
 
 
 class ObservedRank:
@@ -55,8 +54,8 @@ class ObservedRank:
             return [line for line in threads[-1].splitlines() if line.startswith("  File")][:_SHOWN_FRAMES]
         return []
 
-    def manner_of_death(self) -> tuple[str, str]:
-        """A cause, and words for it. Linux shows the exit status until the launcher collects it."""
+    def exit_status(self) -> int | None:
+        """Linux shows it until the launcher collects it. A signal's is negative."""
         status = None
         for _ in range(20):
             with suppress(OSError, IndexError):
@@ -66,18 +65,23 @@ class ObservedRank:
                     continue
                 status = os.waitstatus_to_exitcode(int(fields[49]))
             break
-        if status is None:
-            return "died", "has died"
-        if status >= 0:
-            return "exit", f"has exited early, with status {status},"
-        hint = " (by a person, or for lack of memory)" if -status == signal.SIGKILL else ""
-        return "signal", f"was ended by {signal.Signals(-status).name}{hint}"
+        return status
 
 
-def reaches(host: str) -> bool:
-    """A refusal is an answer too, so the job's first host needs no open port for this."""
+def manner_of_death(status: int | None) -> tuple[str, str]:
+    """A cause, and words for it."""
+    if status is None:
+        return "died", "has died"
+    if status >= 0:
+        return "exit", f"has exited early, with status {status},"
+    hint = " (by a person, or for lack of memory)" if -status == signal.SIGKILL else ""
+    return "signal", f"was ended by signal {-status}, {signal.strsignal(-status)}{hint},"
+
+
+def reaches(host: str, port: int) -> bool:
+    """A refusal is an answer too, so nothing needs to listen on the port."""
     try:
-        socket.create_connection((host, int(os.environ.get("MASTER_PORT", _DISCARD_PORT))), timeout=1).close()
+        socket.create_connection((host, port), timeout=1).close()
     except ConnectionRefusedError:
         return True
     except OSError:

@@ -2,7 +2,8 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from pangu_dialogue.train.watchdogs.stragglers import (
     transfer_s,
 )
 
+SlowPhase = Callable[[str, int], AbstractContextManager[None]]
 _JUDGE_EVERY_STEPS, _REPEAT_AFTER_STEPS = 5, 1000
 _WORDS = {
     "compute": "computes slowly",
@@ -33,8 +35,8 @@ _WORDS = {
 
 
 class PaceWatch:
-    def __init__(self, job: Job, log: RunLog, hosts: Sequence[str]) -> None:
-        self._job, self._log, self._hosts = job, log, hosts
+    def __init__(self, job: Job, log: RunLog, hosts: Sequence[str], slow_phase: SlowPhase) -> None:
+        self._job, self._log, self._hosts, self._slow_phase = job, log, hosts, slow_phase
         self._recent: deque[Array] = deque(maxlen=WINDOW_STEPS)
         self._reported: dict[tuple[int | None, str], int] = {}
         self._best_transfer_s = math.inf
@@ -51,7 +53,8 @@ class PaceWatch:
                 self._report(step, straggler)
         self._best_transfer_s = min(self._best_transfer_s, transfer_s(timings))
         if (slowdown := link_slowdown(timings, self._best_transfer_s)) and self._is_news(step, None, "link"):
-            suspects = behind_slow_links(link_speeds(self._job), self._hosts)
+            with self._slow_phase("link test", step):
+                suspects = behind_slow_links(link_speeds(self._job), self._hosts)
             self._report(step, Straggler(suspects[0] if suspects else None, "link", slowdown))
 
     def _is_news(self, step: int, rank: int | None, cause: str) -> bool:

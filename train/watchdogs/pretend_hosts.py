@@ -12,11 +12,13 @@ from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.train.watchdogs.injection import CABLE
 
 ADDRESSES = ("10.213.0.1", "10.213.0.2")
-# Like ssh, this hands its words to a shell on the named host.
+# Like ssh, this hands its words to a shell on the named host, in a new session with an environment of its own.
 _SSH = """#!/bin/sh
 until [ "${1#pangu-}" != "$1" ]; do shift; done
 host=$1; shift
-exec ip netns exec "$host" sh -c "$*"
+exec ip netns exec "$host" setsid --wait env -i HOME="$HOME" PATH="$PATH" \\
+  ${HF_DATASETS_CACHE:+"HF_DATASETS_CACHE=$HF_DATASETS_CACHE"} \\
+  OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES= DS_ACCELERATOR=cpu sh -c "$*"
 """
 
 
@@ -55,10 +57,8 @@ def pretend_hosts(folder: Path) -> Iterator[PretendHosts]:
         (folder / "bin/ssh").write_text(_SSH)
         (folder / "bin/ssh").chmod(0o755)
         (folder / "hostfile").write_text("".join(f"{name} slots=1\n" for name in names))
-        variables = {"PATH": f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
-        yield PretendHosts(
-            names, folder / "hostfile", variables | {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
-        )
+        path = f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"
+        yield PretendHosts(names, folder / "hostfile", {"PATH": path, "DS_ACCELERATOR": "cpu"})
     finally:
         for name in names:
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)

@@ -39,7 +39,7 @@ def canary_result(device: torch.device, dtype: torch.dtype) -> Tensor:
     side = 4096 if device.type == "cuda" else 128
     matrix = torch.randn(side, side, device=device, generator=torch.Generator(device).manual_seed(0)).to(dtype)
     hidden = functional.layer_norm(functional.gelu(matrix @ matrix.T / side**0.5), (side,))
-    return (hidden @ matrix / side**0.5).softmax(-1)
+    return torch.softmax(hidden @ matrix / side**0.5, -1)
 
 
 def canary(device: torch.device, dtype: torch.dtype) -> int:

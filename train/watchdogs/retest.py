@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import subprocess
 import sys
 from collections import Counter
@@ -11,11 +10,14 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from pangu_dialogue.train.journal import Entry
+from pangu_dialogue.train.launch import on_host
 from pangu_dialogue.train.placement import Slot
 from pangu_dialogue.train.watchdogs.observed import reaches
 
 RETEST_COMMAND = (sys.executable, "-P", "-m", "pangu_dialogue.train.watchdogs.retest")
 SLOW_SHARE = 0.75
+# The launcher needs ssh on every host, so no firewall hides this port.
+_SSH_PORT = 22
 _TIMEOUT_S, _CANARIES, _SSH_FAILED = 180, 20, 255
 
 
@@ -32,9 +34,7 @@ def retest(
     own = start["devices"][rank] if start else {}
     is_away = start and own["node"] != start["devices"][0]["node"]
     request = {"slot": slot, "first_host": start["first_host"] if start and is_away else None}
-    command = [*command, json.dumps(request | {key: own.get(key) for key in ("threads", "dtype")})]
-    if slot.host not in (None, "localhost"):
-        command = ["ssh", "-o", "BatchMode=yes", "-o", "ConnectTimeout=10", str(slot.host), shlex.join(command)]
+    command = on_host(slot.host, [*command, json.dumps(request | {key: own.get(key) for key in ("threads", "dtype")})])
     try:
         test = subprocess.run(
             command,
@@ -68,7 +68,7 @@ def judge_retest(measured: Mapping[str, Any], devices: Sequence[Mapping[str, Any
 
 
 def measure(request: Mapping[str, Any]) -> dict[str, Any]:
-    if request["first_host"] and not reaches(request["first_host"]):
+    if request["first_host"] and not reaches(request["first_host"], _SSH_PORT):
         return {"reaches_first_host": False}
     os.environ["CUDA_VISIBLE_DEVICES"] = str(request["slot"][1])
     import torch

@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,11 @@ from pangu_dialogue.train.journal import record_event
 from pangu_dialogue.train.launch import is_alive
 from pangu_dialogue.train.watchdogs.board import INQUIRY, STOP, VERDICT, Board
 from pangu_dialogue.train.watchdogs.deadlines import START, STEP, Deadlines
-from pangu_dialogue.train.watchdogs.observed import ObservedRank, reaches
+from pangu_dialogue.train.watchdogs.observed import ObservedRank, manner_of_death, reaches
 from pangu_dialogue.train.watchdogs.verdict import Collective, Testimony, explain, judge
 
 _POLL_S, _BEAT_S = 0.25, 1.0
-_ANSWER_S, _HEARING_S, _LOST_PEER_S = 1.0, 3.5, 2.0
+_ANSWER_S, _HEARING_S, _LOST_PEER_S, _TO_REFUSE_S = 1.0, 3.5, 2.0, 10.0
 # Less than this between two beats is only logging.
 _PROGRESS_BYTES = 2**18
 _CLAIM, _REFUSAL = "claim", "refusal"
@@ -34,7 +34,8 @@ class Assignment:
     ranks: int
     step_deadline_s: float | None
     stack_file: str
-    first_host: str | None
+    node: int
+    first_host: tuple[str, int] | None
     supervisor: int | None
 
 
@@ -47,7 +48,7 @@ class Sentinel:
         self._deadlines = Deadlines(assignment.step_deadline_s)
         self._state: dict[str, Any] = {"phase": START, "step": 0, "sequence": 0, "time": time.monotonic()}
         self._unread, self._rank_has_ended, self._asked_to_stop = b"", False, False
-        self._idle_s = self._stopped_s = self._lost_peer_s = self._since_beat_s = 0.0
+        self._idle_s = self._stopped_s = self._lost_peer_s = self._since_beat_s = self._refused_s = 0.0
         self._slow_work = self._others_slow_work = self._bytes = 0
 
     def watch(self) -> None:
@@ -59,12 +60,14 @@ class Sentinel:
             notices = self._board.notices()
             if "ended" in self._state:
                 return self._see_off(**self._state["ended"])
-            if VERDICT in notices or (_REFUSAL in notices and self._state.get("lost_peer")):
+            self._refused_s += passed * (_REFUSAL in notices)
+            # A rank that has not met the same mistake by now is waiting for the one that has.
+            if VERDICT in notices or self._refused_s > _TO_REFUSE_S:
                 return self._rank.kill()
             if self._rank_has_ended:
                 return self._report_death(notices)
             self._pass_on_stop(notices)
-            if self._is_overdue(passed) or INQUIRY in notices:
+            if (self._is_overdue(passed) or INQUIRY in notices) and _REFUSAL not in notices:
                 self._hold_inquiry()
                 return self._rank.kill()
 
@@ -117,6 +120,10 @@ class Sentinel:
 
     def _testify(self) -> Testimony:
         said = Testimony(self._state["phase"], self._state["step"], lost_peer=self._state.get("lost_peer", False))
+        said.node = self._job.node
+        said.reaches_first_host = self._job.first_host is None or reaches(*self._job.first_host)
+        if self._rank_has_ended:
+            return replace(said, aborted=True, stack=self._rank.last_stack())
         with suppress(OSError):
             os.write(1, b"\n")
         give_up = time.monotonic() + _ANSWER_S
@@ -127,7 +134,6 @@ class Sentinel:
             said.usual = self._state["usual"]
         else:
             said.frozen = "stopped" if self._rank.is_stopped() else "frozen"
-        said.reaches_first_host = self._job.first_host is None or reaches(self._job.first_host)
         said.stack = self._rank.stack()
         return said
 
@@ -143,8 +149,11 @@ class Sentinel:
         testimonies = {rank: Testimony.from_json(note) for rank, note in notes.items()} | {job.rank: own}
         verdict = judge(testimonies, job.ranks)
         scene = own if verdict.rank is None else testimonies.get(verdict.rank, own)
-        waited = f"The job hangs at step {scene.step:,} ({scene.phase}), after {self._idle_s:.0f} s without progress. "
-        self._convict("hang", verdict.rank, scene.step, verdict.cause, waited + explain(verdict, testimonies))
+        kind, verb = ("crash", "has failed") if verdict.cause == "aborted" else ("hang", "hangs")
+        opening = (
+            f"The job {verb} at step {scene.step:,} ({scene.phase}), {self._idle_s:.0f} s after its last progress. "
+        )
+        self._convict(kind, verdict.rank, scene.step, verdict.cause, opening + explain(verdict, testimonies))
 
     def _see_off(self, how: str, error: str = "") -> None:
         rank, step = self._job.rank, self._state["step"]
@@ -157,11 +166,21 @@ class Sentinel:
                 record_event(Path(self._job.run), "error", rank, step, message=error)
 
     def _report_death(self, notices: set[str]) -> None:
-        # After a refusal, it is the launcher that ends the other ranks.
-        if _REFUSAL not in notices:
-            rank, step, (cause, how) = self._job.rank, self._state["step"], self._rank.manner_of_death()
-            message = "\n".join([f"Rank {rank} {how} at step {step:,}.", *self._rank.last_stack()])
-            self._convict("crash", rank, step, cause, message)
+        rank, step, status = self._job.rank, self._state["step"], self._rank.exit_status()
+        # These are no faults: someone has ended the start-up, or the launcher is clearing up after a refusal.
+        if _REFUSAL in notices or status == -signal.SIGTERM or self._asked_to_stop:
+            self._board.announce(_REFUSAL)
+        elif status == -signal.SIGABRT and self._job.ranks > 1:
+            self._hold_inquiry()
+        else:
+            cause, how = manner_of_death(status)
+            self._convict(
+                "crash",
+                rank,
+                step,
+                cause,
+                "\n".join([f"Rank {rank} {how} at step {step:,}.", *self._rank.last_stack()]),
+            )
 
     def _convict(self, kind: str, rank: int | None, step: int, cause: str, message: str) -> None:
         """Only the first sentinel to get here speaks. The verdict then has every rank ended."""

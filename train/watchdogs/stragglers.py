@@ -50,10 +50,16 @@ def find_stragglers(timings: Timings) -> list[Straggler]:
     # Each rank's excess as a share of a typical step, split by where it arose.
     data, work = ((each - typical_of_others(each)) for each in (timings.data_s, timings.work))
     tokens = work / np.maximum(typical_of_others(timings.work), 1) * typical_of_others(timings.compute_s) / typical
+    # A rank with next to no tokens still takes some time, so its time is no measure for a busy one.
+    tokens = np.where(typical_of_others(timings.work) > timings.work / 2, tokens, np.minimum(tokens, relative - 1))
     excesses = {"loading": data / typical, "tokens": tokens, "compute": relative - 1 - data / typical - tokens}
-    found = []
+    found, is_late = [], np.median(relative, axis=0) > 1 + _LEAST_MARGIN
     for cause, excess in excesses.items():
-        found += [Straggler(rank, cause, 1 + float(np.median(excess[:, rank]))) for rank in _steadily_above(excess)]
+        found += [
+            Straggler(rank, cause, 1 + float(np.median(excess[:, rank])))
+            for rank in _steadily_above(excess)
+            if is_late[rank]
+        ]
     slow = {straggler.rank for straggler in found}
     for rank in np.flatnonzero((relative > _SPIKE).sum(0) >= _LEAST_SPIKES).tolist():
         if rank not in slow:

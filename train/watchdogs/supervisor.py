@@ -13,12 +13,12 @@ from types import FrameType
 
 from pangu_dialogue.console import USER_ERROR_STATUS, notice, warn
 from pangu_dialogue.train.journal import EVENTS, FAULTS, Entry, read_lines, record_event
-from pangu_dialogue.train.launch import MAIN_SCRIPT, launched, signal_ranks
+from pangu_dialogue.train.launch import MAIN_SCRIPT, launched, run_on_hosts, signal_ranks
 from pangu_dialogue.train.placement import Placement, Slot
 from pangu_dialogue.train.recipes import encode_config, stage_configs
 from pangu_dialogue.train.run_config import RunConfig
 from pangu_dialogue.train.watchdogs.board import FAULT_STATUS, SUPERVISOR_VARIABLE, ask_to_stop
-from pangu_dialogue.train.watchdogs.retest import RETEST_COMMAND, Retest, retest
+from pangu_dialogue.train.watchdogs.retest import RETEST_COMMAND, SLOW_SHARE, Retest, retest
 
 _POLL_S, _FORGIVEN_CORRUPTIONS = 0.2, 2
 # After a verdict, the sentinels end the ranks at once. After a request to stop, ranks finish their step and save.
@@ -123,14 +123,21 @@ class Supervisor:
         slots = attempt.placement.slots
         for folder, event in attempt.events:
             if event.get("kind") == "straggler" and event["cause"] == "compute":
-                costs_more = event["slowdown"] > len(slots) / (len(slots) - 1)
-                if costs_more and slots[event["rank"]] not in self._cleared_of_lagging:
+                costs_more = event["slowdown"] > max(len(slots) / (len(slots) - 1), 1 / SLOW_SHARE)
+                if (
+                    costs_more
+                    and self._config.watchdog.max_restarts
+                    and slots[event["rank"]] not in self._cleared_of_lagging
+                ):
                     return folder, event
         return None
 
     def _final_status(self, attempt: Attempt) -> int | None:
         """None if a restart may help."""
-        if attempt.status == 0 and not attempt.latest(*FAULTS):
+        # The launcher also reports success when one of its own processes was killed.
+        last = attempt.latest("start", "resume", "finish", *FAULTS)
+        is_done = (self._folders[-1] / "model").exists() and (last is None or last[1]["kind"] == "finish")
+        if attempt.status == 0 and is_done:
             return 0
         if self._signal:
             return 128 + self._signal
@@ -158,6 +165,9 @@ class Supervisor:
                     for slot in slots
                     if slot == slots[rank] or (result.whole_host and slot.host == slots[rank].host)
                 }
+        if lost := run_on_hosts(attempt.placement.other_hosts, ["true"], self._variables):
+            finding += f" There is no answer from {', '.join(lost)}."
+            unfit |= {slot for slot in slots if slot.host in lost}
         placement = attempt.placement.without(unfit)
         if placement.slots:
             excluded = sorted(map(str, unfit))

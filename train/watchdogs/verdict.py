@@ -28,6 +28,8 @@ class Testimony:
     waits_in: Collective | None = None
     usual: bool = True
     lost_peer: bool = False
+    aborted: bool = False
+    node: int = 0
     reaches_first_host: bool = True
     stack: list[str] = field(default_factory=list)
 
@@ -72,8 +74,11 @@ def judge(testimonies: Mapping[int, Testimony], ranks: int) -> Verdict:
         "silent": ([rank for rank in range(ranks) if rank not in testimonies], "gave no sign of life"),
         "stopped": ([rank for rank, said in answered if said.frozen == "stopped"], "was stopped by a signal"),
         "frozen": ([rank for rank, said in answered if said.frozen], "is frozen, in code that holds Python's lock"),
-        "link": ([rank for rank, said in answered if not said.reaches_first_host], "cannot reach the first host"),
+        "link": (_cut_off(testimonies), "is cut off from the other hosts"),
+        # NCCL aborts a rank whose peer has gone, so an abort is the cause only if no other is found.
+        "aborted": ([rank for rank, said in answered if said.aborted], "has aborted"),
         "stuck": (idle if len(idle) < ranks or ranks == 1 else [], "is stuck outside any collective"),
+        "behind": (_behind(testimonies), "has not finished a collective that the others are past"),
         "mismatch": (_strays(testimonies), "called another collective than the others"),
     }
     for cause, (suspects, finding) in rules.items():
@@ -85,6 +90,20 @@ def judge(testimonies: Mapping[int, Testimony], ranks: int) -> Verdict:
             None, "all stuck", "Every rank is stuck outside the collectives. Suspect what they share: a disk"
         )
     return Verdict(None, "unknown", "No rank stands out. Suspect the network, or a device that has stopped")
+
+
+def _cut_off(testimonies: Mapping[int, Testimony]) -> list[int]:
+    """If several hosts all fail to reach the first, it is the first that is cut off."""
+    failing = {said.node for said in testimonies.values() if not said.reaches_first_host}
+    if len(failing) > 1 and failing == {said.node for said in testimonies.values()} - {0}:
+        failing = {0}
+    return sorted(rank for rank, said in testimonies.items() if said.node in failing)
+
+
+def _behind(testimonies: Mapping[int, Testimony]) -> list[int]:
+    calls = {rank: said.waits_in for rank, said in sorted(testimonies.items()) if said.waits_in}
+    newest = {call.group: call.sequence for call in sorted(calls.values(), key=lambda call: call.sequence)}
+    return [rank for rank, call in calls.items() if call.sequence < newest[call.group]]
 
 
 def _strays(testimonies: Mapping[int, Testimony]) -> list[int]:
