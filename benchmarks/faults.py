@@ -79,7 +79,7 @@ def cost(folder: Path, arguments: argparse.Namespace) -> dict[str, Any]:
 
 def endurance(folder: Path, arguments: argparse.Namespace) -> dict[str, Any]:
     """Rank 1 is killed and stopped in turn, from outside. Any other alarm is false."""
-    run, settings = folder / "run", ENDLESS | {"checkpoint.every_steps": 25, "watchdog.timeout_s": DEADLINE_S}
+    run, settings = folder / "run", ENDLESS | {"checkpoint.every_steps": 75, "watchdog.timeout_s": DEADLINE_S}
     with psutil.Popen(train_command(run, "tiny", settings, ranks=2)) as job:
         try:
             while not lines(run / "metrics.jsonl") and job.poll() is None:

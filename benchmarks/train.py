@@ -5,6 +5,7 @@ import json
 import sys
 import tempfile
 from contextlib import ExitStack, closing
+from operator import truediv
 from pathlib import Path
 from statistics import geometric_mean, mean, median
 from typing import Any
@@ -22,7 +23,8 @@ from pangu_dialogue.train.watchdogs.probes import matmul_flops_per_s
 
 PEER = Path(__file__).with_name("trainer_peer.py")
 # Packed or grouped by length, and the micro-batches in a step. The fastest counts.
-PEER_SETTINGS = ("packed-2", "grouped-4", "grouped-8")
+# The Trainer has no say in malloc. The tuned ones borrow the product's settings of it, and get a ratio of their own.
+PEER_SETTINGS = ("packed-2", "grouped-8", "packed-2-tuned", "grouped-8-tuned")
 TURN_S, TURNS_A_ROUND, NEVER = 0.5, 16, 10**9
 
 
@@ -69,12 +71,16 @@ def compare(corpus: Path, folder: Path, arguments: argparse.Namespace) -> dict[s
         }
         flops = [step["flops_per_s"] * step["tokens"] / step["tokens_per_s"] for step in ours]
         flops_per_s = median(contenders["product"].rates(flops, rounds))
-    best_peer = max(arguments.peers, key=lambda name: median(speeds[name]))
+    peers = {
+        "vs_trainer": [name for name in arguments.peers if "tuned" not in name],
+        "vs_tuned_trainer": arguments.peers,
+    }
+    best = {ratio: max(names, key=lambda name: median(speeds[name])) for ratio, names in peers.items()}
     return {
         "tokens_per_s": {name: round(median(values)) for name, values in speeds.items()},
         "gflops_per_s": round(flops_per_s / 1e9, 1),
         "matmul_gflops_per_s": round(median(matmuls) / 1e9, 1),
-        "vs_trainer": round(median(a / b for a, b in zip(speeds["product"], speeds[best_peer], strict=True)), 3),
+        **{ratio: round(median(map(truediv, speeds["product"], speeds[name])), 3) for ratio, name in best.items()},
         "of_matmul_peak": round(flops_per_s / median(matmuls), 3),
     }
 
@@ -95,7 +101,10 @@ def main() -> None:
             result[name] = compare(arguments.data.absolute() / "corpora" / name, Path(folder), arguments)
         print(name, result[name], file=sys.stderr)
     ratios = {
-        "vs_trainer": round(geometric_mean(each["vs_trainer"] for each in result.values()), 3),
+        **{
+            key: round(geometric_mean(each[key] for each in result.values()), 3)
+            for key in ("vs_trainer", "vs_tuned_trainer")
+        },
         "of_matmul_peak": min(each["of_matmul_peak"] for each in result.values()),
     }
     print(json.dumps(result | {"ratios": ratios}, indent=None if arguments.json else 2))

@@ -60,11 +60,13 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("batching", choices=["packed", "grouped"])
     parser.add_argument("pieces", type=int, help="micro-batches in a step")
+    parser.add_argument("allocator", nargs="?", choices=["tuned"], help="borrow the product's settings of malloc")
     arguments = parser.parse_args()
     config, packed, pieces = load_run_config(arguments.config), arguments.batching == "packed", arguments.pieces
     shape, tokenizer = config.model, load_tokenizer(config.tokenizer.path)
 
-    keep_freed_memory()  # No setting of the Trainer, but its users could set it in the environment.
+    if arguments.allocator == "tuned":
+        keep_freed_memory()
     chat_format = ChatFormat(tokenizer, shape.context_tokens)
     examples = [
         each for record in Input(config.data.train[0].path).for_training() for each in chat_format.examples(record)

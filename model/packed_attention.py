@@ -1,9 +1,9 @@
-"""Attention within each example of a packed row. No mask is built, and no score across examples is computed."""
+"""Attention within each example of a packed row, without a mask over the whole row."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,21 +12,41 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
 PACKED_ATTENTION = "pangu_packed"
+BLOCK_TOKENS = 48
 _UNSUPPORTED_OPTIONS = ("softcap", "s_aux", "position_bias")
 
 
-@dataclass(frozen=True)
+class Run(NamedTuple):
+    """Blocks of one length, which share a call of the kernel. mask: [blocks, 1, length, length], if they need one."""
+
+    blocks: int
+    length: int
+    mask: Tensor | None
+
+
 class Segments:
-    """Where the examples lie. `runs` holds (count, length) for each run of equally long ones."""
+    """Where the examples lie. Without the flash kernel, short neighbours form a block, since each call has its cost."""
 
-    runs: list[tuple[int, int]]
-    bounds: Tensor
-    longest: int
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        self._lengths, self.longest = lengths, max(lengths)
+        self.bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
 
-    @classmethod
-    def of(cls, lengths: Sequence[int], device: torch.device) -> "Segments":
-        runs = [(len(list(run)), length) for length, run in groupby(lengths)]
-        return cls(runs, torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device), max(lengths))
+    @cached_property
+    def runs(self) -> list[Run]:
+        blocks: list[list[int]] = []
+        for length in self._lengths:
+            if blocks and sum(blocks[-1]) + length <= BLOCK_TOKENS:
+                blocks[-1].append(length)
+            else:
+                blocks.append([length])
+        return [self._run_of(list(run), length) for length, run in groupby(blocks, sum)]
+
+    def _run_of(self, blocks: list[list[int]], length: int) -> Run:
+        if all(len(block) == 1 for block in blocks):
+            return Run(len(blocks), length, None)
+        numbers = [[number for number, size in enumerate(block) for _ in range(size)] for block in blocks]
+        example = torch.tensor(numbers, device=self.bounds.device)
+        return Run(len(blocks), length, (example[:, None, :, None] == example[:, None, None, :]).tril())
 
 
 def fits_flash_kernel(query: Tensor, value: Tensor, dropout: float) -> bool:
@@ -65,22 +85,23 @@ def packed_attention(
         mixed: Any = varlen_attn(query, key, value, bounds, bounds, longest, longest, window_size=window, **shared)
         return mixed.unsqueeze(0), None
 
-    sizes = [count * length for count, length in segments.runs]
+    sizes = [run.blocks * run.length for run in segments.runs]
     pieces = []
     for run, *states in zip(segments.runs, query.split(sizes), key.split(sizes), value.split(sizes), strict=True):
-        band = _band(run[1], sliding_window, query.device)
-        queries, keys, values = (each.unflatten(0, run).transpose(1, 2) for each in states)
+        mask = _within_window(run, sliding_window, query.device)
+        queries, keys, values = (each.unflatten(0, run[:2]).transpose(1, 2) for each in states)
         mixed = functional.scaled_dot_product_attention(
-            queries, keys, values, attn_mask=band, dropout_p=dropout, is_causal=band is None, **shared
+            queries, keys, values, attn_mask=mask, dropout_p=dropout, is_causal=mask is None, **shared
         )
         pieces.append(mixed.transpose(1, 2).flatten(0, 1))
     return torch.cat(pieces).unsqueeze(0), None
 
 
-def _band(length: int, window: int | None, device: torch.device) -> Tensor | None:
-    if window is None or length <= window:
-        return None
-    return torch.ones(length, length, dtype=torch.bool, device=device).tril().triu(1 - window)
+def _within_window(run: Run, window: int | None, device: torch.device) -> Tensor | None:
+    if window is None or run.length <= window:
+        return run.mask
+    causal = torch.ones(run.length, run.length, dtype=torch.bool, device=device).tril()
+    return (causal if run.mask is None else run.mask).triu(1 - window)
 
 
 AttentionInterface.register(PACKED_ATTENTION, packed_attention)

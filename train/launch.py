@@ -30,7 +30,14 @@ def free_port() -> int:
 
 def launcher_command(script: Path, arguments: Sequence[str], placement: Placement) -> list[str]:
     # -P keeps the working directory, with the user's own files, off the launcher's import path.
-    launcher = [sys.executable, "-P", "-m", "deepspeed.launcher.runner", "--quiet", f"--master_port={free_port()}"]
+    launcher = [
+        sys.executable,
+        "-P",
+        "-m",
+        "deepspeed.launcher.runner",
+        "--log_level=critical",
+        f"--master_port={free_port()}",
+    ]
     return [*launcher, *placement.launcher_options(), str(script), *arguments]
 
 

@@ -14,19 +14,26 @@ from pangu_dialogue.errors import first_line
 from pangu_dialogue.model.chat_format import Example
 from pangu_dialogue.model.loss import token_nats
 from pangu_dialogue.model.network import PanguAlphaModel
-from pangu_dialogue.model.packed_attention import PACKED_ATTENTION, Segments
+from pangu_dialogue.model.packed_attention import BLOCK_TOKENS, PACKED_ATTENTION, Segments
 from pangu_dialogue.train.chunked_head import ChunkedHead
+from pangu_dialogue.train.packing import best_fit
 
 # A rank with no examples still has to take part in the others' collectives.
 _NOTHING = Example([0, 0], [False, False])
+
+
+def _in_blocks(examples: Sequence[Example]) -> list[Example]:
+    """The order that takes the fewest calls of the attention kernel: full blocks, and equally long ones together."""
+    lengths = [len(example.ids) - 1 for example in examples]
+    blocks = sorted(best_fit(lengths, BLOCK_TOKENS), key=lambda block: -sum(lengths[index] for index in block))
+    return [examples[index] for block in blocks for index in block]
 
 
 class MicroBatch:
     """Not a list, because DeepSpeed would search a list's every item for tensors."""
 
     def __init__(self, examples: Sequence[Example]) -> None:
-        # Equally long examples then lie together, and share a call of the attention kernel.
-        self.examples = sorted(examples, key=lambda example: len(example.ids)) or [_NOTHING]
+        self.examples = _in_blocks(examples) or [_NOTHING]
         # An example's last token predicts nothing, so the network never sees it.
         self.lengths = [len(example.ids) - 1 for example in self.examples]
         self.supervised_tokens = sum(sum(example.supervised) for example in examples)
@@ -61,7 +68,7 @@ class PackedObjective(Objective):
         device, body = self.network.device, self.network.base_model
         ids, positions, scored, targets = (torch.from_numpy(array).to(device) for array in _in_one_row(batch))
         inputs: dict[str, Any] = {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False}
-        inputs["segments"] = Segments.of(batch.lengths, device)
+        inputs["segments"] = Segments(batch.lengths, device)
         if isinstance(body, PanguAlphaModel):
             hidden = body(**inputs, outputs_to_keep=scored).last_hidden_state
         else:

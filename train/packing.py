@@ -15,7 +15,10 @@ _POOL_EXAMPLES = 2048
 
 
 def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
-    """Indices of `lengths` in rows of at most `capacity`: longest first, each into the fullest row that takes it."""
+    """Indices of `lengths` in rows of at most `capacity`: longest first, each into the fullest row that takes it.
+
+    One that is longer than that gets a row to itself.
+    """
     rows: list[list[int]] = []
     gaps: list[tuple[int, int]] = []
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):

@@ -21,7 +21,7 @@ def test_flash_kernel_gives_the_results_and_gradients_of_a_cpu(key_heads, window
         pytest.skip("this GPU is older than the kernel")
     for device, dtype in (("cpu", torch.float32), ("cuda", torch.bfloat16)):
         states = [each.to(device, dtype).requires_grad_() for each in inputs]
-        segments = Segments.of(lengths, torch.device(device))
+        segments = Segments(lengths, torch.device(device))
         mixed, _ = packed_attention(None, *states, None, segments=segments, sliding_window=window)
         results.append([each.float().cpu() for each in (mixed, *torch.autograd.grad(mixed.square().sum(), states))])
     torch.testing.assert_close(results[1], results[0], atol=0.15, rtol=0.05)

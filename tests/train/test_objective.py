@@ -9,6 +9,7 @@ from pangu_dialogue.model import packed_attention
 from pangu_dialogue.model.chat_format import ChatFormat, Example
 from pangu_dialogue.model.dropout import Dropout
 from pangu_dialogue.train import chunked_head
+from pangu_dialogue.train import objective as objective_module
 from pangu_dialogue.train.flops import FlopCounter
 from pangu_dialogue.train.lora import add_adapters
 from pangu_dialogue.train.objective import MicroBatch, Objective, PackedObjective, obstacle_to_packing
@@ -50,6 +51,8 @@ def nats_alone(network, examples):
 )
 def test_loss_and_gradients_are_those_of_each_example_alone(monkeypatch, objective, kind, settings):
     monkeypatch.setattr(chunked_head, "_CPU_CHUNK_TOKENS", 7)
+    for module in (packed_attention, objective_module):
+        monkeypatch.setattr(module, "BLOCK_TOKENS", 11)
     network, examples = network_of(kind, **settings), examples_of(9, 4, 16, 4, 3, 9)
     assert obstacle_to_packing(network) is None
     expected = nats_alone(network, examples)
@@ -92,7 +95,7 @@ def test_models_that_packing_would_change_are_found_and_left_as_they_were(kind, 
 def test_gpu_kernel_is_called_as_its_signature_asks(monkeypatch):
     monkeypatch.setattr(packed_attention, "fits_flash_kernel", lambda *_: True)
     query, key = (torch.empty(1, heads, 9, 8, device="meta", dtype=torch.bfloat16) for heads in (4, 2))
-    segments = packed_attention.Segments.of([2, 2, 5], torch.device("meta"))
+    segments = packed_attention.Segments([2, 2, 5], torch.device("meta"))
     mixed, _ = packed_attention.packed_attention(None, query, key, key, None, segments=segments, sliding_window=4)
     assert mixed.shape == (1, 9, 4, 8)
 

@@ -58,7 +58,7 @@ def _measure_all(placement: Placement) -> list[dict[str, Any]]:
 
 def problems_of(rank: int, devices: Sequence[Device], earlier: Device | None) -> Iterator[str]:
     own = devices[rank]
-    peers = [device for device in devices if device is not own and device["kind"] == own["kind"]]
+    peers = [device for other, device in enumerate(devices) if other != rank and device["kind"] == own["kind"]]
     if peers and (share := own["flops_per_s"] / median(peer["flops_per_s"] for peer in peers)) < SLOW_SHARE:
         yield f"{share:.0%} of its peers' speed"
     alike = [own, *peers]

@@ -22,7 +22,7 @@ from pangu_dialogue.train.watchdogs.retest import RETEST_COMMAND, SLOW_SHARE, Re
 
 _POLL_S, _FORGIVEN_CORRUPTIONS = 0.2, 2
 # After a verdict, the sentinels end the ranks at once. After a request to stop, ranks finish their step and save.
-_AFTER_VERDICT_S, _TO_SAVE_S = 1.5, 1800
+_AFTER_VERDICT_S, _TO_SAVE_S = 0.5, 1800
 
 
 @dataclass
