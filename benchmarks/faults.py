@@ -9,7 +9,7 @@ import time
 from contextlib import ExitStack, closing
 from itertools import cycle
 from pathlib import Path
-from statistics import mean, median
+from statistics import fmean, median
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,7 @@ def drills(folder: Path, _: argparse.Namespace) -> dict[str, Any]:
             result["named"] = result["seconds"] <= DEADLINE_S + 5
         elif result["named"]:
             result["named"] = result["steps"] <= 50
-    ratios = {f"faults_{key}": round(mean(result[key] for result in results), 3) for key in ("named", "recovered")}
+    ratios = {f"faults_{key}": round(fmean(result[key] for result in results), 3) for key in ("named", "recovered")}
     return {"faults": results, "ratios": ratios}
 
 
