@@ -100,14 +100,15 @@ def obstacle_to_packing(network: PreTrainedModel) -> str | None:
         return None
     if not network.is_backend_compatible():
         return "its attention cannot be replaced"
-    ids = np.random.default_rng(0).integers(network.config.get_text_config().vocab_size, size=(3, 12)).tolist()
-    scored = Example(ids[0], [False] + [True] * 11)
-    neighbours = [Example(other[:6], [False] * 6) for other in ids[1:]]
+    ids = np.random.default_rng(0).integers(network.config.get_text_config().vocab_size, size=(3, 14)).tolist()
+    scored = Example(ids[0][:12], [False] + [True] * 11)
+    # One longer and one shorter, so that one of them comes first in any order.
+    neighbours = [[Example(other, [False] * 14), Example(other[:6], [False] * 6)] for other in ids[1:]]
     attention = network.config._attn_implementation
     alone = token_nats(network.eval(), [scored]).sum().item()
     try:
         objective = PackedObjective(network)
-        first, second = (objective(MicroBatch([neighbour, scored])).item() for neighbour in neighbours)
+        first, second = (objective(MicroBatch([*others, scored])).item() for others in neighbours)
     except Exception as error:  # Any architecture may turn up here, and each fails in its own way.
         return first_line(error)
     finally:

@@ -123,6 +123,10 @@ def _detect_text(source: Source, options: ReadOptions) -> Reading | None:
 def _detect_rows(source: Source, table: Container, options: ReadOptions) -> Reading | None:
     sample = list(islice(table.frames(source), SAMPLE_RECORDS))
     layouts = formats.json_layouts(options.format, options.columns)
+    if not layouts:
+        raise CorpusError(
+            f"{source}: this is a table, and {options.format} is a layout of text files. Leave --format out."
+        )
     best = max((try_layout(table, layout, sample) for layout in layouts), key=lambda reading: reading.understood)
     if sample and not best.understood:
         raise _unknown_layout(source, sample[0], layouts)

@@ -21,10 +21,16 @@ LINES = [json.dumps(turns, ensure_ascii=False).encode() for turns in GOOD]
 ARRAY = b"[\n" + b",\n".join(LINES) + b"\n]"
 
 
-def zipped(name, content):
-    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr(name, content)
+def zipped_members(members):
+    """Without the time in it, so that the seeded tests see the same bytes in every run."""
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for name, content in members.items():
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
     return file.getvalue()
+
+
+def zipped(name, content):
+    return zipped_members({name: content})
 
 
 def workbook():
@@ -32,7 +38,8 @@ def workbook():
     for row in [["问题", "答案"], *GOOD]:
         book.active.append(row)
     book.save(file := io.BytesIO())
-    return file.getvalue()
+    with zipfile.ZipFile(file) as saved:
+        return zipped_members({name: saved.read(name) for name in saved.namelist() if name != "docProps/core.xml"})
 
 
 @pytest.mark.parametrize(
@@ -174,3 +181,8 @@ def test_no_bytes_crash_a_reader(tmp_path, content, layout):
     with suppress(CorpusError):
         for record in Selection(Input(tmp_path / "data", ReadOptions(layout)), None):
             assert all(isinstance(text, str) for text in record.texts) and json.loads(to_line(record))
+
+
+@pytest.mark.parametrize("layout", ["blocks", "tsv"])
+def test_table_cannot_be_read_in_a_layout_of_text(cli, write, layout):
+    cli("data", "stats", write("book.xlsx", workbook()), "--format", layout).fails_with("this is a table")

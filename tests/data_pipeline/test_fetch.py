@@ -37,7 +37,7 @@ def test_fetched_folder_is_a_corpus_and_is_not_downloaded_twice(cli, publisher, 
 
 
 def test_demo_fetches_kdconv_by_name_and_passes_on_a_failed_training(cli, publisher, tmp_path, monkeypatch):
-    monkeypatch.setattr("pangu_dialogue.demo.launch", lambda *_, **__: 7)
+    monkeypatch.setattr("pangu_dialogue.demo.Supervisor.run", lambda *_, **__: 7)
     assert cli("demo", "--data", "kdconv", "--out", tmp_path / "demo").status == 7
     assert [dialogue.turns for dialogue in Input(tmp_path / "demo/corpus").for_evaluation()] == [["好看吗", "好看"]]
 

@@ -15,7 +15,7 @@ assignment = json.loads(sys.argv[1])
 stacks = open(assignment["stack_file"], "w")
 faulthandler.enable(stacks)
 faulthandler.register(signal.SIGUSR1, stacks)
-code = "from pangu_dialogue.train.watchdogs import deadlines, sentinel; deadlines.UNLEARNED_S = 3; sentinel.main()"
+code = "from pangu_dialogue.train.watchdogs import deadlines, sentinel; deadlines.UNLEARNED_S = 8; sentinel.main()"
 sentinel = subprocess.Popen([sys.executable, "-c", code, sys.argv[1]], stdin=-1, stdout=-1, bufsize=0)
 def send(**message): sentinel.stdin.write(json.dumps(message).encode() + b"\\n")
 def enter(phase): send(phase=phase, step=9, sequence=0, time=time.monotonic())
@@ -94,5 +94,5 @@ def test_lone_rank_that_is_stopped_is_found(job):
 
 @pytest.mark.parametrize("work", ["send(progress=True)", "open(os.devnull, 'wb').write(bytes(2**20))"])
 def test_slow_work_that_moves_outlasts_every_deadline_and_so_do_those_who_wait_for_it(job, work):
-    working = f"enter('save')\nfor _ in range(35): {work}; time.sleep(0.2)"
-    assert job(working, "enter('save'); wait_for_others(7)") == ([0, 0], [])
+    working = f"enter('save')\nfor _ in range(55): {work}; time.sleep(0.2)"
+    assert job(working, "enter('save'); wait_for_others(11)") == ([0, 0], [])
