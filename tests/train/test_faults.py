@@ -4,11 +4,13 @@ import json
 
 import psutil
 import pytest
+import torch
 
 from pangu_dialogue import PanguDialogueError
 from pangu_dialogue.train.journal import read_lines
 from pangu_dialogue.train.placement import Placement
 from pangu_dialogue.train.watchdogs.drill import run_drills
+from pangu_dialogue.train.watchdogs.probes import kind_of
 
 QUICK = ["model.width=32", "model.layers=2", "tokenizer.vocab_size=2000", "watchdog.timeout_s=4"]
 
@@ -63,3 +65,25 @@ def test_job_on_one_host_listens_on_loopback_only(two_ranks, run):
     two_ranks.train(run, "train.max_steps=1")
     listening = [each.laddr.ip for each in two_ranks.leader.net_connections() if each.status == psutil.CONN_LISTEN]
     assert set(listening) == {"127.0.0.1"}
+
+
+def test_check_measures_each_rank_and_holds_it_to_a_baseline(cli, write, tmp_path):
+    earlier = {
+        "slot": "localhost:1",
+        "kind": kind_of(torch.device("cpu")),
+        "canary": 0,
+        "flops_per_s": 1,
+        "link_bytes_per_s": 1,
+    }
+    baseline = write(
+        "baseline/report.json", json.dumps({"format": "cluster check", "format_version": 1, "devices": [earlier]})
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))
+        result = cli(
+            "cluster", "check", "--ranks=2", "--json", "--baseline", baseline.parent, "--out", tmp_path / "out"
+        )
+    first, second = json.loads(result.out)["devices"]
+    assert result.status == 1 and "its canary differs from its baseline" in second["problems"]
+    assert first["canary"] == second["canary"] and min(first["flops_per_s"], first["link_bytes_per_s"]) > 1e6
+    assert json.loads((tmp_path / "out/report.json").read_text())["devices"] == [first, second]

@@ -11,7 +11,7 @@ WINDOW_STEPS = 40
 JITTER = "jitter"
 _STRETCHES = 4
 # Among many ranks, their own spread shows what is normal. A few have no such yardstick, and need a wide margin.
-_MANY_RANKS, _MARGIN_AMONG_FEW, _LEAST_MARGIN, _DEVIATIONS = 8, 0.15, 0.05, 5
+_MANY_RANKS, _MARGIN_AMONG_FEW, _LEAST_MARGIN, _DEVIATIONS = 8, 0.18, 0.05, 5
 _SPIKE, _LEAST_SPIKES = 2.0, 3
 _LINK_SLOWDOWN, _LINK_SHARE = 3.0, 0.2
 
