@@ -112,7 +112,8 @@ def _same_curve(losses: Sequence[float], expected: Sequence[float], *, exactly: 
 
 def _outcome(name: str, step: int, strike: Path, events: Sequence[Entry]) -> dict[str, Any]:
     struck, kind = float(strike.read_text()) if strike.exists() else float("inf"), FAULTS[name].event
-    last_step = step + LAG_STEPS * (kind == "straggler")
+    # A device that miscalculates shows at the check before the next save.
+    last_step = step + (LAG_STEPS if kind == "straggler" else _SAVE_EVERY_STEPS - _STEPS_AFTER_A_SAVE)
     alarms = [each for each in events if each["kind"] == kind and each["time"] >= struck and each["step"] <= last_step]
     if len(alarms) != 1:
         return {"fault": name, "named": False}
