@@ -3,6 +3,7 @@
 import argparse
 import json
 import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -22,8 +23,9 @@ from pangu_dialogue.train.watchdogs.drill import DEADLINE_S, run_drills
 from pangu_dialogue.train.watchdogs.injection import FAULTS
 from pangu_dialogue.train.watchdogs.stragglers import JITTER, WINDOW_STEPS, Timings, find_stragglers
 
-TWELVE = [name for name in FAULTS if name not in ("bad_device", "slow_device")]
-FAULT_EVERY_S, NEVER = 300, 10**9
+TWELVE = [name for name in FAULTS if name not in ("bad_device", "slow_device", "slow_link")]
+FAULT_EVERY_S, CLEAN_STEPS, NEVER = 300, 2000, 10**9
+ALARMS = ("hang", "crash", "straggler", "corruption")
 ENDLESS = {"train.max_steps": NEVER, "train.valid_every_steps": NEVER}
 
 
@@ -87,16 +89,13 @@ def endurance(folder: Path, arguments: argparse.Namespace) -> dict[str, Any]:
             started = time.time()
             for period, number in zip(range(arguments.periods), cycle((signal.SIGKILL, signal.SIGSTOP)), strict=False):
                 time.sleep(started + (period + 0.5) * FAULT_EVERY_S - time.time())
-                next(each for each in job.children(recursive=True) if "--local_rank=1" in each.cmdline()).send_signal(
-                    number
-                )
+                *_, rank = (each for each in job.children(recursive=True) if "--local_rank=1" in each.cmdline())
+                rank.send_signal(number)
             time.sleep(started + arguments.periods * FAULT_EVERY_S - time.time())
             steps, seconds = lines(run / "metrics.jsonl"), time.time() - started
         finally:
             job.terminate()
-    alarms = [
-        each for each in lines(run / "events.jsonl") if each["kind"] in ("hang", "crash", "straggler", "corruption")
-    ]
+    alarms = [each for each in lines(run / "events.jsonl") if each["kind"] in ALARMS]
     injected = [each for each in alarms if (each["kind"], each["rank"]) in (("crash", 1), ("hang", 1))][
         : arguments.periods
     ]
@@ -110,12 +109,20 @@ def endurance(folder: Path, arguments: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+def clean(folder: Path, _: argparse.Namespace) -> dict[str, Any]:
+    """With the default settings, so the deadlines are learned."""
+    run = folder / "run"
+    subprocess.run(train_command(run, "tiny", {"train.max_steps": CLEAN_STEPS}, ranks=2), check=True)
+    alarms = [each["message"] for each in lines(run / "events.jsonl") if each["kind"] in ALARMS]
+    return {"clean": {"steps": len(lines(run / "metrics.jsonl")), "false_alarms": alarms}}
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (drills, replayed, cost, endurance)}
+    parts = {part.__name__: part for part in (drills, replayed, cost, endurance, clean)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--periods", type=int, default=2, help="of five minutes, each with one fault")
-    parser.add_argument("--cost-s", type=float, default=120, help="how long to compare step times")
+    parser.add_argument("--cost-s", type=float, default=360, help="how long to compare step times")
     parser.add_argument("--out", type=Path, help="a new folder that keeps the runs")
     parser.add_argument("--json", action="store_true", help="print one line of JSON")
     arguments = parser.parse_args()

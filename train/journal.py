@@ -10,7 +10,7 @@ from pangu_dialogue.folders import write_text
 
 EVENTS, METRICS, SAMPLES, RANKS = "events.jsonl", "metrics.jsonl", "samples.jsonl", "ranks.jsonl"
 # The events that end an attempt, and that a restart may mend.
-FAULTS = ("hang", "crash", "corruption")
+FAULT_KINDS = ("hang", "crash", "corruption")
 Entry = dict[str, Any]
 
 

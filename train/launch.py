@@ -18,7 +18,7 @@ from pangu_dialogue.train.placement import Placement
 
 MAIN_SCRIPT = Path(__file__).resolve().with_name("main.py")
 # The launcher passes a variable on to other hosts only if its name starts like this.
-_JOB_VARIABLE = "PYTHON_PANGU_DIALOGUE_JOB"
+JOB_VARIABLE = "PYTHON_PANGU_DIALOGUE_JOB"
 _END_S, _HOSTS_AT_ONCE = 10, 64
 
 
@@ -26,6 +26,10 @@ def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
+
+
+def new_job_mark() -> str:
+    return os.urandom(8).hex()
 
 
 def launcher_command(script: Path, arguments: Sequence[str], placement: Placement) -> list[str]:
@@ -46,13 +50,13 @@ def launched(
     script: Path, arguments: Sequence[str], placement: Placement, variables: Mapping[str, str], output: Any = None
 ) -> Iterator[psutil.Popen]:
     """The job's output goes to standard error, as progress does, unless `output` takes it."""
-    mark, environment = os.urandom(8).hex(), os.environ | variables
+    mark, environment = variables.get(JOB_VARIABLE) or new_job_mark(), os.environ | variables
     if not (placement.hostfile or placement.names_gpus):
         environment.setdefault("DS_ACCELERATOR", "cpu")  # Otherwise DeepSpeed warns at every import.
     command = launcher_command(script, arguments, placement)
     # In a session of its own, since the launcher would answer Ctrl-C by ending its ranks before they have saved.
     options = {"stdin": subprocess.DEVNULL, "stdout": output or sys.__stderr__, "start_new_session": True}
-    with psutil.Popen(command, env=environment | {_JOB_VARIABLE: mark}, **options) as job:
+    with psutil.Popen(command, env=environment | {JOB_VARIABLE: mark}, **options) as job:
         try:
             yield job
         finally:
@@ -91,7 +95,7 @@ def signal_ranks(job: psutil.Process, number: int) -> None:
 def _kill_marked(mark: str) -> None:
     """By a mark that they inherit, since a process whose parent has died is no longer anyone's descendant."""
     processes = [
-        each for each in psutil.process_iter(["environ"]) if (each.info["environ"] or {}).get(_JOB_VARIABLE) == mark
+        each for each in psutil.process_iter(["environ"]) if (each.info["environ"] or {}).get(JOB_VARIABLE) == mark
     ]
     for process in processes:
         with suppress(psutil.NoSuchProcess):

@@ -1,13 +1,14 @@
 """Train a model: deepspeed train/main.py [--config FILE] [KEY=VALUE ...]"""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pangu_dialogue.train.ranks import Rank, one_message_for_user_errors, settle_on_cpu_without_cuda
 from pangu_dialogue.train.recipes import DEFAULT_RECIPE, decode_config, load_run_config
+from pangu_dialogue.train.watchdogs.keeper import keep_place
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None, on_start: Callable[[Rank], None] = lambda _: None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--config", default=DEFAULT_RECIPE, help="a YAML file, or the name of a packaged recipe")
     parser.add_argument("--encoded-config", help=argparse.SUPPRESS)
@@ -19,7 +20,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         encoded = arguments.encoded_config
         config = decode_config(encoded) if encoded else load_run_config(arguments.config, arguments.overrides)
         rank = Rank.from_environment()
+        if encoded and config.watchdog.enabled:  # Only the supervisor encodes a config.
+            keep_place(config.output_dir, rank.index)
         settle_on_cpu_without_cuda()
+        on_start(rank)
         # Imported late, so that a mistake in the config is reported at once.
         from pangu_dialogue.train.job import joined_job
         from pangu_dialogue.train.stages import train_stages

@@ -20,6 +20,7 @@ class Rank:
     index: int
     count: int
     count_on_host: int
+    node: int = 0
 
     @property
     def is_leader(self) -> bool:
@@ -32,7 +33,8 @@ class Rank:
                 "Training needs DeepSpeed's launcher. Run `deepspeed train/main.py` or `pangu-dialogue train`."
             )
         on_host = os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1
-        return cls(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), int(on_host))
+        node = os.environ.get("CROSS_RANK", 0)
+        return cls(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), int(on_host), int(node))
 
 
 def settle_on_cpu_without_cuda() -> None:

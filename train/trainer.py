@@ -93,7 +93,7 @@ class Trainer:
         """Build the engine as it was after `steps_done`, and return where the data goes on."""
         run, job, train = self._run, self._job, self._config.train
         self._announce(steps_done)
-        devices = job.share(describe_device(job.device, run.workload.dtype))
+        devices = job.share(describe_device(job.device, run.workload.dtype) | {"node": job.rank.node})
         self._peak_flops_per_s = sum(device["flops_per_s"] for device in devices)
         torch.manual_seed(self._config.seed)
         self._merge_adapters = add_adapters(self._network, self._config.lora)
@@ -117,7 +117,7 @@ class Trainer:
         self._monitor = Unwatched()
         if self._config.watchdog.enabled:
             self._monitor = Monitor(
-                self._engine, self._config.watchdog, devices, self._log, self._heartbeat, self._slow_phase
+                self._engine, self._config.watchdog, devices, self._log, self._heartbeat, self._slow_phase, steps_done
             )
         job.sum(0)
         self._engine.set_timeout(self._timeout_s)

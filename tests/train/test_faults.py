@@ -1,6 +1,10 @@
 """A few faults on real DeepSpeed ranks. benchmarks/faults.py has them all."""
 
 import json
+import signal
+import subprocess
+import sys
+import time
 
 import psutil
 import pytest
@@ -8,6 +12,7 @@ import torch
 
 from pangu_dialogue import PanguDialogueError
 from pangu_dialogue.train.journal import read_lines
+from pangu_dialogue.train.launch import is_alive
 from pangu_dialogue.train.placement import Placement
 from pangu_dialogue.train.watchdogs.drill import run_drills
 from pangu_dialogue.train.watchdogs.probes import kind_of
@@ -34,6 +39,29 @@ def test_hang_and_corruption_are_named_and_the_losses_are_those_of_an_unbroken_r
     assert "Rank 1 called another collective" in said and "Effective training time" in said
     page = (run / "report.html").read_text()
     assert "passing fault" in page and "&lt;script&gt;" in page and "<script>" not in page
+
+
+def test_restarts_keep_their_launcher_and_are_bounded(run):
+    settings = ("train.max_steps=100000", "checkpoint.every_steps=100000", "watchdog.max_restarts=1")
+    command, launchers = [sys.executable, "-m", "pangu_dialogue", "train", "--ranks=2", *run.arguments(*settings)], []
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as job:
+        try:
+            for starts, number in enumerate((signal.SIGABRT, signal.SIGKILL), start=1):
+                while sum(each["kind"] == "start" for each in run.lines("events")) < starts:
+                    assert job.poll() is None
+                    time.sleep(0.1)
+                launchers.append(job.children()[0].pid)
+                processes = job.children(recursive=True)
+                *_, rank = (each for each in processes if "--local_rank=0" in each.cmdline())
+                rank.send_signal(number)
+            said = job.communicate(timeout=60)[1]
+        finally:
+            if job.poll() is None:
+                job.terminate()
+    assert job.returncode == 3 and "Giving up after 1 restarts" in said
+    crashes = [(each["rank"], each["cause"]) for each in run.lines("events") if each["kind"] == "crash"]
+    assert crashes == [(0, "aborted"), (0, "signal")] and launchers[0] == launchers[1]
+    assert not any(is_alive(each.pid) for each in processes) and not list(run.path.glob(".restart-*"))
 
 
 def test_host_behind_a_cut_link_is_left_out(tmp_path):

@@ -10,7 +10,7 @@ import pytest
 
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.train.launch import MAIN_SCRIPT
-from pangu_dialogue.train.watchdogs.pretend_hosts import ADDRESSES, pretend_hosts
+from pangu_dialogue.train.pretend_hosts import pretend_hosts
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def test_hosts_started_one_by_one_are_told_if_they_share_no_folder(hosts, run, t
         Path(sys.executable).with_name("deepspeed"),
         "--no_ssh",
         f"--hostfile={hosts.hostfile}",
-        f"--master_addr={ADDRESSES[0]}",
+        f"--master_addr={hosts.addresses[0]}",
     ]
     jobs = []
     for index, host in enumerate(hosts.names):

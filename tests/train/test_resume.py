@@ -38,7 +38,7 @@ def test_run_killed_during_a_save_resumes_to_the_losses_of_an_unbroken_one(two_r
             assert job.poll() is None
             time.sleep(0.02)
         processes = job.children(recursive=True)
-        leader = next(each for each in processes if "--local_rank=0" in each.cmdline())
+        leader = next(each for each in processes[::-1] if "--local_rank=0" in each.cmdline())
         while not half_saved.exists():
             leader.resume()
             while not half_saved.exists():

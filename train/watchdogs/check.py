@@ -98,7 +98,7 @@ def _measure_this_rank() -> None:
     with joined_job(Rank.from_environment()) as job:
         # The best of several rounds, so that a passing disturbance does not condemn a device.
         rounds = [describe_device(job.device, compute_dtype(TrainConfig(), job.device)) for _ in range(10)]
-        own = max(rounds, key=lambda each: each["flops_per_s"]) | sensors(job.device)
+        own = max(rounds, key=lambda each: each["flops_per_s"]) | {"node": job.rank.node} | sensors(job.device)
         speeds = link_speeds(job)
         devices = job.share(own | {"link_bytes_per_s": round(speeds[job.rank.index]) if speeds else None})
         if job.rank.is_leader:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pangu_dialogue.errors import ConfigError, first_line
-from pangu_dialogue.train.journal import FAULTS
+from pangu_dialogue.train.journal import FAULT_KINDS
 from pangu_dialogue.train.watchdogs.history import histories_in
 from pangu_dialogue.train.watchdogs.nccl_log import Diagnosis, diagnose_log
 
@@ -49,7 +49,7 @@ def _diagnose_run(run: Path) -> Diagnosis:
             findings.append(f"Stage {history.folder.name}:")
         findings += history.findings()
         for event in history.events:
-            rank = event["rank"] if event["kind"] in (*FAULTS, "straggler") else rank
+            rank = event["rank"] if event["kind"] in (*FAULT_KINDS, "straggler") else rank
         with suppress(OSError):  # Someone else's run can be explained, although it cannot be written to.
             findings.append(f"The report is {history.write_report()}")
     return Diagnosis(rank, findings)

@@ -14,11 +14,12 @@ from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.folders import FolderKind, write_json
 from pangu_dialogue.train.journal import EVENTS, METRICS, Entry, read_lines
 from pangu_dialogue.train.placement import Placement
+from pangu_dialogue.train.pretend_hosts import pretend_hosts
 from pangu_dialogue.train.recipes import load_run_config
 from pangu_dialogue.train.run_config import RunConfig
 from pangu_dialogue.train.watchdogs import injection
-from pangu_dialogue.train.watchdogs.injection import FAULTS, LAG_STEPS, PLAN_OPTION, RETEST_OPTION, SUSPECT_RANK
-from pangu_dialogue.train.watchdogs.pretend_hosts import pretend_hosts
+from pangu_dialogue.train.watchdogs.injection import FAULTS, LAG_STEPS, PLAN_OPTION, RETEST_OPTION
+from pangu_dialogue.train.watchdogs.stragglers import WINDOW_STEPS
 from pangu_dialogue.train.watchdogs.supervisor import Supervisor
 
 DRILL = FolderKind("drill", "drill.json", version=1)
@@ -34,27 +35,34 @@ def schedule(names: Sequence[str]) -> tuple[dict[str, int], int]:
     """The step of each fault, a few after a checkpoint, and the run's last step."""
     steps, saved = {}, _SAVE_EVERY_STEPS
     for name in names:
+        saved += WINDOW_STEPS * (name == "slow_link")  # A link is slow by the measure of its own past.
         steps[name] = saved + _STEPS_AFTER_A_SAVE
         saved += _SAVE_EVERY_STEPS + LAG_STEPS * (FAULTS[name].event == "straggler")
     return steps, saved
 
 
 def run_drills(
-    names: Sequence[str], placement: Placement, out: Path, overrides: Sequence[str] = ()
+    names: Sequence[str], placement: Placement, out: Path, overrides: Sequence[str] = (), rank: int = 1
 ) -> list[dict[str, Any]]:
-    """The passing faults share one run, which must end with an unbroken run's losses. Each lasting one has its own."""
+    """The passing faults share one run, which must end with an unbroken run's losses. Others have their own."""
     if unknown := [name for name in names if name not in FAULTS]:
         raise ConfigError(f"There is no fault {unknown[0]!r}. Use some of {', '.join(FAULTS)}.")
     if len(placement.slots) < 2:
         raise ConfigError("A drill needs two ranks, one to fail and one to wait for it. Pass --ranks 2.")
+    if rank >= len(placement.slots):
+        raise ConfigError(
+            f"--rank {rank}: the drill has {len(placement.slots)} ranks, counted from 0. Name one of them."
+        )
+    if rank != 1 and any(FAULTS[name].hosts for name in names):
+        raise ConfigError("A fault of the network always strikes rank 1. Leave --rank out.")
     if out.exists() and any(out.iterdir()):
         raise ConfigError(f"{out}: a drill needs a new or empty folder. Choose another --out.")
     names, out = list(dict.fromkeys(names)), out.absolute()
-    passing = [name for name in names if not FAULTS[name].lasting]
-    results = _drill(passing, placement, out / "passing", overrides) if passing else []
+    passing = [name for name in names if not (FAULTS[name].lasting or FAULTS[name].hosts)]
+    results = _drill(passing, placement, out / "passing", overrides, rank) if passing else []
     for name in names:
-        if FAULTS[name].lasting:
-            results += _drill([name], placement, out / name, overrides)
+        if name not in passing:
+            results += _drill([name], placement, out / name, overrides, rank)
     DRILL.write_manifest(out, {"faults": results})
     return results
 
@@ -64,16 +72,18 @@ def _config(folder: Path, last_step: int, overrides: Sequence[str]) -> RunConfig
     return config.model_copy(update={"output_dir": folder})
 
 
-def _drill(names: Sequence[str], placement: Placement, folder: Path, overrides: Sequence[str]) -> list[dict[str, Any]]:
+def _drill(
+    names: Sequence[str], placement: Placement, folder: Path, overrides: Sequence[str], rank: int
+) -> list[dict[str, Any]]:
     steps, last_step = schedule(names)
     config, plan = _config(folder / "run", last_step, overrides), folder / "strikes/plan.json"
     plan.parent.mkdir(parents=True)
-    write_json(plan, steps)
+    write_json(plan, {"rank": rank, "steps": steps})
     option = PLAN_OPTION + base64.urlsafe_b64encode(bytes(plan)).decode()  # It may pass through other hosts' shells.
     with ExitStack() as stack:
         variables = {}
-        if "cut_link" in names:
-            hosts = stack.enter_context(pretend_hosts(folder / "hosts"))
+        if count := FAULTS[names[0]].hosts:
+            hosts = stack.enter_context(pretend_hosts(folder / "hosts", count))
             placement, variables = Placement.of(None, hosts.hostfile), hosts.variables
         notice(f"\nDrill: {', '.join(f'{name} at step {step}' for name, step in steps.items())}", "bold")
         script = Path(injection.__file__)
@@ -85,13 +95,16 @@ def _drill(names: Sequence[str], placement: Placement, folder: Path, overrides: 
     recovered = len(losses) == last_step and events[-1]["kind"] == "finish"
     if FAULTS[names[0]].lasting:
         recovered = recovered and any(event.get("excluded") for event in events)
-    elif recovered:
+    elif recovered and not FAULTS[names[0]].hosts:
         notice("\nThe same run without faults, to compare with", "bold")
         _finished(Supervisor(unbroken := _config(folder / "unbroken", last_step, overrides)), placement)
         recovered = _same_curve(
             losses, _losses(unbroken.output_dir), exactly=not (placement.names_gpus or placement.hostfile)
         )
-    return [_outcome(name, step, plan.parent / name, events) | {"recovered": recovered} for name, step in steps.items()]
+    return [
+        _outcome(name, rank, step, plan.parent / name, events) | {"recovered": recovered}
+        for name, step in steps.items()
+    ]
 
 
 def _finished(supervisor: Supervisor, placement: Placement) -> None:
@@ -110,7 +123,7 @@ def _same_curve(losses: Sequence[float], expected: Sequence[float], *, exactly: 
     return len(losses) == len(expected) and all(abs(a - b) <= margin for a, b in zip(losses, expected, strict=True))
 
 
-def _outcome(name: str, step: int, strike: Path, events: Sequence[Entry]) -> dict[str, Any]:
+def _outcome(name: str, rank: int, step: int, strike: Path, events: Sequence[Entry]) -> dict[str, Any]:
     struck, kind = float(strike.read_text()) if strike.exists() else float("inf"), FAULTS[name].event
     # A device that miscalculates shows at the check before the next save.
     last_step = step + (LAG_STEPS if kind == "straggler" else _SAVE_EVERY_STEPS - _STEPS_AFTER_A_SAVE)
@@ -119,7 +132,7 @@ def _outcome(name: str, step: int, strike: Path, events: Sequence[Entry]) -> dic
         return {"fault": name, "named": False}
     (event,) = alarms
     found = {"cause": event["cause"], "seconds": round(event["time"] - struck, 1), "steps": event["step"] - step}
-    return {"fault": name, "named": event["rank"] == SUSPECT_RANK, **found}
+    return {"fault": name, "named": event["rank"] == rank, **found}
 
 
 def drill_table(results: Sequence[dict[str, Any]]) -> Table:

@@ -129,7 +129,7 @@ def _new_board(run: Path, job: Job) -> Path:
 
 def _start_sentinel(run: Path, board: Path, stacks: str, config: WatchdogConfig, job: Job) -> subprocess.Popen[bytes]:
     rank, supervisor = job.rank, os.environ.get(SUPERVISOR_VARIABLE)
-    node, first_host = int(os.environ.get("CROSS_RANK", 0)), (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    first_host = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     assignment = sentinel.Assignment(
         run=str(run),
         board=str(board),
@@ -137,8 +137,8 @@ def _start_sentinel(run: Path, board: Path, stacks: str, config: WatchdogConfig,
         ranks=rank.count,
         step_deadline_s=config.timeout_s,
         stack_file=stacks,
-        node=node,
-        first_host=first_host if node else None,
+        node=rank.node,
+        first_host=first_host if rank.node else None,
         supervisor=int(supervisor) if supervisor else None,
     )
     command = [sys.executable, "-P", "-m", sentinel.__name__, json.dumps(asdict(assignment))]

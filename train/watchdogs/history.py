@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from pangu_dialogue.pages import write_page
-from pangu_dialogue.train.journal import EVENTS, FAULTS, METRICS, RANKS, Entry, read_lines
+from pangu_dialogue.train.journal import EVENTS, FAULT_KINDS, METRICS, RANKS, Entry, read_lines
 from pangu_dialogue.train.watchdogs.stragglers import JITTER, WINDOW_STEPS, Timings, find_stragglers
 
 _TEMPLATE = Path(__file__).with_name("report.html")
@@ -46,11 +46,15 @@ class RunHistory:
     @property
     def state(self) -> str:
         ends = [
-            event for event in self.events if event["kind"] in (*FAULTS, "start", "resume", "stop", "error", "finish")
+            event
+            for event in self.events
+            if event["kind"] in (*FAULT_KINDS, "start", "resume", "stop", "error", "finish")
         ]
         kind, step = ends[-1]["kind"] if ends else "start", self.steps[-1]["step"] if self.steps else 0
         words = {"finish": "has finished", "stop": "was stopped and saved", "error": "was ended by an error"}
-        how = f"was ended by a {kind}" if kind in FAULTS else words.get(kind, "is still going, or was killed whole")
+        how = (
+            f"was ended by a {kind}" if kind in FAULT_KINDS else words.get(kind, "is still going, or was killed whole")
+        )
         return f"The run {how}, at step {step:,}."
 
     def timeline(self) -> list[Entry]:
@@ -110,7 +114,7 @@ class RunHistory:
             busy.legend()
         for axes in figure.axes:
             for event in self.events:
-                if event["kind"] in (*FAULTS, "straggler", "spike"):
+                if event["kind"] in (*FAULT_KINDS, "straggler", "spike"):
                     axes.axvline(event["step"], color="crimson", linewidth=0.8, linestyle=":")
         figure.supxlabel("Step (a dotted line marks an alarm)", fontsize="medium")
         figure.savefig(picture := io.BytesIO(), format="png", dpi=130)

@@ -14,19 +14,24 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pangu_dialogue.train.main import main as train
-from pangu_dialogue.train.ranks import settle_on_cpu_without_cuda
+from pangu_dialogue.train.pretend_hosts import CABLE, limit_arguments
+from pangu_dialogue.train.ranks import Rank
 from pangu_dialogue.train.watchdogs.retest import measure
 
-SUSPECT_RANK, LAG_STEPS, CABLE = 1, 60, "cable"
+LAG_STEPS = 60
 PLAN_OPTION, RETEST_OPTION = "--plan=", "--retest"
 
 
 class Fault(NamedTuple):
-    """`event` is the kind that should name it. After a `lasting` one, the job has to do without the rank."""
+    """`event` is the kind that should name it. After a `lasting` one, the job has to do without the rank.
+
+    A fault of the network needs so many `hosts`, which are made on this machine.
+    """
 
     event: str
     description: str
     lasting: bool = False
+    hosts: int = 0
 
 
 FAULTS = {
@@ -41,7 +46,8 @@ FAULTS = {
     "slow": Fault("straggler", "Computing 25% slower"),
     "bit_flip": Fault("corruption", "One flipped bit in a weight"),
     "nan_gradient": Fault("corruption", "A gradient that is NaN, once"),
-    "cut_link": Fault("hang", "A cut cable between two hosts", lasting=True),
+    "cut_link": Fault("hang", "A cut cable between two hosts", lasting=True, hosts=2),
+    "slow_link": Fault("straggler", "A cable that slows to 100 Mbit/s, among three hosts", hosts=3),
     "bad_device": Fault("corruption", "A device that miscalculates from now on", lasting=True),
     "slow_device": Fault("straggler", "A device that is four times slower from now on", lasting=True),
 }
@@ -70,7 +76,10 @@ class Saboteur:
         from pangu_dialogue.train.stopwatch import Stopwatch
         from pangu_dialogue.train.watchdogs.heartbeat import Heartbeat
 
-        self._folder, self._faults = plan.parent, {step: name for name, step in json.loads(plan.read_text()).items()}
+        self._folder, self._faults = (
+            plan.parent,
+            {step: name for name, step in json.loads(plan.read_text())["steps"].items()},
+        )
         self._step, self._lag, self._lag_until, self._compute_s, self._lost_s = 0, 0.0, 0.0, 0.0, 0.0
         _wrap(Heartbeat, "enter", self._note_step)
         _wrap(Stopwatch, "stop", self._note_pace)
@@ -119,6 +128,8 @@ class Saboteur:
                 torch.distributed.broadcast(torch.zeros(3, device=engine.job.device), src=0)
             case "cut_link":
                 subprocess.run(["ip", "link", "set", CABLE, "down"], check=True)
+            case "slow_link":
+                subprocess.run(["tc", *limit_arguments(CABLE, 100)], check=True)
             case "slow":
                 self._lag, self._lag_until = 0.25, self._step + LAG_STEPS
             case "slow_device":
@@ -139,14 +150,16 @@ def main() -> None:
     option = next(each for each in sys.argv if each.startswith(PLAN_OPTION))
     plan = Path(os.fsdecode(base64.urlsafe_b64decode(option.removeprefix(PLAN_OPTION))))
     if RETEST_OPTION in sys.argv:
-        for name in json.loads(plan.read_text()):
+        for name in json.loads(plan.read_text())["steps"]:
             _spoil_device(name)
         print(json.dumps(measure(json.loads(sys.argv[-1]))))
         return
-    if os.environ["RANK"] == str(SUSPECT_RANK):
-        settle_on_cpu_without_cuda()
-        Saboteur(plan)
-    train([each for each in sys.argv[1:] if each != option])
+
+    def plant(rank: Rank) -> None:
+        if rank.index == json.loads(plan.read_text())["rank"]:
+            Saboteur(plan)
+
+    train([each for each in sys.argv[1:] if each != option], plant)
 
 
 if __name__ == "__main__":

@@ -36,9 +36,11 @@ class Monitor(Unwatched):
         log: RunLog,
         heartbeat: Heartbeat,
         slow_phase: SlowPhase,
+        steps_done: int,
     ) -> None:
         self._stopwatch = engine.job.stopwatch
         self._pace = PaceWatch(engine.job, log, [str(device["node"]) for device in devices], slow_phase)
+        self._pace.check_links(steps_done)
         self._integrity = IntegrityWatch(engine, config, [device["kind"] for device in devices], log, heartbeat)
 
     def loading(self) -> AbstractContextManager[None]:

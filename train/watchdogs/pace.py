@@ -41,6 +41,17 @@ class PaceWatch:
         self._reported: dict[tuple[int | None, str], int] = {}
         self._best_transfer_s = math.inf
 
+    def check_links(self, step: int) -> None:
+        """A link that is slow from the start has no faster past to be held against, only its peers."""
+        if len(set(self._hosts)) > 2:
+            speeds = link_speeds(self._job)
+            for rank in behind_slow_links(speeds, self._hosts)[:1]:
+                message = (
+                    f"Rank {rank} is behind a slow link, of {min(speeds[rank - 1], speeds[rank]) / 1e6:,.1f} MB/s."
+                )
+                self._log.event("straggler", step, rank=rank, cause="link", message=message)
+                self._job.say(f"Warning: {message}")
+
     def after_step(self, step: int, times: StepTimes, work: float, gradient_norm: float) -> None:
         by_rank = self._job.gather(*times, work, gradient_norm)
         self._log.ranks(step, dict(zip((*Timings._fields, "gradient_norm"), by_rank.T, strict=True)))

@@ -1,6 +1,5 @@
 """Measurements of one device: what it is, whether it computes what it did before, and how fast and hot it runs."""
 
-import os
 import platform
 import socket
 import time
@@ -61,7 +60,6 @@ def kind_of(device: torch.device) -> str:
 def describe_device(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     return {
         "host": socket.gethostname(),
-        "node": int(os.environ.get("CROSS_RANK", 0)),
         "kind": kind_of(device),
         "threads": torch.get_num_threads(),
         "dtype": str(dtype).removeprefix("torch."),

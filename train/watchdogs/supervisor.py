@@ -6,18 +6,22 @@ import signal
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
+from typing import NamedTuple
+
+import psutil
 
 from pangu_dialogue.console import USER_ERROR_STATUS, notice, warn
-from pangu_dialogue.train.journal import EVENTS, FAULTS, Entry, read_lines, record_event
-from pangu_dialogue.train.launch import MAIN_SCRIPT, launched, run_on_hosts, signal_ranks
+from pangu_dialogue.train.journal import EVENTS, FAULT_KINDS, Entry, read_lines, record_event
+from pangu_dialogue.train.launch import JOB_VARIABLE, MAIN_SCRIPT, launched, new_job_mark, run_on_hosts, signal_ranks
 from pangu_dialogue.train.placement import Placement, Slot
 from pangu_dialogue.train.recipes import encode_config, stage_configs
 from pangu_dialogue.train.run_config import RunConfig
 from pangu_dialogue.train.watchdogs.board import FAULT_STATUS, SUPERVISOR_VARIABLE, ask_to_stop
+from pangu_dialogue.train.watchdogs.keeper import Keepers
 from pangu_dialogue.train.watchdogs.retest import RETEST_COMMAND, SLOW_SHARE, Retest, retest
 
 _POLL_S, _FORGIVEN_CORRUPTIONS = 0.2, 2
@@ -36,6 +40,11 @@ class Attempt:
 
     def latest(self, *kinds: str) -> tuple[Path, Entry] | None:
         return next((each for each in reversed(self.events) if each[1].get("kind") in kinds), None)
+
+
+class Launch(NamedTuple):
+    launcher: psutil.Popen
+    keepers: Keepers
 
 
 class Supervisor:
@@ -59,10 +68,16 @@ class Supervisor:
 
     def run(self, placement: Placement) -> int:
         """Returns the exit status."""
-        fruitless, saved = 0, self._checkpoints()
-        with self._noting_signals():
+        fruitless, saved, job = 0, self._checkpoints(), None
+        with self._noting_signals(), ExitStack() as launch:
             while True:
-                attempt = self._attempt(placement)
+                known = {folder: len(read_lines(folder / EVENTS)) for folder in self._folders}
+                if job:
+                    job.keepers.restart()
+                else:
+                    launch.close()
+                    job = launch.enter_context(self._launch(placement))
+                attempt = self._follow(job, Attempt(placement), known)
                 if (status := self._final_status(attempt)) is not None:
                     return status
                 fruitless, saved = 1 if self._checkpoints() - saved else fruitless + 1, saved | self._checkpoints()
@@ -72,12 +87,26 @@ class Supervisor:
                         "red",
                     )
                     return FAULT_STATUS
+                if not job.keepers.are_ready(len(placement.slots)):
+                    launch.close()  # What is left of the job would disturb the suspect's test.
+                    job = None
                 placement = self._recover(attempt)
                 if not placement.slots:
                     notice("No sound device is left. Mend or replace one, and run the same command again.", "red")
                     return FAULT_STATUS
                 if self._signal:
                     return 128 + self._signal
+                if job and (placement != attempt.placement or job.launcher.poll() is not None):
+                    job = None
+
+    @contextmanager
+    def _launch(self, placement: Placement) -> Iterator[Launch]:
+        mark = new_job_mark()
+        with (
+            closing(Keepers(self._config.output_dir, mark)) as keepers,
+            launched(self._script, self._arguments, placement, self._variables | {JOB_VARIABLE: mark}) as launcher,
+        ):
+            yield Launch(launcher, keepers)
 
     def _checkpoints(self) -> set[Path]:
         return {path for folder in self._folders for path in folder.glob("checkpoints/step-*")}
@@ -96,27 +125,27 @@ class Supervisor:
             for number, handler in earlier.items():
                 signal.signal(number, handler)
 
-    def _attempt(self, placement: Placement) -> Attempt:
-        attempt, give_up = Attempt(placement), math.inf
-        known = {folder: len(read_lines(folder / EVENTS)) for folder in self._folders}
-        with launched(self._script, self._arguments, placement, self._variables) as job:
-            while True:
-                time.sleep(_POLL_S)
-                status = job.poll()
-                attempt.events = [(at, event) for at in self._folders for event in read_lines(at / EVENTS)[known[at] :]]
-                if status is not None or time.monotonic() > give_up:
-                    attempt.status = FAULT_STATUS if status is None else int(status)
-                    return attempt
-                attempt.straggler = attempt.straggler or self._straggler_worth_a_stop(attempt)
-                if attempt.latest(*FAULTS):
-                    give_up = min(give_up, time.monotonic() + _AFTER_VERDICT_S)
-                elif self._signal or attempt.straggler:
-                    for folder in self._folders:
-                        ask_to_stop(folder)
-                    if give_up == math.inf:
-                        signal_ranks(job, signal.SIGTERM)  # Without sentinels, nothing would pass the request on.
-                    has_started = attempt.latest("start", "resume")
-                    give_up = min(give_up, time.monotonic() + (_TO_SAVE_S if has_started else 0))
+    def _follow(self, job: Launch, attempt: Attempt, known: Mapping[Path, int]) -> Attempt:
+        """`known` counts the events that each folder had before."""
+        give_up = math.inf
+        while True:
+            time.sleep(_POLL_S)
+            status = job.launcher.poll()
+            attempt.events = [(at, event) for at in self._folders for event in read_lines(at / EVENTS)[known[at] :]]
+            if status is not None or time.monotonic() > give_up:
+                attempt.status = FAULT_STATUS if status is None else int(status)
+                return attempt
+            attempt.straggler = attempt.straggler or self._straggler_worth_a_stop(attempt)
+            if attempt.latest(*FAULT_KINDS):
+                job.keepers.hold()
+                give_up = min(give_up, time.monotonic() + _AFTER_VERDICT_S)
+            elif self._signal or attempt.straggler:
+                for folder in self._folders:
+                    ask_to_stop(folder)
+                if give_up == math.inf:
+                    signal_ranks(job.launcher, signal.SIGTERM)  # Without sentinels, nothing would pass the request on.
+                has_started = attempt.latest("start", "resume")
+                give_up = min(give_up, time.monotonic() + (_TO_SAVE_S if has_started else 0))
 
     def _straggler_worth_a_stop(self, attempt: Attempt) -> tuple[Path, Entry] | None:
         """Only one that costs the job more than doing without it would."""
@@ -135,13 +164,13 @@ class Supervisor:
     def _final_status(self, attempt: Attempt) -> int | None:
         """None if a restart may help."""
         # The launcher also reports success when one of its own processes was killed.
-        last = attempt.latest("start", "resume", "finish", *FAULTS)
+        last = attempt.latest("start", "resume", "finish", *FAULT_KINDS)
         is_done = (self._folders[-1] / "model").exists() and (last is None or last[1]["kind"] == "finish")
         if attempt.status == 0 and is_done:
             return 0
         if self._signal:
             return 128 + self._signal
-        if attempt.latest(*FAULTS):
+        if attempt.latest(*FAULT_KINDS):
             return None
         if attempt.status == USER_ERROR_STATUS or attempt.latest("error"):
             return USER_ERROR_STATUS
@@ -151,8 +180,10 @@ class Supervisor:
 
     def _recover(self, attempt: Attempt) -> Placement:
         slots, unfit = attempt.placement.slots, set[Slot]()
-        folder, event = attempt.latest(*FAULTS) or attempt.straggler or attempt.latest("start", "resume") or (None, {})
-        rank = event.get("rank") if event.get("kind") in (*FAULTS, "straggler") else None
+        folder, event = (
+            attempt.latest(*FAULT_KINDS) or attempt.straggler or attempt.latest("start", "resume") or (None, {})
+        )
+        rank = event.get("rank") if event.get("kind") in (*FAULT_KINDS, "straggler") else None
         finding = (
             "No rank is suspect." if event else f"The job has ended with status {attempt.status} before its first step."
         )

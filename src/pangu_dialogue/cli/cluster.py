@@ -49,6 +49,7 @@ def diagnose(
 @app.command()
 def drill(
     faults: Annotated[list[str] | None, Argument(metavar="FAULT...", help="With none, they are listed.")] = None,
+    rank: Annotated[int, Option(min=0, metavar="N", help="The rank that they strike.")] = 1,
     ranks: Ranks = None,
     hostfile: Hostfile = None,
     out: Annotated[
@@ -68,7 +69,8 @@ def drill(
     if hostfile and not out:
         raise ConfigError("With --hostfile, a drill needs a folder that all hosts see. Pass --out.")
     with tempfile.TemporaryDirectory() as scratch:
-        results = run_drills(faults, Placement.of(ranks or (None if hostfile else 2), hostfile), out or Path(scratch))
+        placement = Placement.of(ranks or (None if hostfile else 2), hostfile)
+        results = run_drills(faults, placement, out or Path(scratch), rank=rank)
     print(json.dumps({"faults": results})) if as_json else stdout.print(drill_table(results))
     if out:
         notice(f"The runs are in {out}")
