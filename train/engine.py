@@ -1,11 +1,13 @@
 """The DeepSpeed engine: how it is set up from the config, and one step of it."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import deepspeed
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.train import internals
@@ -69,13 +71,13 @@ def learning_rate_at(step: int, last_step: int, config: TrainConfig) -> float:
 
 
 class StepResult(NamedTuple):
-    """Over all ranks, and then this rank's own part."""
+    """Over all ranks, then this rank's own arithmetic, then each rank's nats and report: [ranks, 1 + values]."""
 
     loss: float
     tokens: int
     flops: float
-    own_nats: float
     own_flops: float
+    by_rank: NDArray[np.float64]
 
 
 def diverged(step: int, symptom: str) -> ConfigError:
@@ -130,8 +132,10 @@ class Engine:
     def loss_scale(self) -> float:
         return float(internals.loss_scaler(self.deepspeed).cur_scale) if self.deepspeed.fp16_enabled() else 1.0
 
-    def take_gradients(self, micro_batches: Sequence[MicroBatch]) -> StepResult:
-        """All of a step but the update, which must follow."""
+    def take_gradients(
+        self, micro_batches: Sequence[MicroBatch], report: Callable[[], Sequence[float]] = tuple
+    ) -> StepResult:
+        """All of a step but the update, which must follow. `report` travels with the loss, to save a collective."""
         self.deepspeed.train()
         tokens = max(1, int(self.job.sum(sum(batch.supervised_tokens for batch in micro_batches))[0]))
         own_nats, self._flops.flops = torch.zeros((), device=self.job.device), 0
@@ -142,8 +146,9 @@ class Engine:
                 nats = self.deepspeed(batch)
             self.deepspeed.backward(nats * self._weight_of_a_token(tokens), scale_wrt_gas=False)
             own_nats += nats.detach()
-        all_nats, flops = self.job.sum(own_nats, self._flops.flops)
-        return StepResult(all_nats / tokens, tokens, flops, own_nats.item(), self._flops.flops)
+        table = self.job.gather(self._flops.flops, own_nats.item(), *report())
+        flops, all_nats = table[:, :2].sum(0).tolist()
+        return StepResult(all_nats / tokens, tokens, flops, self._flops.flops, table[:, 1:])
 
     def _weight_of_a_token(self, step_tokens: int) -> float:
         """DeepSpeed averages gradients over ranks. Undoing that gives each token the same weight, wherever it lies."""

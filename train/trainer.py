@@ -149,7 +149,7 @@ class Trainer:
         with self._monitor.loading():
             batch = next(batches)
         torch.manual_seed(batch.seed_of(self._job.rank.index))
-        result = self._engine.take_gradients(batch.own)
+        result = self._engine.take_gradients(batch.own, lambda: self._monitor.report(batch))
         self._monitor.before_update(step, batch, result)
         _stop_unless_finite(result.loss, step)
         self._engine.update(learning_rate)

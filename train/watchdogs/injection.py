@@ -94,14 +94,14 @@ class Saboteur:
         self._compute_s = times.compute_s - self._lost_s
         return times
 
-    def _take_gradients(self, take: Callable[..., Any], engine: Any, micro_batches: Any) -> Any:
+    def _take_gradients(self, take: Callable[..., Any], engine: Any, *arguments: Any) -> Any:
         name = self._faults.get(self._step)
         if name and not (self._folder / name).exists():
             (self._folder / name).write_text(str(time.time()))
             self._strike(name, engine)
         self._lost_s = self._lag * self._compute_s * (self._step < self._lag_until)
         time.sleep(self._lost_s)
-        return take(engine, micro_batches)
+        return take(engine, *arguments)
 
     def _strike(self, name: str, engine: Any) -> None:
         import torch

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pangu_dialogue.train import internals
-from pangu_dialogue.train.engine import Engine, diverged
+from pangu_dialogue.train.engine import Engine, StepResult, diverged
 from pangu_dialogue.train.run_config import WatchdogConfig
 from pangu_dialogue.train.run_data import StepBatch
 from pangu_dialogue.train.run_log import RunLog
@@ -61,9 +61,9 @@ class IntegrityWatch:
     def _note_gradient(self, gradient: Tensor) -> None:
         self._norms.append(torch.linalg.vector_norm(gradient, dtype=torch.float32))
 
-    def _reading(self, nats: float, tokens: int) -> Reading:
+    def _take_norm(self) -> float:
         norms, self._norms = torch.stack(self._norms), []
-        return Reading(nats / max(tokens, 1), torch.linalg.vector_norm(norms).item() / self._engine.loss_scale)
+        return float(torch.linalg.vector_norm(norms).item()) / self._engine.loss_scale
 
     def _sample(self) -> Tensor:
         weights = (internals.local_weights(each).detach().flatten()[:_SAMPLED_WEIGHTS] for each in self._sampled)
@@ -72,12 +72,16 @@ class IntegrityWatch:
     def _fixed_results(self) -> tuple[int, int]:
         return canary(self._job.device, self._dtype), checksum(self._frozen)
 
-    def before_update(self, step: int, batch: StepBatch, own_nats: float, step_tokens: int) -> None:
-        own = self._reading(own_nats, sum(each.supervised_tokens for each in batch.own))
+    def report(self, batch: StepBatch) -> tuple[float, ...]:
+        tokens = sum(each.supervised_tokens for each in batch.own)
+        return max(tokens, 1), self._take_norm(), self._checksum, checksum(self._trained)
+
+    def before_update(self, step: int, batch: StepBatch, result: StepResult) -> None:
+        (nats, tokens, norms, after_update, now), step_tokens = result.by_rank.T, result.tokens
+        self._check_weights(step, after_update.tolist(), now.tolist())
+        readings = list(map(Reading, (nats / tokens).tolist(), norms.tolist()))
+        own = readings[self._job.rank.index]
         self.gradient_norm = own.gradient_norm
-        reports = self._job.gather(*own, self._checksum, checksum(self._trained))
-        self._check_weights(step, reports[:, 2].tolist(), reports[:, 3].tolist())
-        readings = [Reading(*report[:2]) for report in reports.tolist()]
         # fp16 finds its loss scale by overflowing, and DeepSpeed skips such a step.
         overflowed = all(math.isfinite(each.loss) for each in readings) and not all(each.is_finite for each in readings)
         if overflowed and self._dtype == torch.float16:
@@ -141,7 +145,7 @@ class IntegrityWatch:
         micro_batches = batch.of_rank(rank)
         torch.manual_seed(batch.seed_of(rank))
         nats = self._engine.replay(micro_batches, step_tokens)
-        return self._reading(nats, sum(each.supervised_tokens for each in micro_batches))
+        return Reading(nats / max(1, sum(each.supervised_tokens for each in micro_batches)), self._take_norm())
 
     def _investigate(
         self, step: int, batch: StepBatch, step_tokens: int, readings: Sequence[Reading], rank: int, symptom: str

@@ -17,6 +17,9 @@ class Unwatched:
     def loading(self) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def report(self, batch: StepBatch) -> Sequence[float]:
+        return ()
+
     def before_update(self, step: int, batch: StepBatch, result: StepResult) -> None:
         pass
 
@@ -46,12 +49,16 @@ class Monitor(Unwatched):
     def loading(self) -> AbstractContextManager[None]:
         return self._stopwatch.loading()
 
+    def report(self, batch: StepBatch) -> Sequence[float]:
+        return self._integrity.report(batch)
+
     def before_update(self, step: int, batch: StepBatch, result: StepResult) -> None:
-        self._integrity.before_update(step, batch, result.own_nats, result.tokens)
+        self._integrity.before_update(step, batch, result)
 
     def after_update(self, step: int, result: StepResult) -> dict[str, float]:
         self._pace.after_step(step, self._stopwatch.stop(), result.own_flops, self._integrity.gradient_norm)
         return self._integrity.after_update(step)
 
     def before_save(self, step: int) -> None:
+        self._pace.share_timings()
         self._integrity.check_devices(step)

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from itertools import chain
 
 import numpy as np
 
@@ -38,6 +39,7 @@ class PaceWatch:
     def __init__(self, job: Job, log: RunLog, hosts: Sequence[str], slow_phase: SlowPhase) -> None:
         self._job, self._log, self._hosts, self._slow_phase = job, log, hosts, slow_phase
         self._recent: deque[Array] = deque(maxlen=WINDOW_STEPS)
+        self._unshared: dict[int, tuple[float, ...]] = {}
         self._reported: dict[tuple[int | None, str], int] = {}
         self._best_transfer_s = math.inf
 
@@ -53,10 +55,23 @@ class PaceWatch:
                 self._job.say(f"Warning: {message}")
 
     def after_step(self, step: int, times: StepTimes, work: float, gradient_norm: float) -> None:
-        by_rank = self._job.gather(*times, work, gradient_norm)
-        self._log.ranks(step, dict(zip((*Timings._fields, "gradient_norm"), by_rank.T, strict=True)))
-        self._recent.append(by_rank[:, :-1])
-        if step % _JUDGE_EVERY_STEPS or len(self._recent) < WINDOW_STEPS or self._job.rank.count < 2:
+        self._unshared[step] = (*times, work, gradient_norm)
+        if step % _JUDGE_EVERY_STEPS == 0:
+            self.share_timings()
+            self._judge(step)
+
+    def share_timings(self) -> None:
+        """Those of several steps at once, since each collective holds the ranks up."""
+        if not self._unshared:
+            return
+        table = self._job.gather(*chain(*self._unshared.values()))
+        for step, by_rank in zip(self._unshared, np.hsplit(table, len(self._unshared)), strict=True):
+            self._log.ranks(step, dict(zip((*Timings._fields, "gradient_norm"), by_rank.T, strict=True)))
+            self._recent.append(by_rank[:, :-1])
+        self._unshared = {}
+
+    def _judge(self, step: int) -> None:
+        if len(self._recent) < WINDOW_STEPS or self._job.rank.count < 2:
             return
         timings = Timings(*np.moveaxis(np.array(self._recent), -1, 0))
         for straggler in find_stragglers(timings):
