@@ -25,10 +25,12 @@ torch.save(PanguAlphaForCausalLM(PanguAlphaConfig()).state_dict(), sys.argv[1])
 GENERATE = """
 import json, pathlib, sys, time
 from pangu_dialogue import Chatbot, DecodingOptions
+from pangu_dialogue.model.folder import load_config, locate_model, outline_of
 chatbot, started = Chatbot.load(sys.argv[1]), time.perf_counter()
 reply = chatbot.reply(["你好"], decoding=DecodingOptions(min_tokens=16, max_tokens=16))
 speed = round(16 / (time.perf_counter() - started), 2)
-result = {"parameters": chatbot.model.num_parameters(), "reply": reply, "tokens_per_s": speed}
+place = locate_model(sys.argv[1])
+result = {"parameters": outline_of(load_config(place), place).num_parameters(), "reply": reply, "tokens_per_s": speed}
 pathlib.Path(sys.argv[2]).write_text(json.dumps(result))
 """
 

@@ -23,7 +23,7 @@ from transformers.utils import logging as transformers_logging
 from pangu_dialogue.errors import ModelError, first_line
 from pangu_dialogue.folders import FolderKind, write_text
 from pangu_dialogue.model.chat_format import ChatFormat
-from pangu_dialogue.model.decoding import generation_config
+from pangu_dialogue.model.generation_config import generation_config
 from pangu_dialogue.model.options import DEFAULT_PRESET, PRESETS
 from pangu_dialogue.model.tokenizer_training import TOKENIZER_FOLDER
 
@@ -41,6 +41,8 @@ MODEL_FOLDER = FolderKind(
     ),
 )
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?", re.ASCII)
+# For a network whose positions have no limit of their own.
+_DEFAULT_CONTEXT_TOKENS = 2048
 _WHAT_TO_GIVE = "Give a model folder, a finished run folder or a Hugging Face id."
 
 
@@ -147,6 +149,10 @@ def load_network(place: str, dtype: torch.dtype, config: PreTrainedConfig | None
                 f"({len(names)} in all). Copy or train the model again."
             )
     return network
+
+
+def context_tokens_of(model: PreTrainedModel) -> int:
+    return int(getattr(model.config.get_text_config(), "max_position_embeddings", _DEFAULT_CONTEXT_TOKENS))
 
 
 def check_vocabulary_fits(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, place: str) -> None:

@@ -1,7 +1,7 @@
 """How a reply is decoded: one options type, and named presets of it."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field, ValidationError
 
@@ -9,6 +9,8 @@ from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.settings import Settings, apply_override
 
 MAX_BEAMS = 16
+# Below this, dividing by the temperature overflows, and sampling is no different from searching.
+_MIN_TEMPERATURE = 1e-3
 
 
 class DecodingOptions(Settings):
@@ -22,7 +24,11 @@ class DecodingOptions(Settings):
     min_tokens: int = Field(default=1, ge=0, lt=2**31)
     max_tokens: int = Field(default=64, ge=1, lt=2**31)
     repetition_penalty: float = Field(default=1.0, ge=0.1, le=10)
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     no_repeat_ngram_size: int | None = Field(default=None, ge=1, le=64)
+    no_repeat_unit: Literal["tokens", "characters"] = "tokens"
+    no_repeat_scope: Literal["context", "reply"] = "context"
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
 
     if not TYPE_CHECKING:  # Type checkers keep the signature that pydantic derives from the fields.
@@ -32,6 +38,10 @@ class DecodingOptions(Settings):
                 super().__init__(**options)
             except ValidationError as error:
                 raise self.refusal(error, "Decoding options") from None
+
+    @property
+    def samples(self) -> bool:
+        return self.temperature >= _MIN_TEMPERATURE
 
     def but(self, **changes: Any) -> "DecodingOptions":
         """A checked copy with some options changed."""
@@ -49,13 +59,14 @@ _SAMPLING = DecodingOptions(temperature=0.9, top_p=0.9)
 _BEAM_SAMPLING = _SAMPLING.but(num_beams=4)
 
 # The seven strategies that EVA2.0 compared, then its settings for chat.
+# Those count tokens here, because they are any model's default, and English cannot avoid repeating three letters.
 PRESETS = {
     "greedy": DecodingOptions(),
     "sampling": _SAMPLING,
     "beam": DecodingOptions(num_beams=4),
     "beam_sampling": _BEAM_SAMPLING,
     "beam_sampling_length_penalty": _BEAM_SAMPLING.but(length_penalty=1.6),
-    "beam_sampling_no_repeat": _BEAM_SAMPLING.but(no_repeat_ngram_size=3),
+    "beam_sampling_no_repeat": _BEAM_SAMPLING.but(no_repeat_ngram_size=3, no_repeat_unit="characters"),
     "beam_sampling_min_length": _BEAM_SAMPLING.but(min_tokens=10),
     "chat": _BEAM_SAMPLING.but(length_penalty=1.6, min_tokens=2, no_repeat_ngram_size=3),
 }

@@ -1,6 +1,6 @@
 """Attention within each example of a packed row, without a mask over the whole row."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
@@ -61,6 +61,11 @@ def fits_flash_kernel(query: Tensor, value: Tensor, dropout: float) -> bool:
     )
 
 
+def refuse_unsupported(options: Mapping[str, Any]) -> None:
+    if unsupported := [name for name in _UNSUPPORTED_OPTIONS if options.get(name) is not None]:
+        raise NotImplementedError(f"its attention uses {unsupported[0]}")
+
+
 def packed_attention(
     module: nn.Module,
     query: Tensor,
@@ -75,8 +80,7 @@ def packed_attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """query, key, value: [1, heads, tokens, head_width]. Returns [1, tokens, heads, head_width]."""
-    if unsupported := [name for name in _UNSUPPORTED_OPTIONS if options.get(name) is not None]:
-        raise NotImplementedError(f"its attention uses {unsupported[0]}")
+    refuse_unsupported(options)
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     shared: dict[str, Any] = {"scale": scaling, "enable_gqa": key.shape[1] != query.shape[1]}
     if fits_flash_kernel(query, value, dropout):

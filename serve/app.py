@@ -1,40 +1,83 @@
 """The HTTP routes."""
 
+import asyncio
 import time
-from importlib.metadata import version
+from collections.abc import Sequence
 from typing import Any
 
-from fastapi import FastAPI
-from fastapi.responses import StreamingResponse
+from fastapi import FastAPI, Request
+from fastapi.responses import Response, StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
-from pangu_dialogue.model.chatbot import Chatbot
-from pangu_dialogue.serve.completions import as_events, complete
-from pangu_dialogue.serve.http_errors import add_error_handling
-from pangu_dialogue.serve.schema import ChatCompletion, ChatRequest
+from pangu_dialogue.model.engine.search import Prompted
+from pangu_dialogue.model.options import DEFAULT_PRESET, PRESETS
+from pangu_dialogue.serve.completions import Completion
+from pangu_dialogue.serve.metrics import CountResponses
+from pangu_dialogue.serve.schema import ChatCompletion, ChatRequest, ErrorResponse
+from pangu_dialogue.serve.service import ENGINE_DEAD, Replies, Service
+from pangu_dialogue.serve.web_site import new_site
+
+_CHAT = "/v1/chat/completions"
+_ERRORS: dict[int | str, dict[str, Any]] = {kind: {"model": ErrorResponse} for kind in ("4XX", "5XX")}
+# nginx would otherwise hold a stream back until its buffer is full.
+_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
-def create_app(chatbot: Chatbot) -> FastAPI:
-    # FastAPI's documentation pages load their scripts from the internet.
-    app = FastAPI(title="PanGu-Dialogue", version=version("pangu-dialogue"), docs_url=None, redoc_url=None)
-    add_error_handling(app)
-    started = int(time.time())
+def create_app(service: Service, api_key: str | None = None, cors_origins: Sequence[str] = ()) -> FastAPI:
+    chatbot, started, watchers = service.chatbot, int(time.time()), set[asyncio.Task[None]]()
+    presets = {name: options.model_dump() for name, options in PRESETS.items()}
+    app = new_site("/v1", api_key, "chat.html", model=chatbot.name, presets=presets, default_preset=DEFAULT_PRESET)
+    app.add_middleware(CountResponses, path=_CHAT, counter=service.metrics.responses)
+    if cors_origins:
+        app.add_middleware(CORSMiddleware, allow_origins=cors_origins, allow_methods=["*"], allow_headers=["*"])
 
-    # Not async: decoding blocks, so it runs in a worker thread and /health keeps answering.
-    @app.post("/v1/chat/completions", response_model=ChatCompletion)
-    def chat_completions(request: ChatRequest) -> ChatCompletion | StreamingResponse:
-        completion = complete(chatbot, request)
-        if not request.stream:
-            return completion
-        include_usage = bool(request.stream_options and request.stream_options.include_usage)
-        return StreamingResponse(as_events(completion, include_usage=include_usage), media_type="text/event-stream")
+    @app.post(_CHAT, response_model=ChatCompletion, responses={200: {"content": {"text/event-stream": {}}}, **_ERRORS})
+    async def chat_completions(body: ChatRequest, request: Request) -> ChatCompletion | StreamingResponse:
+        def prompt() -> Prompted:
+            conversation = body.conversation(must_alternate=chatbot.chat_format.separators.reply_stride == 2)
+            alternatives = (body.logprobs and body.top_logprobs) or 0
+            return chatbot.prompted(conversation, body.options())._replace(
+                stop=body.stop_strings(), alternatives=alternatives
+            )
 
-    @app.get("/v1/models")
+        streams = bool(body.stream)
+        replies = await service.start(prompt, choices=body.n or 1, streams=streams, with_steps=bool(body.logprobs))
+        watchers.add(watcher := asyncio.create_task(_cancel_on_disconnect(request, replies)))
+        watcher.add_done_callback(watchers.discard)
+        completion = Completion(chatbot, body, replies)
+        if streams:
+            return StreamingResponse(completion.events(), headers=_STREAM_HEADERS, media_type="text/event-stream")
+        return await completion.whole()
+
+    model = {"id": chatbot.name, "object": "model", "created": started, "owned_by": "pangu-dialogue"}
+
+    @app.get("/v1/models", responses=_ERRORS)
     async def models() -> dict[str, Any]:
-        model = {"id": chatbot.name, "object": "model", "created": started, "owned_by": "pangu-dialogue"}
         return {"object": "list", "data": [model]}
 
-    @app.get("/health")
+    @app.get("/v1/models/{name:path}", responses=_ERRORS)
+    async def one_model(name: str) -> dict[str, Any]:
+        if name != chatbot.name:
+            raise HTTPException(404, f"This server has only the model {chatbot.name}.")
+        return model
+
+    @app.get("/health", responses=_ERRORS)
     async def health() -> dict[str, str]:
+        if not service.is_alive:
+            raise HTTPException(503, ENGINE_DEAD)
         return {"status": "ok"}
 
+    @app.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
     return app
+
+
+async def _cancel_on_disconnect(request: Request, replies: Replies) -> None:
+    """The server also reports a disconnect once the response is complete, so this always ends."""
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+    replies.cancel()

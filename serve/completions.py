@@ -1,50 +1,107 @@
-"""From a chat request to its completion, whole or as server-sent events."""
+"""Replies in OpenAI's form, whole or as server-sent events."""
 
 import json
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from pangu_dialogue.model.chatbot import Chatbot, Reply
-from pangu_dialogue.serve.schema import ChatCompletion, ChatRequest, Choice, ReplyMessage, Usage
+from starlette.exceptions import HTTPException
+
+from pangu_dialogue.model.chatbot import Chatbot
+from pangu_dialogue.model.engine.hypotheses import Hypothesis
+from pangu_dialogue.serve.http_errors import error_body
+from pangu_dialogue.serve.schema import (
+    Alternative,
+    ChatCompletion,
+    ChatRequest,
+    Choice,
+    FinishReason,
+    Logprobs,
+    PromptDetails,
+    ReplyMessage,
+    TokenLogprob,
+    Usage,
+)
+from pangu_dialogue.serve.service import Progress, Replies
 
 
-def complete(chatbot: Chatbot, request: ChatRequest) -> ChatCompletion:
-    conversation = request.conversation(must_alternate=chatbot.chat_format.separators.reply_stride == 2)
-    replies = chatbot.answer([conversation] * (request.n or 1), request.options())
-    prompt_tokens, reply_tokens = replies[0].prompt_tokens, sum(reply.reply_tokens for reply in replies)
-    return ChatCompletion(
-        id=f"chatcmpl-{uuid.uuid4().hex}",
-        created=int(time.time()),
-        model=chatbot.name,
-        choices=[_choice(index, reply, request.stop_strings()) for index, reply in enumerate(replies)],
-        usage=Usage(
-            prompt_tokens=prompt_tokens, completion_tokens=reply_tokens, total_tokens=prompt_tokens + reply_tokens
-        ),
-        dropped_turns=replies[0].dropped_turns,
-    )
+class Completion:
+    def __init__(self, chatbot: Chatbot, request: ChatRequest, replies: Replies) -> None:
+        self._spelling, self._request, self._replies = chatbot.engine.spelling, request, replies
+        self._header: dict[str, Any] = {
+            "id": f"chatcmpl-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": chatbot.name,
+            "dropped_turns": replies.request.dropped_turns,
+        }
+
+    async def whole(self) -> ChatCompletion:
+        finished = sorted([progress async for progress in self._replies], key=lambda each: each.choice)
+        choices = [
+            Choice(
+                index=each.choice,
+                message=ReplyMessage(content=each.text),
+                logprobs=self._logprobs(each.steps),
+                finish_reason=_finish_reason(each),
+            )
+            for each in finished
+        ]
+        return ChatCompletion(**self._header, choices=choices, usage=self._usage(finished))
+
+    async def events(self) -> AsyncIterator[str]:
+        told = [Progress(choice, "", (), False) for choice in range(len(self._replies.jobs))]
+        for each in told:
+            yield self._delta(each.choice, {"role": "assistant", "content": ""})
+        try:
+            async for now in self._replies:
+                before, told[now.choice] = told[now.choice], now
+                text, logprobs = now.text[len(before.text) :], self._logprobs(now.steps[len(before.steps) :])
+                if text or (logprobs and logprobs.content):
+                    yield self._delta(now.choice, {"content": text}, logprobs=logprobs and logprobs.model_dump())
+                if now.is_done:
+                    yield self._delta(now.choice, {}, finish_reason=_finish_reason(now))
+        except HTTPException as error:  # A stream that just ended would look like success.
+            yield _event(error_body(error.status_code, error.detail))
+            return
+        if self._request.stream_options and self._request.stream_options.include_usage:
+            yield self._chunk(choices=[], usage=self._usage(told).model_dump())
+        yield "data: [DONE]\n\n"
+
+    def _delta(self, index: int, delta: dict[str, str], **fields: Any) -> str:
+        return self._chunk(choices=[{"index": index, "delta": delta, "logprobs": None, "finish_reason": None} | fields])
+
+    def _chunk(self, **fields: Any) -> str:
+        return _event({**self._header, "object": "chat.completion.chunk", **fields})
+
+    def _usage(self, finished: Sequence[Progress]) -> Usage:
+        prompt_tokens, reply_tokens = len(self._replies.request.ids), sum(len(each.steps) for each in finished)
+        return Usage(
+            prompt_tokens=prompt_tokens,
+            completion_tokens=reply_tokens,
+            total_tokens=prompt_tokens + reply_tokens,
+            prompt_tokens_details=PromptDetails(cached_tokens=self._replies.jobs[0].cached_tokens),
+        )
+
+    def _logprobs(self, steps: Sequence[Hypothesis]) -> Logprobs | None:
+        """The end token, and the one that completes a stop string, are not listed."""
+        if not self._request.logprobs:
+            return None
+        return Logprobs(content=[self._logprob(step) for step in steps if not step.has_ended])
+
+    def _logprob(self, step: Hypothesis) -> TokenLogprob:
+        def describe(token: int, logprob: float) -> dict[str, Any]:
+            spelled = self._spelling.of(token, len(step.tokens) == 1)
+            return {"token": spelled.decode(errors="backslashreplace"), "logprob": logprob, "bytes": list(spelled)}
+
+        others = [Alternative(**describe(*each)) for each in step.alternatives]
+        return TokenLogprob(**describe(step.token, step.log_probability), top_logprobs=others)
 
 
-def _choice(index: int, reply: Reply, stop_strings: list[str]) -> Choice:
-    cut = min((reply.text.index(stop) for stop in stop_strings if stop in reply.text), default=None)
-    stopped = reply.ended or cut is not None
-    return Choice(
-        index=index, message=ReplyMessage(content=reply.text[:cut]), finish_reason="stop" if stopped else "length"
-    )
+def _finish_reason(finished: Progress) -> FinishReason:
+    return "stop" if finished.steps[-1].has_ended else "length"
 
 
-def as_events(completion: ChatCompletion, *, include_usage: bool) -> Iterator[str]:
-    """A finished completion in the streaming format, for clients that speak no other."""
-    header = completion.model_dump(include={"id", "created", "model", "dropped_turns"})
-
-    def event(**fields: Any) -> str:
-        # Escaped to ASCII, since some readers end a line at U+2028 or U+0085.
-        return f"data: {json.dumps({**header, 'object': 'chat.completion.chunk', **fields})}\n\n"
-
-    for choice in completion.choices:
-        yield event(choices=[{"index": choice.index, "delta": choice.message.model_dump(), "finish_reason": None}])
-        yield event(choices=[{"index": choice.index, "delta": {}, "finish_reason": choice.finish_reason}])
-    if include_usage:
-        yield event(choices=[], usage=completion.usage.model_dump())
-    yield "data: [DONE]\n\n"
+def _event(data: dict[str, Any]) -> str:
+    # Escaped to ASCII, since some readers end a line at U+2028 or U+0085.
+    return f"data: {json.dumps(data)}\n\n"

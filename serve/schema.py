@@ -2,16 +2,19 @@
 
 from itertools import groupby
 from operator import attrgetter
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field, create_model
+from pydantic.fields import FieldInfo
 
 from pangu_dialogue.model.chatbot import Conversation
-from pangu_dialogue.model.options import DEFAULT_PRESET, DecodingOptions, decoding_options
+from pangu_dialogue.model.options import DEFAULT_PRESET, PRESETS, DecodingOptions, decoding_options
 
 MAX_BODY_BYTES = 2**20
 MAX_MESSAGES = 2000
-MAX_CHOICES = 8
+MAX_CHOICES = 32
+# Null means "not given" here, so clients of other servers switch these off with 0.
+_OFF_AT_ZERO = ("top_k", "no_repeat_ngram_size")
 
 
 def _valid_unicode(text: str) -> str:
@@ -23,6 +26,7 @@ def _valid_unicode(text: str) -> str:
 
 
 Text = Annotated[str, AfterValidator(_valid_unicode)]
+Stop = Annotated[str, Field(max_length=1000), AfterValidator(_valid_unicode)]
 FinishReason = Literal["stop", "length"]
 
 
@@ -50,33 +54,43 @@ def _with_a_turn(messages: list[Message]) -> list[Message]:
     return messages
 
 
+def _known_preset(name: str) -> str:
+    if name not in PRESETS:
+        raise ValueError(f"there is no such preset. Use one of {', '.join(PRESETS)}")
+    return name
+
+
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class ChatRequest(BaseModel):
+def _optional(name: str, field: FieldInfo) -> tuple[Any, None]:
+    limits = {key: getattr(each, key) for each in field.metadata for key in ("ge", "le", "lt") if hasattr(each, key)}
+    kind: Any = field.annotation
+    return Annotated[kind | None, Field(**limits | ({"ge": 0} if name in _OFF_AT_ZERO else {}))], None
+
+
+if TYPE_CHECKING:
+    DecodingFields = BaseModel
+else:
+    DecodingFields = create_model(
+        "DecodingFields", **{name: _optional(name, field) for name, field in DecodingOptions.model_fields.items()}
+    )
+
+
+class ChatRequest(DecodingFields):
     """Clients send explicit nulls and fields that we don't know, so both are let through."""
 
     messages: Annotated[list[Message], Field(max_length=MAX_MESSAGES), AfterValidator(_with_a_turn)]
     model: Text | None = None
     n: int | None = Field(default=None, ge=1, le=MAX_CHOICES)
-    stop: Text | Annotated[list[Text], Field(max_length=4)] | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=4)] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    max_completion_tokens: int | None = None
-
-    # DecodingOptions checks the ranges of these.
-    max_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    seed: int | None = None
-    preset: Text | None = None
-    top_k: int | None = None
-    num_beams: int | None = None
-    length_penalty: float | None = None
-    min_tokens: int | None = None
-    repetition_penalty: float | None = None
-    no_repeat_ngram_size: int | None = None
+    max_completion_tokens: int | None = Field(default=None, ge=1, lt=2**31)
+    logprobs: bool | None = None
+    top_logprobs: int | None = Field(default=None, ge=0, le=20)
+    preset: Annotated[Text, AfterValidator(_known_preset)] | None = Field(default=None, examples=list(PRESETS))
 
     def conversation(self, *, must_alternate: bool) -> Conversation:
         """For a model that marks its speakers, one speaker's messages in a row become one turn."""
@@ -89,8 +103,7 @@ class ChatRequest(BaseModel):
         given = self.model_dump(include=set(DecodingOptions.model_fields), exclude_none=True)
         if self.max_completion_tokens is not None:
             given["max_tokens"] = self.max_completion_tokens
-        # Null means "not given" here, so clients of other servers switch these off with 0.
-        given |= {name: None for name in ("top_k", "no_repeat_ngram_size") if given.get(name) == 0}
+        given |= {name: None for name in _OFF_AT_ZERO if given.get(name) == 0}
         return decoding_options(self.preset or DEFAULT_PRESET).but(**given)
 
     def stop_strings(self) -> list[str]:
@@ -102,16 +115,36 @@ class ReplyMessage(BaseModel):
     content: str
 
 
+class Alternative(BaseModel):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(Alternative):
+    top_logprobs: list[Alternative]
+
+
+class Logprobs(BaseModel):
+    content: list[TokenLogprob]
+
+
 class Choice(BaseModel):
     index: int
     message: ReplyMessage
+    logprobs: Logprobs | None
     finish_reason: FinishReason
+
+
+class PromptDetails(BaseModel):
+    cached_tokens: int
 
 
 class Usage(BaseModel):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
+    prompt_tokens_details: PromptDetails
 
 
 class ChatCompletion(BaseModel):
@@ -122,3 +155,14 @@ class ChatCompletion(BaseModel):
     choices: list[Choice]
     usage: Usage
     dropped_turns: int = Field(description="How many of the oldest turns did not fit the model's context.")
+
+
+class Problem(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorResponse(BaseModel):
+    error: Problem

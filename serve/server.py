@@ -1,33 +1,38 @@
-"""Run the HTTP API."""
+"""Run a web application beside the engines that it uses, until a signal asks for the end."""
 
-import ipaddress
+import signal
 import socket
-from pathlib import Path
+import threading
+from collections.abc import Sequence
+from types import FrameType
 
 import uvicorn
+from starlette.types import ASGIApp
 
-from pangu_dialogue.console import notice, warn
-from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.model.chatbot import Chatbot
-from pangu_dialogue.serve.app import create_app
+from pangu_dialogue.console import notice
+from pangu_dialogue.serve.listening import url_of
+from pangu_dialogue.serve.service import Service
 
-
-def serve(model: str | Path, host: str, port: int) -> None:
-    # The port is taken first, so that a clash is reported before a long load.
-    with _listen(host, port) as listener:
-        chatbot = Chatbot.load(model)
-        address, port = listener.getsockname()[:2]
-        if not ipaddress.ip_address(address).is_loopback:
-            warn(f"{host} can be reached from other machines, and the server asks for no key.")
-        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        notice(f"Serving {chatbot.name} at {url}/v1 (Ctrl-C stops it)")
-        uvicorn.Server(uvicorn.Config(create_app(chatbot), log_level="warning")).run(sockets=[listener])
+_IDLE_S, _TO_FINISH_S = 0.2, 600
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise ConfigError(
-            f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --host or --port."
-        ) from None
+def serve_with_engine(app: ASGIApp, listener: socket.socket, label: str, services: Sequence[Service]) -> None:
+    """The engines get this thread, which has loaded them. A second team of OpenMP threads would slow both down."""
+    config = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=_TO_FINISH_S)
+    server = uvicorn.Server(config)
+
+    def stop(number: int, _: FrameType | None) -> None:
+        if server.should_exit:  # Whoever asks twice does not want to wait for the replies under way.
+            raise SystemExit(128 + number)
+        server.should_exit = True
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, stop)
+    web = threading.Thread(target=server.run, args=[[listener]], daemon=True)
+    notice(f"{label} at {url_of(listener)} (Ctrl-C stops it)")
+    web.start()
+    while web.is_alive():
+        for service in services:
+            service.work(_IDLE_S if len(services) == 1 else 0.005)
+        if not services:
+            web.join(_IDLE_S)

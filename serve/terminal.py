@@ -1,11 +1,12 @@
 """Chat in the terminal."""
 
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 
 from pangu_dialogue.console import notice, printable, warn
 from pangu_dialogue.errors import PanguDialogueError
-from pangu_dialogue.model.chatbot import Chatbot
+from pangu_dialogue.model.chatbot import Chatbot, Conversation
 from pangu_dialogue.model.options import DecodingOptions
 
 USER_LABEL, MODEL_LABEL = "你：", "模型："
@@ -24,13 +25,22 @@ def chat(chatbot: Chatbot, options: DecodingOptions, system: str | None = None) 
             turns = []
         elif said:
             try:
-                reply = chatbot.reply([*turns, said], system=system, decoding=options)
+                pieces = chatbot.stream(Conversation([*turns, said], system), options)
+                turns += [said, _show(pieces, interactive)]
             except PanguDialogueError as error:
                 warn(str(error))
-                continue
-            turns += [said, reply]
-            shown = printable(reply)
-            print(MODEL_LABEL + shown if interactive else shown.replace("\n", " "), flush=True)
+
+
+def _show(pieces: Iterator[str], interactive: bool) -> str:
+    """On a terminal, Ctrl-C cuts the reply short."""
+    reply = ""
+    print(MODEL_LABEL if interactive else "", end="", flush=True)
+    with suppress(*[KeyboardInterrupt] * interactive):
+        for piece in pieces:
+            reply += piece
+            print(printable(piece if interactive else piece.replace("\n", " ")), end="", flush=True)
+    print(flush=True)
+    return reply
 
 
 def _read(prompt: str) -> str | None:

@@ -15,10 +15,12 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One worker takes all tests that use standing ranks, so that those start once."""
+    """One worker takes all tests that use standing ranks, so that those start once. So with servers."""
     for item in items:
         if {"one_rank", "two_ranks", "finished_run"} & set(item.fixturenames):
             item.add_marker(pytest.mark.xdist_group("ranks"))
+        elif "start_server" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("servers"))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -146,3 +148,13 @@ def chatbot(model_folder):
     from pangu_dialogue import Chatbot
 
     return Chatbot.load(model_folder)
+
+
+@pytest.fixture(scope="session")
+def network(model_folder):
+    """The same weights as a plain transformers model."""
+    import torch
+
+    from pangu_dialogue.model.folder import load_network
+
+    return load_network(str(model_folder), torch.float32).eval()

@@ -16,9 +16,9 @@ from transformers.utils.hub import cached_file
 
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.model.chat_format import ChatFormat
-from pangu_dialogue.model.chatbot import context_tokens_of
 from pangu_dialogue.model.folder import (
     check_vocabulary_fits,
+    context_tokens_of,
     lacks_tokenizer,
     load_config,
     load_network,

@@ -1,17 +1,20 @@
 """Losses on held-out data, new and earlier, and a few replies to read."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from transformers import LogitsProcessorList
 
 from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.model.chat_format import ChatFormat, Example
-from pangu_dialogue.model.decoding import generate
-from pangu_dialogue.model.options import PRESETS
+from pangu_dialogue.model.generation_config import generation_config
+from pangu_dialogue.model.options import DecodingOptions
 from pangu_dialogue.train.engine import Engine
 from pangu_dialogue.train.run_data import Batches, TokenizedData
 
 VALID_LOSS, EARLIER_LOSS = "valid_loss", "earlier_valid_loss/"
-_SAMPLE_OPTIONS = PRESETS["greedy"].but(max_tokens=24)
-_TEXT_PROMPT_TOKENS, _SHOWN_CHARS = 16, 40
+_SAMPLE_TOKENS, _TEXT_PROMPT_TOKENS, _SHOWN_CHARS = 24, 16, 40
 
 
 class Validation:
@@ -29,13 +32,29 @@ class Validation:
     def samples(self, engine: Engine) -> list[dict[str, str]]:
         if not self._prompts:
             return []
-        split = engine.splits_weights
         with engine.objective.plain_network() as network:
-            replies = generate(network.eval(), self._chat_format, self._prompts, _SAMPLE_OPTIONS, with_all_ranks=split)
+            replies = [self._reply(network.eval(), prompt, engine.splits_weights) for prompt in self._prompts]
         return [
-            {"context": str(self._chat_format.tokenizer.decode(prompt)), "reply": self._chat_format.decode_reply(ids)}
-            for prompt, (ids, _) in zip(self._prompts, replies, strict=True)
+            {"context": str(self._chat_format.tokenizer.decode(prompt)), "reply": reply}
+            for prompt, reply in zip(self._prompts, replies, strict=True)
         ]
+
+    @torch.no_grad()
+    def _reply(self, network: Any, prompt: list[int], with_all_ranks: bool) -> str:
+        """Not by the decoding engine, which takes a network over and knows nothing of weights split between ranks."""
+        chat_format, ids = self._chat_format, torch.tensor([prompt], device=network.device)
+        options = DecodingOptions(max_tokens=min(_SAMPLE_TOKENS, chat_format.context_tokens - len(prompt)))
+        unspelled = torch.arange(network.config.get_text_config().vocab_size, device=ids.device) >= len(
+            chat_format.tokenizer
+        )
+        rows = network.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            generation_config=generation_config(options, chat_format),
+            logits_processor=LogitsProcessorList([lambda _, scores: scores.masked_fill(unspelled, -torch.inf)]),
+            synced_gpus=with_all_ranks,
+        )
+        return chat_format.decode_reply(rows[0, len(prompt) :].tolist())
 
     def _prompt(self, example: Example) -> list[int]:
         """What precedes the first reply, or the start of a plain text."""

@@ -9,6 +9,10 @@ from pangu_dialogue.folders import write_text
 
 
 def write_page(path: Path, template: Path, **values: Any) -> None:
+    write_text(path, render_page(template, **values))
+
+
+def render_page(template: Path, **values: Any) -> str:
     environment = Environment(
         loader=FileSystemLoader([template.parent, Path(__file__).parent]),
         autoescape=True,
@@ -18,4 +22,4 @@ def write_page(path: Path, template: Path, **values: Any) -> None:
     )
     environment.filters["thousands"] = "{:,}".format
     environment.globals["percent"] = lambda part, whole: round(100 * part / whole, 1) if whole else 0
-    write_text(path, environment.get_template(template.name).render(values))
+    return environment.get_template(template.name).render(values)

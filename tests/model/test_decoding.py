@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from pangu_dialogue import Chatbot, DecodingOptions, PanguDialogueError
-from pangu_dialogue.model.decoding import generate
+from pangu_dialogue.model.engine.search import Prompted
 from pangu_dialogue.model.options import PRESETS
 
 CONTEXTS = [
@@ -22,36 +22,38 @@ def prompts(chatbot):
 def decode(chatbot, prompts):
     def decode(prompts=prompts, **options):
         options = DecodingOptions(**{"max_tokens": 20, **options})
-        return [reply.ids for reply in generate(chatbot.model, chatbot.chat_format, prompts, options)]
+        jobs = [chatbot.engine.generation(Prompted(ids, options, choice=at)) for at, ids in enumerate(prompts)]
+        chatbot.engine.finish(jobs)
+        return [[step.token for step in job.search.best.path() if not step.has_ended] for job in jobs]
 
     return decode
 
 
 @torch.no_grad()
-def log_probabilities(chatbot, ids):
-    return chatbot.model(torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1)
+def log_probabilities(network, ids):
+    return network(torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1)
 
 
-def likelihood(chatbot, prompt, reply):
+def likelihood(chatbot, network, prompt, reply):
     ids = [*prompt, *reply, chatbot.chat_format.end_id]
-    table = log_probabilities(chatbot, ids)
+    table = log_probabilities(network, ids)
     return sum(table[place - 1, ids[place]].item() for place in range(len(prompt), len(ids)))
 
 
-def test_greedy_in_a_padded_batch_equals_a_plain_loop_without_a_cache(chatbot, prompts, decode):
+def test_greedy_in_a_batch_equals_a_plain_loop_without_a_cache(chatbot, network, prompts, decode):
     for prompt, reply in zip(prompts, decode(min_tokens=0), strict=True):
         expected = []
         while len(expected) < 20:
-            token = log_probabilities(chatbot, prompt + expected)[-1].argmax().item()
+            token = log_probabilities(network, prompt + expected)[-1].argmax().item()
             if token == chatbot.chat_format.end_id:
                 break
             expected.append(token)
         assert reply == expected
 
 
-def test_beams_find_likelier_replies_than_greedy(chatbot, prompts, decode):
+def test_beams_find_likelier_replies_than_greedy(chatbot, network, prompts, decode):
     def total(replies):
-        return sum(likelihood(chatbot, *pair) for pair in zip(prompts, replies, strict=True))
+        return sum(likelihood(chatbot, network, *pair) for pair in zip(prompts, replies, strict=True))
 
     assert total(decode(num_beams=8, length_penalty=0)) > total(decode())
 
@@ -114,10 +116,9 @@ def test_wrong_options_are_explained(chatbot):
 
 
 def test_rows_of_the_word_table_that_no_token_spells_are_never_generated(tokenizer):
-    from pangu_dialogue.model.chat_format import ChatFormat
     from pangu_dialogue.model.network import PanguAlphaConfig, PanguAlphaForCausalLM
 
     network = PanguAlphaForCausalLM(PanguAlphaConfig(hidden_size=32, num_hidden_layers=1))
     assert network.config.vocab_size > 10 * len(tokenizer)
     options = DecodingOptions(temperature=1, seed=0, max_tokens=20)
-    assert Chatbot(network, ChatFormat(tokenizer, 64), "padded").reply(["你好"], decoding=options)
+    assert Chatbot(network, tokenizer, "padded").reply(["你好"], decoding=options)

@@ -1,5 +1,5 @@
 import json
-import re
+import math
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import openai
 import pytest
+import torch
 
 from pangu_dialogue.model.options import PRESETS
 from pangu_dialogue.serve.schema import ChatRequest
@@ -15,16 +16,8 @@ HELLO = [{"role": "user", "content": "你好"}]
 
 
 @pytest.fixture(scope="module")
-def url(model_folder):
-    command = [sys.executable, "-m", "pangu_dialogue", "serve", model_folder, "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            announcement = server.stderr.readline()
-            match = re.search(r"http://127\.0\.0\.1:\d+", announcement)
-            assert match, announcement
-            yield match[0]
-        finally:
-            server.terminate()
+def url(server):
+    return server.url
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +70,58 @@ def test_stream_joins_to_the_same_reply(ask):
     chunks = list(ask(seed=1, stream=True, stream_options={"include_usage": True}))
     whole = ask(seed=1)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks[:-1]) == whole.choices[0].message.content
-    assert chunks[-1].usage == whole.usage
+    assert chunks[-1].usage.total_tokens == whole.usage.total_tokens and not chunks[-1].choices
+    assert [chunk.choices[0].delta.role for chunk in chunks[:-1]] == ["assistant"] + [None] * (len(chunks) - 2)
+
+
+@pytest.mark.parametrize("preset", ["sampling", "chat"])
+def test_clients_own_accumulator_rebuilds_several_choices_with_their_log_probabilities(client, ask, preset):
+    fields = {"n": 3, "seed": 2, "logprobs": True, "top_logprobs": 2, "extra_body": {"preset": preset, "min_tokens": 6}}
+    with client.chat.completions.stream(model="any", messages=HELLO, **fields) as stream:
+        assert sum(event.type == "content.delta" for event in stream) > 6
+        streamed = stream.current_completion_snapshot
+    for joined, whole in zip(streamed.choices, ask(**fields).choices, strict=True):
+        assert (joined.message.content, joined.finish_reason) == (whole.message.content, whole.finish_reason)
+        assert [each.token for each in joined.logprobs.content] == [each.token for each in whole.logprobs.content]
+        spelled = bytes(byte for each in whole.logprobs.content for byte in each.bytes)
+        assert spelled.decode(errors="ignore") == whole.message.content
+        assert all(
+            len(each.top_logprobs) == 2 and each.logprob <= each.top_logprobs[0].logprob
+            for each in whole.logprobs.content
+        )
+
+
+def test_log_probability_is_the_networks_own(ask, chatbot, network):
+    (first,) = ask(max_tokens=1, logprobs=True, extra_body={"preset": "greedy"}).choices[0].logprobs.content
+    chances = network(torch.tensor([chatbot.chat_format.prompt(["你好"]).ids])).logits[0, -1].softmax(-1)
+    chances[chatbot.chat_format.end_id] = 0
+    assert math.exp(first.logprob) == pytest.approx(chances.max().item(), rel=1e-4)
+
+
+def test_stream_is_ascii_and_ends_with_done(url):
+    response = httpx.post(f"{url}/v1/chat/completions", json={"messages": HELLO, "stream": True})
+    assert response.headers["content-type"] == "text/event-stream; charset=utf-8"
+    assert response.content.isascii() and response.text.endswith("data: [DONE]\n\n") and "usage" not in response.text
+
+
+def test_next_turn_hits_the_cache_and_the_metrics_say_so(ask, server):
+    messages = [{"role": "user", "content": "周末你想去哪里玩呢？"}]
+    first, hits = ask(messages, seed=0), server.metric("cache_hit_tokens_total")
+    timed = server.metric("time_to_first_token_seconds_count")
+    second = ask([*messages, first.choices[0].message, *HELLO], max_tokens=8)
+    cached = second.usage.prompt_tokens_details.cached_tokens
+    assert first.usage.prompt_tokens <= cached == server.metric("cache_hit_tokens_total") - hits
+    assert server.metric("time_to_first_token_seconds_count") == timed + 1 and server.metric(
+        "token_latency_seconds_sum"
+    )
+
+
+def test_schemathesis_finds_no_fault(url, tmp_path):
+    checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{url}/openapi.json", f"--checks={checks}"]
+    command += ["--seed=0", "--max-examples=40", "--phases=coverage,fuzzing"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0 and "passed" in result.stdout, result.stdout + result.stderr
 
 
 def test_long_history_is_answered_and_the_loss_is_told(ask):
@@ -106,6 +150,9 @@ def test_seeded_requests_at_once_do_not_disturb_each_other(ask):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "messages.0.content"),
         ({"messages": HELLO, "temperature": float("nan")}, 400, "temperature"),
         ({"messages": HELLO, "num_beams": 1000}, 400, "num_beams"),
+        ({"messages": HELLO, "n": 33}, 400, "n: "),
+        ({"messages": HELLO, "stop": list("abcde")}, 400, "stop"),
+        ({"messages": HELLO, "no_repeat_unit": "words"}, 400, "characters"),
         ({"messages": HELLO, "seed": 10**30}, 400, "seed"),
         ({"messages": HELLO, "max_tokens": 0}, 400, "max_tokens"),
         ({"messages": HELLO, "preset": "nope"}, 400, "greedy"),

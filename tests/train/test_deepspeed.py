@@ -99,7 +99,7 @@ def test_hub_model_learns_with_its_own_tokenizer(one_rank, run, on_hub, write, m
     assert "one example a row" not in run.said
     assert run.losses("valid_loss")[-1] < run.lines("events")[0]["valid_loss"] - 0.5
     chatbot = Chatbot.load(run.path)
-    assert chatbot.model.config.model_type in ("gpt2", "llama")
+    assert "pangu_alpha" not in (run.path / "model/config.json").read_text()
     assert chatbot.reply(["What is the password, then?"], decoding="greedy").startswith(
         run.lines("samples")[0]["reply"]
     )

@@ -1,7 +1,7 @@
 """Arguments that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
@@ -13,6 +13,12 @@ Decoding = Annotated[str, Option(metavar="PRESET", help="greedy, sampling, beam,
 DecodingChanges = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Change a decoding option, such as top_k=20. Repeatable."),
+]
+Quantize = Annotated[Literal["int8"] | None, Option(help="Round the weights to 8 bits, and run on the CPU.")]
+Host = Annotated[str, Option(metavar="H", help="The address to listen on.")]
+Port = Annotated[int, Option(min=0, max=65535, metavar="P", help="The port. 0 takes a free one.")]
+ApiKey = Annotated[
+    str | None, Option(metavar="KEY", envvar="PANGU_DIALOGUE_API_KEY", help="A key that every request must carry.")
 ]
 Ranks = Annotated[
     int | None, Option(min=1, max=4096, metavar="N", help="Processes on each host. By default, one a GPU.")

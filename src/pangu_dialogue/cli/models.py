@@ -6,7 +6,19 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from pangu_dialogue.cli.arguments import Decoding, DecodingChanges, Hostfile, Inputs, Model, Out, Ranks
+from pangu_dialogue.cli.arguments import (
+    ApiKey,
+    Decoding,
+    DecodingChanges,
+    Host,
+    Hostfile,
+    Inputs,
+    Model,
+    Out,
+    Port,
+    Quantize,
+    Ranks,
+)
 from pangu_dialogue.console import notice
 
 app = Typer()
@@ -86,6 +98,7 @@ def chat(
     decoding: Decoding = "chat",
     changes: DecodingChanges = None,
     system: Annotated[str | None, Option(metavar="TEXT", help="A persona or an instruction.")] = None,
+    quantize: Quantize = None,
 ) -> None:
     """Talk to a model in the terminal."""
     from pangu_dialogue.model.chatbot import Chatbot
@@ -93,16 +106,35 @@ def chat(
     from pangu_dialogue.serve import terminal
 
     options = decoding_options(decoding).with_overrides(changes or ())
-    terminal.chat(Chatbot.load(model), options, system)
+    terminal.chat(Chatbot.load(model, quantize=quantize), options, system)
 
 
 @app.command()
 def serve(
     model: Model,
-    host: Annotated[str, Option(metavar="H", help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, metavar="P", help="The port. 0 takes a free one.")] = 8000,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    quantize: Quantize = None,
+    cache_gib: Annotated[
+        float | None, Option(metavar="GIB", help="Memory for keys and values. By default 1, or half of a GPU's rest.")
+    ] = None,
+    max_queue: Annotated[int, Option(min=1, metavar="N", help="Replies that may wait. Any more get a 429.")] = 64,
+    api_key: ApiKey = None,
+    cors_origin: Annotated[
+        list[str] | None, Option(metavar="URL", help="Another site whose pages may call the API. Repeatable.")
+    ] = None,
+    log_messages: Annotated[bool, Option("--log-messages", help="Log each last turn and its reply.")] = False,
 ) -> None:
-    """Serve a model through OpenAI's chat completions API."""
-    from pangu_dialogue.serve import server
+    """Serve a model through OpenAI's chat completions API, with a chat page."""
+    from pangu_dialogue.serve.listening import listen
 
-    server.serve(model, host, port)
+    # The port is taken first, so that a clash is reported before a long load.
+    with listen(host, port, api_key) as listener:
+        from pangu_dialogue.model.chatbot import Chatbot
+        from pangu_dialogue.serve.app import create_app
+        from pangu_dialogue.serve.server import serve_with_engine
+        from pangu_dialogue.serve.service import Service
+
+        service = Service(Chatbot.load(model, quantize=quantize, cache_gib=cache_gib), max_queue, log_messages)
+        app = create_app(service, api_key, cors_origin or ())
+        serve_with_engine(app, listener, f"Serving {service.chatbot.name}", [service])

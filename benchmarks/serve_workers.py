@@ -1,0 +1,98 @@
+"""One decoder in a process of its own, so that no two share threads. It answers each line of JSON with one."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+Prompts = list[list[int]]
+Decode = Callable[[Prompts, int], Prompts]
+PROMPT_TOKENS, REPLY_TOKENS, NO_REPEAT = 64, 24, 3
+CORES = len(os.sched_getaffinity(0))
+
+
+def ours(model: str, setting: str) -> Decode:
+    from pangu_dialogue import Chatbot, DecodingOptions
+    from pangu_dialogue.model.engine.search import Prompted
+
+    engine = Chatbot.load(model, quantize=None if setting == "fp32" else setting).engine
+    options = DecodingOptions(min_tokens=REPLY_TOKENS, max_tokens=REPLY_TOKENS, no_repeat_ngram_size=NO_REPEAT)
+
+    def decode(prompts: Prompts, beams: int) -> Prompts:
+        engine.finish(jobs := [engine.generation(Prompted(ids, options.but(num_beams=beams))) for ids in prompts])
+        return [list(map(ord, job.search.best.tokens)) for job in jobs]
+
+    return decode
+
+
+def transformers(model: str, _: str) -> Decode:
+    import torch
+    from transformers import AutoModelForCausalLM, GenerationConfig
+
+    import pangu_dialogue.model  # noqa: F401
+
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+    end_id, network.generation_config = network.generation_config.eos_token_id, GenerationConfig()
+    options = {"min_new_tokens": REPLY_TOKENS, "max_new_tokens": REPLY_TOKENS, "no_repeat_ngram_size": NO_REPEAT}
+
+    @torch.inference_mode()
+    def decode(prompts: Prompts, beams: int) -> Prompts:
+        ids = torch.tensor(prompts)
+        config = GenerationConfig(num_beams=beams, eos_token_id=end_id, pad_token_id=end_id, **options)
+        rows = network.generate(ids, attention_mask=torch.ones_like(ids), generation_config=config)
+        return rows[:, PROMPT_TOKENS:].tolist()
+
+    return decode
+
+
+def ctranslate2(model: str, setting: str) -> Decode:
+    """`setting` says whether the cores share each batch or split it. Forcing MKL on an AMD CPU is ten times slower."""
+    os.environ["CT2_USE_EXPERIMENTAL_PACKED_GEMM"] = "1"
+    from pathlib import Path
+
+    import ctranslate2
+
+    vocabulary, workers = json.loads(Path(model, "vocabulary.json").read_text()), CORES if setting == "split" else 1
+    generator = ctranslate2.Generator(model, compute_type="int8", inter_threads=workers, intra_threads=CORES // workers)
+
+    def decode(prompts: Prompts, beams: int) -> Prompts:
+        results = generator.generate_batch(
+            [[vocabulary[token] for token in prompt] for prompt in prompts],
+            max_batch_size=-(-len(prompts) // workers),
+            beam_size=beams,
+            min_length=REPLY_TOKENS,
+            max_length=REPLY_TOKENS,
+            no_repeat_ngram_size=NO_REPEAT,
+            include_prompt_in_result=False,  # Otherwise it reads the prompt one token at a time.
+        )
+        return [result.sequences_ids[0] for result in results]
+
+    return decode
+
+
+class Worker:
+    def __init__(self, kind: str, model: Any, setting: str = "") -> None:
+        command = [sys.executable, __file__, kind, str(model), setting]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    def decode(self, prompts: Prompts, beams: int) -> tuple[float, Prompts]:
+        time.sleep(0.25)  # The last worker's threads spin for a while before they sleep.
+        print(json.dumps([prompts, beams]), file=self._process.stdin, flush=True)
+        seconds, replies = json.loads(self._process.stdout.readline())
+        if [len(reply) for reply in replies] != [REPLY_TOKENS] * len(prompts):
+            sys.exit(f"{self._process.args[2]} did other work than was asked: {replies}")
+        return seconds, replies
+
+    def close(self) -> None:
+        self._process.communicate()
+
+
+if __name__ == "__main__":
+    decode = {each.__name__: each for each in (ours, transformers, ctranslate2)}[sys.argv[1]](*sys.argv[2:])
+    for line in sys.stdin:
+        started = time.perf_counter()
+        replies = decode(*json.loads(line))
+        print(json.dumps([time.perf_counter() - started, replies]), flush=True)

@@ -1,0 +1,1 @@
+"""The decoding engine: continuous batching over one shared cache, for every strategy."""

@@ -1,0 +1,76 @@
+"""Replay a decoding step as one CUDA graph, since launching its kernels one by one takes longer than they run."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pangu_dialogue.console import warn
+from pangu_dialogue.errors import first_line
+from pangu_dialogue.model.engine.attention import GatheringAttention, Group, Span
+
+_LEAST_LENGTH = 128
+
+
+class _Recorded(NamedTuple):
+    inputs: Sequence[Tensor]
+    replay: Callable[[], Tensor]
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+class StepGraphs:
+    """One for each power of two of rows and of length. Without a GPU, the same padded step is run as it is."""
+
+    def __init__(self, forward: Callable[..., Tensor], cache: Sequence[Tensor]) -> None:
+        self._forward, self._cache, self._device = forward, cache, cache[0].device
+        self._padding = Span([0], array("i", [cache[0].shape[2] - 1]), 1)
+        self._recorded: dict[tuple[int, int], _Recorded] = {}
+        self.captures = self._device.type == "cuda"
+        self._memory: Any = torch.cuda.graph_pool_handle() if self.captures else None
+
+    def run(self, spans: Sequence[Span]) -> Tensor:
+        """Each span has one token. The logits are valid until the next call."""
+        rows, length = _power_of_two(len(spans)), _power_of_two(max(_LEAST_LENGTH, *(len(s.slots) for s in spans)))
+        padded = [*spans, *[self._padding] * (rows - len(spans))]
+        inputs = (torch.tensor([span.tokens[0] for span in padded]), *Group.of(padded, length))
+        if (rows, length) not in self._recorded:
+            self._recorded[rows, length] = self._record([each.to(self._device, copy=True) for each in inputs])
+        recorded = self._recorded[rows, length]
+        for fixed, new in zip(recorded.inputs, inputs, strict=True):
+            fixed.copy_(new)
+        return recorded.replay()[: len(spans)]
+
+    def _record(self, inputs: Sequence[Tensor]) -> _Recorded:
+        tokens, slots, positions = inputs
+
+        def step() -> Tensor:
+            attend = GatheringAttention([Group(slots, positions)], self._cache)
+            return self._forward(attend, tokens, positions[:, 0], torch.arange(len(tokens), device=self._device))
+
+        if self.captures:
+            try:
+                return _Recorded(inputs, self._capture(step))
+            except RuntimeError as error:
+                warn(f"This model's step cannot be a CUDA graph ({first_line(error)}), so replies are slower.")
+                self.captures = False
+        return _Recorded(inputs, step)
+
+    def _capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        graph, side_stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        side_stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side_stream):
+            step()  # Libraries set themselves up at their first call, which a graph cannot hold.
+        torch.cuda.current_stream().wait_stream(side_stream)
+        with torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"):
+            logits = step()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return logits
+
+        return replay

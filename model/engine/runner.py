@@ -1,0 +1,134 @@
+"""Run a network on the new tokens of many sequences at once."""
+
+from array import array
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from pangu_dialogue.console import warn
+from pangu_dialogue.errors import ConfigError, first_line
+from pangu_dialogue.model.engine.attention import (
+    PAGED_ATTENTION,
+    Attention,
+    CompiledAttention,
+    GatheringAttention,
+    Span,
+)
+from pangu_dialogue.model.engine.graphs import StepGraphs
+from pangu_dialogue.model.engine.kernels import compiled_kernels
+from pangu_dialogue.model.engine.layers import speed_up
+
+_GIB, _LEAST_SLOTS, _MOST_SLOTS, _PROBE_TOKENS = 2**30, 16, 2**18, 6
+
+
+class PlainRunner:
+    """For a network that cannot share a cache. Its slots hold token ids, and each sequence is computed anew."""
+
+    def __init__(self, network: PreTrainedModel) -> None:
+        self._network, self.capacity = network, _MOST_SLOTS
+        self._token_in = [0] * self.capacity
+
+    def __call__(self, spans: Sequence[Span]) -> Tensor:
+        logits = []
+        for span in spans:
+            for position, token in zip(span.positions, span.tokens, strict=True):
+                self._token_in[span.slots[position]] = token
+            ids = torch.tensor([[self._token_in[slot] for slot in span.slots]], device=self._network.device)
+            logits.append(self._network(input_ids=ids, use_cache=False).logits[0, len(span.slots) - span.wanted :])
+        return torch.cat(logits)
+
+
+class PagedRunner:
+    """`shapes` has the key heads and their width, for each layer."""
+
+    def __init__(self, network: PreTrainedModel, shapes: Sequence[tuple[int, int]], capacity: int) -> None:
+        self._network, self.capacity, self._device = network, capacity, network.device
+        like: dict[str, Any] = {"dtype": network.dtype, "device": self._device}
+        # The one further slot takes what a graph's padding writes.
+        self._cache = [torch.empty(2, heads, capacity + 1, width, **like) for heads, width in shapes]
+        fits = self._device.type == "cpu" and network.dtype == torch.float32 and not any(w % 8 for _, w in shapes)
+        self._kernels = compiled_kernels() if fits else None
+        self.graphs: StepGraphs | None = None
+
+    def use_graphs(self) -> None:
+        self.graphs = StepGraphs(self._forward, self._cache)
+
+    def __call__(self, spans: Sequence[Span]) -> Tensor:
+        """Returns [wanted tokens, vocab]."""
+        if self.graphs and all(len(span.tokens) == span.wanted == 1 for span in spans):
+            return self.graphs.run(spans)
+        attend: Attention = (
+            CompiledAttention(spans, self._cache, self._kernels)
+            if self._kernels
+            else GatheringAttention.of(spans, self._cache)
+        )
+        ends = accumulate(len(span.tokens) for span in spans)
+        wanted = [at for span, end in zip(spans, ends, strict=True) for at in range(end - span.wanted, end)]
+        tokens = [token for span in spans for token in span.tokens]
+        positions = [position for span in spans for position in span.positions]
+        inputs = (torch.tensor(each, dtype=torch.long, device=self._device) for each in (tokens, positions, wanted))
+        return self._forward(attend, *inputs)
+
+    def _forward(self, attend: Attention, *inputs: Tensor) -> Tensor:
+        tokens, positions, wanted = inputs
+        logits: Tensor = self._network(
+            input_ids=tokens[None], position_ids=positions[None], use_cache=False, logits_to_keep=wanted, attend=attend
+        ).logits[0]
+        return logits
+
+
+@torch.inference_mode()
+def runner_for(network: PreTrainedModel, cache_gib: float | None, *, int8: bool) -> PagedRunner | PlainRunner:
+    """It takes the network over: its attention is replaced, and on a CPU its linear layers are."""
+    plain_attention, on_cpu = network.config._attn_implementation, network.device.type == "cpu"
+    try:
+        shapes = _cache_shapes(network)
+    # Networks that do not fit fail in ways of their own.
+    except Exception as error:
+        warn(f"This model cannot share a cache ({first_line(error)}), so its replies are much slower.")
+        network.config._attn_implementation, shapes = plain_attention, []
+    if on_cpu and (shapes or int8):
+        speed_up(network, compiled_kernels(), int8=int8)
+    if not shapes:
+        return PlainRunner(network)
+    budget = cache_gib * _GIB if cache_gib else _GIB if on_cpu else torch.cuda.mem_get_info()[0] / 2
+    slot_bytes = 2 * network.dtype.itemsize * sum(heads * width for heads, width in shapes)
+    if budget < _LEAST_SLOTS * slot_bytes:
+        raise ConfigError(
+            f"A token takes {slot_bytes:,} bytes of cache, which is too much for {cache_gib} GiB. Give more."
+        )
+    try:
+        runner = PagedRunner(network, shapes, min(int(budget / slot_bytes) - 1, _MOST_SLOTS))
+    except RuntimeError as error:
+        raise ConfigError(f"The cache does not fit in memory ({first_line(error)}). Give a smaller one.") from None
+    if not on_cpu:
+        runner.use_graphs()
+    return runner
+
+
+def _cache_shapes(network: PreTrainedModel) -> list[tuple[int, int]]:
+    """Switches the network to paged attention, and checks on two short sequences that its logits stay the same."""
+    ids = torch.arange(10, 10 + 2 * _PROBE_TOKENS, device=network.device).view(2, -1)
+    expected = network(input_ids=ids, use_cache=False).logits[:, -1].float().log_softmax(-1)
+    network.config._attn_implementation, shapes = PAGED_ATTENTION, dict[int, tuple[int, int]]()
+
+    def note_shape(layer: int, query: Tensor, key: Tensor, value: Tensor, *_: float) -> Tensor:
+        if key.shape != value.shape or layer != len(shapes) or key.dtype != network.dtype:
+            raise ValueError("its layers attend in a way of their own")
+        shapes[layer] = (key.shape[1], key.shape[3])
+        return query.transpose(1, 2).contiguous()
+
+    network(input_ids=ids[:1], use_cache=False, attend=note_shape)
+    if not shapes:
+        raise ValueError("it does not use the library's attention interface")
+    runner = PagedRunner(network, list(shapes.values()), ids.numel())
+    rows = [(tokens, array("i", [token - 10 for token in tokens])) for tokens in ids.tolist()]
+    runner([Span(tokens[:-1], slots[:-1], 0) for tokens, slots in rows])
+    found = runner([Span(tokens[-1:], slots, 1) for tokens, slots in rows]).float().log_softmax(-1)
+    if (found - expected).abs().mean() > (1e-4 if network.dtype == torch.float32 else 0.3):
+        raise ValueError("it keeps a state beside its keys and values")
+    return list(shapes.values())

@@ -1,0 +1,161 @@
+"""Choose the next tokens of one reply. Greedy decoding and plain sampling are searches with one beam."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pangu_dialogue.errors import ModelError
+from pangu_dialogue.model.engine.hypotheses import Hypothesis, NoRepeat
+from pangu_dialogue.model.engine.scores import LIKELY_TOKENS, Floats, descending, highest, nucleus, penalised
+from pangu_dialogue.model.engine.spelling import Spelling
+from pangu_dialogue.model.options import DecodingOptions
+
+# Continuations, best first, each with its parent's row.
+Chosen = list[tuple[int, Hypothesis]]
+
+
+class Prompted(NamedTuple):
+    """`turns` is the context as text. `choice` tells apart the replies to one seeded request."""
+
+    ids: Sequence[int]
+    options: DecodingOptions
+    turns: Sequence[str] = ()
+    dropped_turns: int = 0
+    stop: Sequence[str] = ()
+    alternatives: int = 0
+    choice: int = 0
+
+
+class _Candidate(NamedTuple):
+    cost: float
+    row: int
+    token: int
+
+
+class Search:
+    """Its beams are scored, ended and ranked as in `transformers.generate`."""
+
+    def __init__(self, request: Prompted, max_tokens: int, spelling: Spelling, end_id: int) -> None:
+        self._request, self._max_tokens, self._spelling, self._end_id = request, max_tokens, spelling, end_id
+        self._options = options = request.options
+        size = options.no_repeat_ngram_size
+        self._no_repeat = NoRepeat(options, size, request.ids, request.turns) if size else None
+        if options.samples:
+            self._random = np.random.default_rng(
+                None if options.seed is None else [options.seed % 2**64, request.choice]
+            )
+        self.running, self._finished = [Hypothesis()], list[Hypothesis]()
+
+    @property
+    def best(self) -> Hypothesis:
+        return self._finished[0]
+
+    def advance(self, log_probabilities: Floats, log_totals: Floats) -> None:
+        """One row for each running hypothesis. Adding its log total to a row gives the logits back."""
+        beams, scores = self._options.num_beams, self._scores(log_probabilities, log_totals)
+        choose, running = self._drawn if self._options.samples else self._likeliest, list[Hypothesis]()
+        # If every continuation is blocked, the rule gives way.
+        if not (chosen := choose(scores, self._no_repeat) or choose(scores, None)):
+            raise ModelError("The model's scores are not finite. Its weights are damaged, or its precision is too low.")
+        for rank, (row, child) in enumerate(chosen):
+            own = log_probabilities[row]
+            child.log_probability = float(own[child.token])
+            if count := self._request.alternatives:
+                child.alternatives = [(token, float(own[token])) for token in highest(own, count)]
+            if not (child.has_ended or len(child.tokens) == self._max_tokens):
+                running.append(child)
+            elif rank < beams:
+                self._finished.append(child)
+        self._finished = sorted(self._finished, key=self._merit, reverse=True)[:beams]
+        bar = self._merit(self._finished[-1]) if len(self._finished) == beams else -np.inf
+        self.running = running[:beams] if running and self._merit(running[0]) > bar else []
+
+    @property
+    def _rivals(self) -> list[Hypothesis]:
+        return [*self.running, *self._finished[:1]]
+
+    def settled_steps(self) -> list[Hypothesis]:
+        return self._rivals[0].path()[: len(_shared_start([each.tokens for each in self._rivals]))]
+
+    def settled_text(self) -> str:
+        """What the reply will begin with, whichever hypothesis wins."""
+        text = _shared_start([each.text for each in self._rivals])
+        if self.running:
+            starts = (at for stop in self._request.stop for at in _possible_starts(stop, text))
+            text = text[: min(starts, default=None)]
+        return text
+
+    def _merit(self, hypothesis: Hypothesis) -> float:
+        return float(hypothesis.score / len(hypothesis.tokens) ** self._options.length_penalty)
+
+    def _scores(self, log_probabilities: Floats, log_totals: Floats) -> list[Floats]:
+        options, rows = self._options, list(log_probabilities)
+        if options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty:
+            # transformers penalises logits with one beam, and log-probabilities with several.
+            shifts = log_totals * (options.num_beams == 1)
+            own = zip(rows, self.running, shifts, strict=True)
+            rows = [penalised(row, map(ord, said.tokens), options, shift) for row, said, shift in own]
+        return rows
+
+    def _child(self, row: int, token: int, no_repeat: NoRepeat | None) -> Hypothesis | None:
+        """None if the token is not allowed here."""
+        parent, is_end = self.running[row], token == self._end_id
+        if is_end and len(parent.tokens) < self._options.min_tokens:
+            return None
+        child = parent.followed_by(token, b"" if is_end else self._spelling.of(token, not parent.tokens))
+        child.has_ended = is_end
+        if no_repeat and not no_repeat.allows(parent, child):
+            return None
+        if stops := [child.text.index(stop) for stop in self._request.stop if stop in child.text]:
+            child.text, child.has_ended = child.text[: min(stops)], True
+        return child
+
+    def _first_allowed(self, candidates: Iterator[_Candidate], no_repeat: NoRepeat | None) -> Chosen:
+        """Twice as many as there are beams, so that enough go on even if every beam also ends."""
+        chosen, wanted = Chosen(), 2 * self._options.num_beams if self._options.num_beams > 1 else 1
+        for cost, row, token in candidates:
+            if child := self._child(row, token, no_repeat):
+                child.score = -cost
+                chosen.append((row, child))
+            if len(chosen) == wanted:
+                break
+        return chosen
+
+    def _likeliest(self, scores: Sequence[Floats], no_repeat: NoRepeat | None) -> Chosen:
+        def of_row(row: int) -> Iterator[_Candidate]:
+            for token in descending(scores[row]):
+                yield _Candidate(-self.running[row].score - float(scores[row][token]), row, token)
+
+        return self._first_allowed(heapq.merge(*map(of_row, range(len(scores)))), no_repeat)
+
+    def _drawn(self, scores: Sequence[Floats], no_repeat: NoRepeat | None) -> Chosen:
+        """Sorting by score plus Gumbel noise is drawing without replacement."""
+        options, beams = self._options, self._options.num_beams
+
+        def of_row(row: int) -> Iterator[tuple[float, _Candidate]]:
+            own = scores[row] / np.float32(options.temperature)
+            # These go first, so that a blocked favourite does not fill the nucleus.
+            for token in highest(own, LIKELY_TOKENS) if no_repeat else [self._end_id]:
+                if not self._child(row, token, no_repeat):
+                    own[token] = -np.inf
+            tokens = nucleus(own, options.top_k, options.top_p, min(beams, 2))
+            # Noise for every token, so that a rounding error at the nucleus's edge cannot shift the others' noise.
+            noise = self._random.standard_exponential(len(own), np.float32)[tokens]
+            totals = own[tokens].astype(np.float64) + self.running[row].score
+            noisy = totals - np.log(noise + 1e-30)
+            for at in descending(noisy):
+                yield -float(noisy[at]), _Candidate(-float(totals[at]), row, int(tokens[at]))
+
+        drawn = (candidate for _, candidate in heapq.merge(*map(of_row, range(len(scores)))))
+        return sorted(self._first_allowed(drawn, no_repeat), key=lambda each: -each[1].score)
+
+
+def _shared_start(texts: Sequence[str]) -> str:
+    first, last = min(texts), max(texts)
+    return first if first == last else first[: next((at for at, sign in enumerate(first) if sign != last[at]), None)]
+
+
+def _possible_starts(stop: str, text: str) -> Iterator[int]:
+    return (at for at in range(max(0, len(text) - len(stop) + 1), len(text)) if stop.startswith(text[at:]))

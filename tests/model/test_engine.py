@@ -1,0 +1,267 @@
+"""The engine against transformers, alone and in a crowd, with and without its compiled kernels."""
+
+import copy
+import math
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pangu_dialogue import Chatbot, DecodingOptions, PanguDialogueError
+from pangu_dialogue.model.chatbot import Conversation
+from pangu_dialogue.model.engine import kernels, scheduler
+from pangu_dialogue.model.engine.jobs import Scoring
+from pangu_dialogue.model.engine.layers import Int8Linear, PackedLinear
+from pangu_dialogue.model.engine.prefix_cache import PrefixCache
+from pangu_dialogue.model.engine.runner import PagedRunner, PlainRunner
+from pangu_dialogue.model.engine.search import Prompted
+from pangu_dialogue.model.folder import load_network
+from pangu_dialogue.model.generation_config import generation_config
+from pangu_dialogue.model.options import PRESETS
+
+SEARCHES = [
+    DecodingOptions(max_tokens=12),
+    DecodingOptions(max_tokens=12, num_beams=4),
+    DecodingOptions(max_tokens=16, num_beams=3, length_penalty=1.6, min_tokens=5),
+    DecodingOptions(max_tokens=16, num_beams=2, length_penalty=0, min_tokens=0),
+]
+NO_REPEAT = [DecodingOptions(max_tokens=16, min_tokens=12, no_repeat_ngram_size=2, num_beams=n) for n in (1, 4)]
+SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.3}
+LLAMA = SHAPE | {"intermediate_size": 48, "num_key_value_heads": 2, "max_position_embeddings": 128}
+ARCHITECTURES = {
+    "gpt2": SHAPE,
+    "llama": LLAMA,
+    "mistral": LLAMA | {"sliding_window": 5},
+    "qwen3": LLAMA | {"head_dim": 20},
+    "gemma2": LLAMA | {"head_dim": 8},
+}
+needs_kernels = pytest.mark.skipif(kernels.compiled_kernels() is None, reason="needs AVX2 and a C compiler")
+
+
+@pytest.fixture(params=["compiled", "torch"])
+def backend(request, monkeypatch):
+    if request.param == "torch":
+        monkeypatch.setenv(kernels.SWITCH, "off")
+
+
+@pytest.fixture(scope="module")
+def prompts(chatbot, starter_dialogues):
+    return [chatbot.chat_format.prompt(each.turns[:3], reply_tokens=30).ids for each in starter_dialogues[:400:50]]
+
+
+def decode(chatbot, requests):
+    chatbot.engine.finish(jobs := [chatbot.engine.generation(Prompted(*each)) for each in requests])
+    return [list(map(ord, job.search.best.tokens)) for job in jobs]
+
+
+@torch.no_grad()
+def by_transformers(network, chatbot, prompt, options):
+    ids, network.generation_config = torch.tensor([prompt]), transformers.GenerationConfig()
+    config = generation_config(options, chatbot.chat_format)
+    return network.generate(ids, attention_mask=torch.ones_like(ids), generation_config=config)[
+        0, len(prompt) :
+    ].tolist()
+
+
+def assert_equals_transformers(network, chatbot, prompts, searches):
+    requests = [(prompt, options) for prompt in prompts for options in searches]
+    assert decode(chatbot, requests) == [by_transformers(network, chatbot, *each) for each in requests]
+
+
+def test_searches_of_pangu_alpha_equal_transformers(backend, model_folder, network, prompts):
+    assert_equals_transformers(network, Chatbot.load(model_folder), prompts, SEARCHES + NO_REPEAT)
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_searches_of_other_architectures_equal_transformers(backend, kind, tokenizer, prompts):
+    torch.manual_seed(0)
+    ends = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    config = transformers.AutoConfig.for_model(kind, vocab_size=len(tokenizer), **ends, **ARCHITECTURES[kind])
+    network = transformers.AutoModelForCausalLM.from_config(config).eval()
+    chatbot = Chatbot(copy.deepcopy(network), tokenizer, kind)
+    assert isinstance(chatbot.engine.runner, PlainRunner if kind == "gemma2" else PagedRunner)
+    assert_equals_transformers(network, chatbot, prompts[:2], SEARCHES[:2])
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_hub_models_equal_transformers_and_their_text_is_the_tokenizers(on_hub, name):
+    chatbot, network = Chatbot.load(on_hub(name)), load_network(name, torch.float32)
+    prompt = chatbot.chat_format.prompt(["Where would you like to travel, and why?"]).ids
+    searches = [DecodingOptions(max_tokens=8, no_repeat_ngram_size=3, num_beams=beams) for beams in (1, 3)]
+    assert_equals_transformers(network, chatbot, [prompt], searches)
+    text = " Don’t say 𠮷野家, ok ?\n"
+    ids = chatbot.chat_format.tokenizer.encode(text, add_special_tokens=False)
+    assert b"".join(map(chatbot.engine.spelling.of, ids)).decode() == text
+
+
+def test_padded_steps_of_a_graph_give_the_same_replies(monkeypatch, model_folder, network, prompts):
+    monkeypatch.setenv(kernels.SWITCH, "off")
+    (chatbot := Chatbot.load(model_folder)).engine.runner.use_graphs()
+    assert_equals_transformers(network, chatbot, prompts[:3], SEARCHES)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_graphs_give_the_replies_of_plain_steps(network, tokenizer, prompts):
+    graphed, plain = (Chatbot(copy.deepcopy(network).cuda(), tokenizer, "", cache_gib=0.1) for _ in range(2))
+    plain.engine.runner.graphs, requests = None, [(prompt, options) for prompt in prompts for options in SEARCHES]
+    assert decode(graphed, requests) == decode(plain, requests) and graphed.engine.runner.graphs.captures
+
+
+@needs_kernels
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_seeded_reply_has_the_same_bits_alone_and_in_a_crowd_that_overflows_the_cache(
+    monkeypatch, model_folder, prompts, quantize
+):
+    chatbot, rng = Chatbot.load(model_folder, quantize=quantize, cache_gib=400 * 768 / 2**30), random.Random(0)
+    engine, cache = chatbot.engine, chatbot.engine.scheduler
+    requests = [
+        Prompted(rng.choice(prompts), rng.choice([*PRESETS.values()]).but(seed=n, max_tokens=15)) for n in range(40)
+    ]
+    alone = []
+    for request in requests:
+        cache.forget()
+        engine.finish([job := engine.generation(request)])
+        alone.append((job.search.best.tokens, job.search.best.score))
+    monkeypatch.setattr(scheduler, "PROMPT_TOKENS_A_STEP", 13)
+    jobs, most_seated = [engine.generation(request) for request in requests], 0
+    for job, request in zip(jobs, requests, strict=True):
+        engine.submit(job)
+        engine.submit(leaver := engine.generation(request))
+        for _ in range(rng.randrange(6)):
+            engine.step()
+            most_seated = max(most_seated, len(cache.seated))
+        leaver.is_cancelled = True
+    while engine.wait_for_work(0):
+        engine.step()
+    assert [(job.search.best.tokens, job.search.best.score) for job in jobs] == alone
+    assert most_seated > 2 and cache.cache.spare == cache.cache.capacity < 400
+
+
+def test_threads_share_a_chatbot(chatbot):
+    def reply(seed):
+        return chatbot.reply(["你好"], decoding=PRESETS["chat"].but(seed=seed))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(reply, range(24))) == list(map(reply, range(24)))
+
+
+def test_next_turn_finds_the_earlier_turns_and_the_reply_in_the_cache(model_folder, prompts):
+    engine = Chatbot.load(model_folder).engine
+    engine.finish([first := engine.generation(Prompted(prompts[0], SEARCHES[2]))])
+    said = [*prompts[0], *map(ord, first.search.best.tokens)]
+    request = Prompted([*said, *prompts[1][:4]], SEARCHES[0])
+    engine.finish([warm := engine.generation(request)])
+    engine.scheduler.forget()
+    engine.finish([cold := engine.generation(request)])
+    assert (first.cached_tokens, warm.cached_tokens, cold.cached_tokens) == (0, len(said) - 1, 0)
+    assert warm.search.best.score == pytest.approx(cold.search.best.score, abs=1e-4)
+
+
+def test_beams_share_their_prompt_and_so_do_equal_requests(chatbot, prompts):
+    engine, options = chatbot.engine, DecodingOptions(num_beams=4, min_tokens=9)
+    steps = engine.steps([engine.generation(Prompted(prompts[0], options)) for _ in range(3)])
+    next(steps), next(steps)
+    assert engine.scheduler.cache.capacity - engine.scheduler.cache.spare == len(prompts[0]) + 3 * 4
+    steps.close()
+
+
+@given(st.lists(st.tuples(st.lists(st.integers(0, 2), min_size=1, max_size=6), st.integers(0, 3)), max_size=40))
+def test_cache_never_finds_a_slot_that_holds_another_beginning(requests):
+    cache, holds, held = PrefixCache(14), {}, []
+    for tokens, kept in requests:
+        while held and (len(held) > kept or cache.spare < len(tokens)):
+            cache.release(held.pop(kept % len(held)))
+        slots = cache.claim(tokens)
+        assert [holds[slot] for slot in slots] == [tokens[: at + 1] for at in range(len(slots))]
+        slots += (new := cache.extend(slots, tokens[len(slots) :]))
+        assert not set(new) & {slot for other in held for slot in other}
+        holds |= {slot: tokens[: at + 1] for at, slot in enumerate(slots)}
+        held.append(slots)
+    for slots in held:
+        cache.release(slots)
+    assert cache.spare == 14
+
+
+def test_interrupted_step_leaves_no_uncomputed_token_in_the_cache(monkeypatch, model_folder, chatbot):
+    own = Chatbot.load(model_folder)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(PagedRunner, "__call__", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        own.reply(["今天天气怎么样？"])
+    own.engine.finish([job := own.generation(Conversation(["今天天气怎么样？"]), PRESETS["beam"])])
+    assert (job.cached_tokens, job.settled_text) == (0, chatbot.reply(["今天天气怎么样？"], decoding="beam"))
+
+
+def test_scores_that_are_not_finite_are_an_error(network, tokenizer):
+    damaged = copy.deepcopy(network)
+    damaged.transformer.wpe.weight.data[20] = torch.nan
+    chatbot = Chatbot(damaged, tokenizer, "damaged")
+    for preset in ("greedy", "chat"):
+        with pytest.raises(PanguDialogueError, match="not finite"):
+            chatbot.reply(["你好，" * 15], decoding=preset)
+    assert chatbot.reply(["你好"], decoding=DecodingOptions(max_tokens=3))
+
+
+def test_scoring_in_pieces_equals_the_networks_own_loss(monkeypatch, chatbot, network, prompts):
+    monkeypatch.setattr(scheduler, "PROMPT_TOKENS_A_STEP", 5)
+    chatbot.engine.finish([job := Scoring(prompts[0], prompts[1])])
+    labels = torch.tensor([[-100] * len(prompts[0]) + prompts[1]])
+    loss = network(torch.tensor([prompts[0] + prompts[1]]), labels=labels).loss.item()
+    assert -sum(job.log_probabilities) / len(prompts[1]) == pytest.approx(loss, rel=1e-5)
+
+
+@needs_kernels
+@settings(max_examples=60)
+@given(st.integers(0, 200), st.integers(1, 12), st.integers(1, 70), st.booleans())
+def test_kernel_equals_torch_and_each_row_is_as_it_is_alone(rows, sixteens, outputs, int8):
+    torch.manual_seed(rows)
+    x, weight, bias = torch.randn(rows, 16 * sixteens), torch.randn(outputs, 16 * sixteens), torch.randn(outputs)
+    layer = PackedLinear(weight, bias, kernels.compiled_kernels(), int8=int8)
+    torch.testing.assert_close(layer.weight, weight, atol=0.05 * int8, rtol=0)
+    torch.testing.assert_close(layer(x), x @ layer.weight.T + bias, atol=5e-3 if int8 else 1e-4, rtol=0)
+    assert torch.equal(layer(x)[-1:], layer(x[-1:]))
+
+
+@needs_kernels
+def test_int8_sums_do_not_overflow():
+    weight = torch.ones(2, 10_240) * torch.tensor([[1.0], [-1.0]])
+    layer = PackedLinear(weight, torch.zeros(2), kernels.compiled_kernels(), int8=True)
+    assert layer(torch.ones(1, 10_240))[0].tolist() == pytest.approx([10_240, -10_240], rel=1e-3)
+
+
+def test_int8_keeps_the_perplexity(backend, model_folder, starter_dialogues):
+    def perplexity(chatbot):
+        jobs = [
+            job
+            for each in starter_dialogues[::20]
+            for job in chatbot.scorings(Conversation(each.turns[:1]), each.turns[1])
+        ]
+        chatbot.engine.finish(jobs)
+        values = [value for job in jobs for value in job.log_probabilities]
+        return math.exp(-sum(values) / len(values))
+
+    rounded, exact = (perplexity(Chatbot.load(model_folder, quantize=each)) for each in ("int8", None))
+    assert rounded != exact and rounded == pytest.approx(exact, rel=0.01)
+
+
+def test_torchs_private_int8_product_is_still_there():
+    layer, x = Int8Linear(torch.randn(5, 32), torch.zeros(5)), torch.randn(3, 32)
+    torch.testing.assert_close(layer(x), x @ layer.weight.T, atol=0.2, rtol=0)
+
+
+@needs_kernels
+def test_without_a_compiler_it_warns_and_goes_on(monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CC", str(tmp_path / "no-compiler"))
+    assert kernels._library.__wrapped__() is None and "Install gcc" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"quantize": "int4"}, {"cache_gib": 0}, {"cache_gib": 1e-9}, {"cache_gib": math.nan}]
+)
+def test_wrong_loading_options_are_explained(model_folder, wrong):
+    with pytest.raises(PanguDialogueError, match=r"int8|cache"):
+        Chatbot.load(model_folder, **wrong)

@@ -1,0 +1,104 @@
+"""The choice of tokens, on scripted scores."""
+
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+from pangu_dialogue import DecodingOptions
+from pangu_dialogue.model.engine.scores import nucleus
+from pangu_dialogue.model.engine.search import Prompted, Search
+
+PIECES = [
+    b"",
+    *(text.encode() for text in ("好", "好的", "的", "呀", "。")),
+    *(bytes([byte]) for byte in "𠮷".encode()),
+]
+END, BYTES = 0, [6, 7, 8, 9]
+SPELLING = SimpleNamespace(of=lambda token, _=False: PIECES[token])
+
+
+def run(weights_after, *, ids=(), turns=(), stop=(), **options):
+    """`weights_after` maps the tokens so far to each token's weight. Returns the reply, and its text at each step."""
+    options = DecodingOptions(**{"max_tokens": 12, **options})
+    search, told = Search(Prompted(ids, options, turns, stop=stop), options.max_tokens, SPELLING, END), []
+    while search.running:
+        weights = np.array([weights_after([*map(ord, beam.tokens)]) for beam in search.running], np.float32) + 1e-9
+        search.advance(np.log(weights / weights.sum(1, keepdims=True)), np.zeros(len(weights), np.float32))
+        told.append(search.settled_text())
+    return search.best, told
+
+
+def reciting(*tokens):
+    return lambda said: np.eye(len(PIECES))[[*tokens, END][min(len(said), len(tokens))]] + np.linspace(0.02, 0.01, 10)
+
+
+def wandering(seed):
+    return lambda said: np.random.default_rng([seed, *said]).random(len(PIECES)) ** 4
+
+
+def test_character_split_over_four_tokens_arrives_whole():
+    assert run(reciting(*BYTES))[1] == ["", "", "", "𠮷", "𠮷"]
+
+
+def test_stop_string_is_left_out_across_tokens_and_before_the_minimum_length():
+    reply, told = run(reciting(4, 2, 4, 5), stop=["的呀"], min_tokens=10)
+    assert reply.has_ended and told == ["呀", "呀好", "呀好"]
+
+
+def test_beams_stream_what_they_share_before_they_end():
+    reply, told = run(lambda said: reciting(1, 4, 3, 5, 1, 4)(said) ** (8 - len(said)), num_beams=2, min_tokens=6)
+    assert reply.text == "好呀的。好呀" and any(0 < len(text) < 6 for text in told)
+
+
+@given(st.integers(0, 10**6), st.integers(1, 4), st.sampled_from([0, 1]), st.sampled_from([(), ("的呀", "。好好")]))
+def test_streamed_text_only_grows_and_ends_as_the_reply(seed, beams, temperature, stop):
+    reply, told = run(wandering(seed), num_beams=beams, temperature=temperature, seed=seed, stop=stop)
+    assert all(later.startswith(earlier) for earlier, later in zip(told, [*told[1:], reply.text], strict=True))
+    assert told[-1] == reply.text and not any(each in reply.text for each in (*stop, "\ufffd"))
+
+
+@given(st.integers(0, 10**6), st.integers(1, 3), st.sampled_from([0, 1]), st.sampled_from(["context", "reply"]))
+def test_no_trigram_of_characters_repeats_however_it_is_spelled(seed, beams, temperature, scope):
+    options = {"no_repeat_ngram_size": 3, "no_repeat_unit": "characters", "no_repeat_scope": scope, "min_tokens": 0}
+    weights, turns = lambda said: wandering(seed)(said) * (np.arange(10) < 6), ["好的好的", "呀好的"]
+    text = run(weights, turns=turns, num_beams=beams, temperature=temperature, seed=seed, **options)[0].text
+    trigrams = [text[at : at + 3] for at in range(len(text) - 2)]
+    assert text and len(set(trigrams)) == len(trigrams)
+    assert scope == "reply" or not any(trigram in turn for trigram in trigrams for turn in turns)
+
+
+@pytest.mark.parametrize(("scope", "may_copy"), [("reply", True), ("context", False)])
+def test_scope_says_whether_the_context_may_be_copied(scope, may_copy):
+    reply, _ = run(reciting(1, 4, 5), ids=[1, 4, 5, 3], no_repeat_ngram_size=2, no_repeat_scope=scope)
+    assert (reply.text == "好呀。") == may_copy
+
+
+def test_blocking_forces_neither_an_empty_reply_nor_half_a_character():
+    assert run(reciting(1), ids=range(1, 10), no_repeat_ngram_size=1, min_tokens=0)[0].text == "好"
+    reply, _ = run(reciting(*BYTES), ids=[7, 8], no_repeat_ngram_size=2)
+    assert not any(step.is_broken for step in reply.path()) and len(reply.text) == 1
+
+
+def test_sampling_follows_the_tempered_distribution():
+    weights = [0, 4, 3, 2, 1, 0, 0, 0, 0, 0]
+    drawn = Counter(run(lambda _: weights, temperature=0.5, max_tokens=1, seed=seed)[0].token for seed in range(3000))
+    assert [drawn[token] / 3000 for token in (1, 2, 3, 4)] == pytest.approx([16 / 30, 9 / 30, 4 / 30, 1 / 30], abs=0.03)
+
+
+@given(st.integers(0, 10**6), st.integers(1, 60), st.floats(0.01, 0.99), st.sampled_from([1, 2]))
+def test_nucleus_equals_transformers(seed, top_k, top_p, least):
+    scores = np.random.default_rng(seed).normal(0, 2, 50).astype(np.float32)
+    narrowed = TopKLogitsWarper(top_k, min_tokens_to_keep=least)(None, torch.tensor(scores)[None])
+    narrowed = TopPLogitsWarper(top_p, min_tokens_to_keep=least)(None, narrowed)
+    assert nucleus(scores, top_k, top_p, least).tolist() == narrowed[0].isfinite().nonzero()[:, 0].tolist()
+
+
+@pytest.mark.parametrize(("penalty", "text"), [("presence_penalty", "好呀好好"), ("frequency_penalty", "好呀好呀")])
+def test_presence_counts_once_and_frequency_each_time(penalty, text):
+    assert run(lambda _: [0, 3, 0, 0, 2, 0, 0, 0, 0, 0], max_tokens=4, **{penalty: 1})[0].text == text
