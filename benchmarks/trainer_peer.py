@@ -16,8 +16,8 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 from pangu_dialogue.data_pipeline.reading.inputs import Input
 from pangu_dialogue.model.chat_format import ChatFormat, Example
 from pangu_dialogue.model.folder import load_tokenizer
+from pangu_dialogue.model.memory import keep_freed_memory
 from pangu_dialogue.train.packing import best_fit
-from pangu_dialogue.train.ranks import keep_freed_memory
 from pangu_dialogue.train.recipes import load_run_config
 
 IGNORED = -100

@@ -23,8 +23,9 @@ from torch import distributed
 
 from pangu_dialogue.console import notice
 from pangu_dialogue.errors import ConfigError, PanguDialogueError
+from pangu_dialogue.model.memory import keep_freed_memory
 from pangu_dialogue.train import internals
-from pangu_dialogue.train.ranks import Rank, keep_freed_memory
+from pangu_dialogue.train.ranks import Rank
 from pangu_dialogue.train.stopwatch import Stopwatch
 
 # The others wait while rank 0 tokenises, however long that takes. If it dies, the launcher ends them.

@@ -1,8 +1,6 @@
 """This process's place in the job, as the launcher set it, and its settings before it joins."""
 
-import ctypes
 import os
-import platform
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +10,6 @@ from pangu_dialogue.console import user_errors_exit
 from pangu_dialogue.errors import ConfigError, PanguDialogueError
 
 _WAIT_FOR_LEADER_S = 10
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True)
@@ -43,14 +40,6 @@ def settle_on_cpu_without_cuda() -> None:
 
     if not torch.cuda.is_available():
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
-
-
-def keep_freed_memory() -> None:
-    """glibc hands a step's tensors back to the system, and the next step then pays a fault for each of their pages."""
-    if platform.libc_ver()[0] == "glibc":
-        library = ctypes.CDLL(None)
-        library.mallopt(_M_MMAP_THRESHOLD, 2**26)
-        library.mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
 @contextmanager

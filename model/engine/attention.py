@@ -14,7 +14,7 @@ from transformers import AttentionInterface
 
 from pangu_dialogue.model.packed_attention import refuse_unsupported
 
-PAGED_ATTENTION = "pangu_paged"
+PAGED_ATTENTION, NO_WINDOW = "pangu_paged", 2**31 - 1
 
 
 class Span(NamedTuple):
@@ -48,14 +48,14 @@ def paged_attention(
 ) -> tuple[Tensor, None]:
     refuse_unsupported(options)
     layer: Any = module.layer_idx
-    return attend(layer, query, key, value, scaling or query.shape[-1] ** -0.5, sliding_window or 2**31 - 1), None
+    return attend(layer, query, key, value, scaling or query.shape[-1] ** -0.5, sliding_window or NO_WINDOW), None
 
 
 AttentionInterface.register(PAGED_ATTENTION, paged_attention)
 
 
 class CompiledAttention:
-    """cache: a [2, key_heads, slots, head_width] for each layer."""
+    """cache: a [2, key_heads, slots, head_width] for each layer, in fp32 or fp16."""
 
     def __init__(self, spans: Sequence[Span], cache: Sequence[Tensor], kernels: ctypes.CDLL) -> None:
         self._cache, self._kernels, self._longest = cache, kernels, max(len(span.slots) for span in spans)
@@ -73,7 +73,7 @@ class CompiledAttention:
         (_, heads, tokens, width), cache = query.shape, self._cache[layer]
         out = query.new_empty((1, tokens, heads, width))
         places = (addresses.buffer_info()[0], strides.buffer_info()[0], cache.data_ptr(), out.data_ptr())
-        sizes = (tokens, self._longest, heads, *cache.shape[1:], window)
+        sizes = (tokens, self._longest, heads, *cache.shape[1:], window, cache.itemsize)
         if self._kernels.attend(*places, *self._addresses, *sizes, scaling, torch.get_num_threads()):
             raise MemoryError
         return out

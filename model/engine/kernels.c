@@ -1,4 +1,4 @@
-// Matrix products and attention for x86 CPUs with AVX2. kernels.py compiles this at first use.
+// The layers of a transformer for x86 CPUs with AVX2. kernels.py compiles this at first use.
 // Each output is summed in one fixed order, so a row's result does not depend on the rows beside it.
 
 #include <immintrin.h>
@@ -62,29 +62,42 @@ static RowScale round_row(const Matrix *m, const float *x, int16_t *rounded) {
     return (RowScale){scale, lane_sum(shift)};
 }
 
-// Both kinds of input advance four bytes a step: one float, or two 16-bit numbers.
+// One step takes four bytes of each row: one float, or two 16-bit numbers.
+INLINE void step(const int rows, const int is_int8, const char *x[TILE_ROWS], int at, const char *weights,
+                 __m256 sums[TILE_ROWS][2]) {
+    __m256 w[2];
+    UNROLLED for (int half = 0; half < 2; half++)
+        w[half] = is_int8 ? (__m256)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)weights + half))
+                          : _mm256_loadu_ps((const float *)weights + 8 * half);
+    UNROLLED for (int row = 0; row < rows; row++) {
+        __m256 input = _mm256_broadcast_ss((const float *)x[row] + at);
+        UNROLLED for (int half = 0; half < 2; half++) {
+            if (is_int8) {
+                __m256i product = _mm256_madd_epi16((__m256i)input, (__m256i)w[half]);
+                // Written out, since the compiler would otherwise reorder the sums and run out of registers.
+                __asm__("vpaddd %1, %0, %0" : "+x"(sums[row][half]) : "x"(product));
+            } else {
+                sums[row][half] = _mm256_fmadd_ps(input, w[half], sums[row][half]);
+            }
+        }
+    }
+}
+
 // Meanwhile this tile's share of the next panel is fetched, `stride` bytes a step from `ahead`.
 INLINE void tile(const int rows, const int is_int8, const char *x, int64_t steps, const char *weights,
                  const char *ahead, int64_t stride, __m256 out[TILE_ROWS][2]) {
+    const int step_bytes = is_int8 ? 32 : 64;
     __m256 sums[TILE_ROWS][2] = {0};
-    for (const char *end = x + 4 * steps; x < end; x += 4, weights += is_int8 ? 32 : 64, ahead += stride) {
+    const char *inputs[TILE_ROWS], *end = weights + step_bytes * steps;
+    UNROLLED for (int row = 0; row < rows; row++) inputs[row] = x + 4 * steps * row;
+    for (; weights < end; weights += step_bytes * 8, ahead += stride * 8) {
         _mm_prefetch(ahead, _MM_HINT_T1);
-        __m256 w[2];
-        UNROLLED for (int half = 0; half < 2; half++)
-            w[half] = is_int8 ? (__m256)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)weights + half))
-                              : _mm256_loadu_ps((const float *)weights + 8 * half);
-        UNROLLED for (int row = 0; row < rows; row++) {
-            __m256 input = _mm256_broadcast_ss((const float *)(x + 4 * steps * row));
-            UNROLLED for (int half = 0; half < 2; half++) {
-                if (is_int8) {
-                    __m256i product = _mm256_madd_epi16((__m256i)input, (__m256i)w[half]);
-                    // Written out, since the compiler would otherwise reorder the sums and run out of registers.
-                    __asm__("vpaddd %1, %0, %0" : "+x"(sums[row][half]) : "x"(product));
-                } else {
-                    sums[row][half] = _mm256_fmadd_ps(input, w[half], sums[row][half]);
-                }
-            }
+        if (stride > 8) {
+            UNROLLED for (int line = 1; line < step_bytes / 8; line++) _mm_prefetch(ahead + 64 * line, _MM_HINT_T1);
         }
+        UNROLLED for (int at = 0; at < 8; at++) step(rows, is_int8, inputs, at, weights + step_bytes * at, sums);
+        // Hidden from the compiler, which would turn these few pointers into more offsets than it has registers.
+        UNROLLED for (int row = 0; row < rows; row++) __asm__("" : "=r"(inputs[row]) : "0"(inputs[row] + 4 * 8));
     }
     UNROLLED for (int row = 0; row < rows; row++) out[row][0] = sums[row][0], out[row][1] = sums[row][1];
 }
@@ -142,6 +155,25 @@ int linear(const Matrix *m, const float *x, float *y, int64_t rows, int threads)
     return 0;
 }
 
+// x, y: [rows, width]. `width` is a multiple of 8.
+void layer_norm(const float *weight, const float *bias, int64_t width, float epsilon, const float *x, float *y,
+                int64_t rows, int threads) {
+#pragma omp parallel for num_threads(threads) if (rows > 32)
+    for (int64_t row = 0; row < rows; row++) {
+        const float *in = x + row * width;
+        __m256 total = {0}, squares = {0};
+        for (int64_t k = 0; k < width; k += 8) total += _mm256_loadu_ps(in + k);
+        float mean = lane_sum(total) / width;
+        for (int64_t k = 0; k < width; k += 8)
+            squares += (_mm256_loadu_ps(in + k) - mean) * (_mm256_loadu_ps(in + k) - mean);
+        float inverse = 1 / sqrtf(lane_sum(squares) / width + epsilon);
+        for (int64_t k = 0; k < width; k += 8) {
+            __m256 normal = (_mm256_loadu_ps(in + k) - mean) * inverse;
+            _mm256_storeu_ps(y + row * width + k, normal * _mm256_loadu_ps(weight + k) + _mm256_loadu_ps(bias + k));
+        }
+    }
+}
+
 // GELU by its tanh formula. `count` is a multiple of 8.
 void tanh_gelu(const float *x, float *y, int64_t count, int threads) {
 #pragma omp parallel for num_threads(threads) if (count > 16384)
@@ -151,16 +183,30 @@ void tanh_gelu(const float *x, float *y, int64_t count, int threads) {
     }
 }
 
-// Turns the query's products with the slots' keys into weights, and returns their sum. `weights` is padded to 8.
-INLINE float weigh(const float *query, const float *keys, const int32_t *slots, int64_t length, int64_t width,
-                   float scaling, float *weights) {
+// One head's keys or values: [slots, width] numbers of `size` bytes, which is 4 or 2.
+INLINE __m256 cached(const int size, const char *at) {
+    return size == 4 ? _mm256_loadu_ps((const float *)at) : _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)at));
+}
+
+typedef struct {
+    const char *keys, *values;
+    const int32_t *slots;
+    int64_t length, width;
+} Past;
+
+// Turns the query's products with the keys into weights, padded to 8, and returns their sum. It fetches the values too.
+INLINE float weigh(const int size, Past past, const float *query, float scaling, float *weights) {
     __m256 best = _mm256_set1_ps(-INFINITY), total = {0};
-    for (int64_t at = 0; at < length; at += 8) {
-        const float *key[8];
+    for (int64_t at = 0; at < past.length; at += 8) {
+        const char *key[8];
         __m256 dots[8] = {0};
-        UNROLLED for (int j = 0; j < 8; j++) key[j] = keys + width * slots[least(at + j, length - 1)];
-        for (int64_t d = 0; d < width; d += 8) {
-            UNROLLED for (int j = 0; j < 8; j++) dots[j] += _mm256_loadu_ps(query + d) * _mm256_loadu_ps(key[j] + d);
+        UNROLLED for (int j = 0; j < 8; j++) {
+            key[j] = past.keys + size * past.width * past.slots[least(at + j, past.length - 1)];
+            for (int64_t line = 0; line < size * past.width; line += 64)
+                _mm_prefetch(key[j] + (past.values - past.keys) + line, _MM_HINT_T0);
+        }
+        for (int64_t d = 0; d < past.width; d += 8) {
+            UNROLLED for (int j = 0; j < 8; j++) dots[j] += _mm256_loadu_ps(query + d) * cached(size, key[j] + size * d);
         }
         __m256 low = _mm256_hadd_ps(_mm256_hadd_ps(dots[0], dots[1]), _mm256_hadd_ps(dots[2], dots[3]));
         __m256 high = _mm256_hadd_ps(_mm256_hadd_ps(dots[4], dots[5]), _mm256_hadd_ps(dots[6], dots[7]));
@@ -169,8 +215,8 @@ INLINE float weigh(const float *query, const float *keys, const int32_t *slots, 
         best = _mm256_max_ps(best, scores);
     }
     float highest = lane_max(best);
-    for (int64_t at = 0; at < length; at += 8) {
-        __m256 is_real = _mm256_cmp_ps((__m256){0, 1, 2, 3, 4, 5, 6, 7}, _mm256_set1_ps(length - at), _CMP_LT_OQ);
+    for (int64_t at = 0; at < past.length; at += 8) {
+        __m256 is_real = _mm256_cmp_ps((__m256){0, 1, 2, 3, 4, 5, 6, 7}, _mm256_set1_ps(past.length - at), _CMP_LT_OQ);
         __m256 weight = _mm256_and_ps(is_real, exp8(_mm256_loadu_ps(weights + at) - highest));
         _mm256_storeu_ps(weights + at, weight);
         total += weight;
@@ -178,49 +224,57 @@ INLINE float weigh(const float *query, const float *keys, const int32_t *slots, 
     return lane_sum(total);
 }
 
-INLINE void mix(const int vectors, const float *values, const int32_t *slots, int64_t length, int64_t width,
-                const float *weights, float total, float *out) {
+// Writes `vectors` times 8 of the outputs, from the one at `d` on.
+INLINE void mix(const int size, const int vectors, Past past, int64_t d, const float *weights, float total, float *out) {
     __m256 sums[8] = {0};
-    for (int64_t at = 0; at < length; at++) {
-        UNROLLED for (int j = 0; j < vectors; j++)
-            sums[j] += weights[at] * _mm256_loadu_ps(values + width * slots[at] + 8 * j);
+    for (int64_t at = 0; at < past.length; at++) {
+        const char *value = past.values + size * (past.width * past.slots[at] + d);
+        UNROLLED for (int j = 0; j < vectors; j++) sums[j] += weights[at] * cached(size, value + size * 8 * j);
     }
-    UNROLLED for (int j = 0; j < vectors; j++) _mm256_storeu_ps(out + 8 * j, sums[j] / total);
+    UNROLLED for (int j = 0; j < vectors; j++) _mm256_storeu_ps(out + d + 8 * j, sums[j] * (1 / total));
+}
+
+INLINE void attend_once(const int size, Past past, const float *query, float scaling, float *weights, float *out) {
+    float total = weigh(size, past, query, scaling, weights);
+    int64_t d = 0;
+    for (; d + 64 <= past.width; d += 64) mix(size, 8, past, d, weights, total, out);
+    for (; d + 32 <= past.width; d += 32) mix(size, 4, past, d, weights, total, out);
+    for (; d + 16 <= past.width; d += 16) mix(size, 2, past, d, weights, total, out);
+    for (; d < past.width; d += 8) mix(size, 1, past, d, weights, total, out);
 }
 
 // Token t sees the slots table[starts[t] : ends[t]], of which the last is its own.
 // states: the queries, keys and values, each [heads, tokens, width] with a pair of `strides`.
 // cache: [2, key_heads, slots, width]. out: [tokens, heads, width]. `width` is a multiple of 8.
-int attend(const float *const states[3], const int64_t strides[6], float *cache, float *out, const int32_t *table,
+int attend(const float *const states[3], const int64_t strides[6], char *cache, float *out, const int32_t *table,
            const int32_t *starts, const int32_t *ends, int64_t tokens, int64_t longest, int64_t heads,
-           int64_t key_heads, int64_t slots, int64_t width, int64_t window, float scaling, int threads) {
+           int64_t key_heads, int64_t slots, int64_t width, int64_t window, int64_t size, float scaling, int threads) {
+    int64_t head_bytes = size * slots * width;
     int has_failed = 0;
 #pragma omp parallel num_threads(threads)
     {
-#pragma omp for
-        for (int64_t task = 0; task < 2 * key_heads * tokens; task++) {
-            int64_t t = task % tokens, head = task / tokens % key_heads, kind = 1 + task / tokens / key_heads;
-            memcpy(cache + (task / tokens * slots + table[ends[t] - 1]) * width,
-                   states[kind] + head * strides[2 * kind] + t * strides[2 * kind + 1], sizeof(float) * width);
-        }
+#pragma omp for collapse(3)
+        for (int64_t kind = 1; kind < 3; kind++)
+            for (int64_t head = 0; head < key_heads; head++)
+                for (int64_t t = 0; t < tokens; t++) {
+                    const float *from = states[kind] + head * strides[2 * kind] + t * strides[2 * kind + 1];
+                    char *to = cache + ((kind - 1) * key_heads + head) * head_bytes + size * width * table[ends[t] - 1];
+                    if (size == 4) memcpy(to, from, size * width);
+                    else for (int64_t d = 0; d < width; d += 8)
+                        _mm_storeu_si128((__m128i *)(to + 2 * d), _mm256_cvtps_ph(_mm256_loadu_ps(from + d), 0));
+                }
         float *weights = malloc(sizeof(float) * (longest + 8));
         if (!weights) has_failed = 1;
-#pragma omp for schedule(dynamic, 1 + tokens / 2) nowait
-        for (int64_t task = 0; task < heads * tokens; task++) {
-            if (!weights) continue;
-            int64_t t = task % tokens, head = task / tokens, length = least(ends[t] - starts[t], window);
-            const int32_t *seen = table + ends[t] - length;
-            const float *keys = cache + head / (heads / key_heads) * slots * width;
-            const float *values = keys + key_heads * slots * width;
-            const float *query = states[0] + head * strides[0] + t * strides[1];
-            float total = weigh(query, keys, seen, length, width, scaling, weights);
-            float *to = out + (t * heads + head) * width;
-            int64_t d = 0;
-            for (; d + 64 <= width; d += 64) mix(8, values + d, seen, length, width, weights, total, to + d);
-            for (; d + 32 <= width; d += 32) mix(4, values + d, seen, length, width, weights, total, to + d);
-            for (; d + 16 <= width; d += 16) mix(2, values + d, seen, length, width, weights, total, to + d);
-            for (; d < width; d += 8) mix(1, values + d, seen, length, width, weights, total, to + d);
-        }
+#pragma omp for collapse(2) schedule(dynamic, 1 + tokens / 2) nowait
+        for (int64_t head = 0; head < heads; head++)
+            for (int64_t t = 0; t < tokens; t++) {
+                int64_t length = least(ends[t] - starts[t], window);
+                const char *keys = cache + head / (heads / key_heads) * head_bytes;
+                Past past = {keys, keys + key_heads * head_bytes, table + ends[t] - length, length, width};
+                const float *query = states[0] + head * strides[0] + t * strides[1];
+                if (weights && size == 4) attend_once(4, past, query, scaling, weights, out + (t * heads + head) * width);
+                if (weights && size == 2) attend_once(2, past, query, scaling, weights, out + (t * heads + head) * width);
+            }
         free(weights);
     }
     return has_failed;

@@ -18,7 +18,7 @@ from pangu_dialogue.console import warn
 
 SWITCH = "PANGU_DIALOGUE_KERNELS"
 _SOURCE = Path(__file__).with_suffix(".c")
-_FLAGS = ("-O2", "-mavx2", "-mfma", "-fopenmp", "-shared", "-fPIC", "-lm")
+_FLAGS = ("-O2", "-mavx2", "-mfma", "-mf16c", "-fopenmp", "-shared", "-fPIC", "-lm")
 
 
 def compiled_kernels() -> ctypes.CDLL | None:
@@ -51,6 +51,7 @@ def _load(path: Path) -> ctypes.CDLL:
 
 def _declared(library: ctypes.CDLL) -> ctypes.CDLL:
     library.linear.argtypes = [*[c_void_p] * 3, c_int64, c_int]
+    library.layer_norm.argtypes = [c_void_p, c_void_p, c_int64, c_float, c_void_p, c_void_p, c_int64, c_int]
     library.tanh_gelu.argtypes = [c_void_p, c_void_p, c_int64, c_int]
-    library.attend.argtypes = [*[c_void_p] * 7, *[c_int64] * 7, c_float, c_int]
+    library.attend.argtypes = [*[c_void_p] * 7, *[c_int64] * 8, c_float, c_int]
     return library

@@ -1,16 +1,16 @@
 """Faster stand-ins for a network's layers on a CPU, for inference only."""
 
 import ctypes
-import platform
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers.activations import NewGELUActivation
-from transformers.pytorch_utils import Conv1D
 
-_PANEL, _INPUT_MULTIPLE, _ROUNDED_AT_ONCE = 16, 16, 2**21
+from pangu_dialogue.model.memory import Arena
+
+_PANEL, INPUT_MULTIPLE, _ROUNDED_AT_ONCE = 16, 16, 2**21
 
 
 class Int8Weights(NamedTuple):
@@ -46,23 +46,37 @@ class _Matrix(ctypes.Structure):
     )
 
 
+def _checked(x: Tensor, width: int) -> Tensor:
+    """A kernel would read past the end of anything else."""
+    if x.shape[-1] != width or x.dtype != torch.float32:
+        raise ValueError(f"expected {width} floats a row, found {x.shape[-1]} of {x.dtype}")
+    return x.contiguous()
+
+
 def _whole_panels(values: Tensor) -> Tensor:
     missing = -len(values) % _PANEL
     return torch.cat([values, values.new_zeros(missing, *values.shape[1:])]) if missing else values
 
 
-class PackedLinear(nn.Module):
+class StandIn(nn.Module):
+    """Calls skip torch's hooks, since Python is much of a small step's time."""
+
+    def __init_subclass__(cls) -> None:
+        cls.__call__ = cls.forward
+
+
+class PackedLinear(StandIn):
     """Holds its weights in the order in which the compiled kernel reads them."""
 
-    def __init__(self, weight: Tensor, bias: Tensor, kernels: ctypes.CDLL, *, int8: bool) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor, kernels: ctypes.CDLL, arena: Arena, *, int8: bool) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
         self._linear, self._bias, self._scales = kernels.linear, _whole_panels(bias.clone()), list[Tensor]()
         if int8:
             weight, scale, spread, centre = Int8Weights.of(weight)
             self._scales = [_whole_panels(scale), spread, centre]
-        by_step = _whole_panels(weight).reshape(-1, _PANEL, self.in_features // (1 + int8), 1 + int8)
-        self._packed = by_step.transpose(1, 2).contiguous()
+        by_step = _whole_panels(weight).reshape(-1, _PANEL, self.in_features // (1 + int8), 1 + int8).transpose(1, 2)
+        self._packed = arena.empty(*by_step.shape, dtype=weight.dtype).copy_(by_step)
         addresses = [each.data_ptr() for each in (self._packed, self._bias, *self._scales)]
         self._matrix = _Matrix(*addresses, inputs=self.in_features, outputs=self.out_features)
         self._address = ctypes.addressof(self._matrix)
@@ -74,11 +88,9 @@ class PackedLinear(nn.Module):
         return (Int8Weights(values, *self._scales).restored() if self._scales else values)[: self.out_features]
 
     def forward(self, x: Tensor) -> Tensor:
-        *rows, inputs = x.shape
-        if inputs != self.in_features or x.dtype != torch.float32:
-            raise ValueError(f"expected {self.in_features} floats a row, found {inputs} of {x.dtype}")
-        x, y = x.contiguous(), x.new_empty((*rows, self.out_features))
-        if self._linear(self._address, x.data_ptr(), y.data_ptr(), x.numel() // inputs, torch.get_num_threads()):
+        x = _checked(x, self.in_features)
+        y, rows = x.new_empty((*x.shape[:-1], self.out_features)), x.numel() // self.in_features
+        if self._linear(self._address, x.data_ptr(), y.data_ptr(), rows, torch.get_num_threads()):
             raise MemoryError
         return y
 
@@ -102,7 +114,22 @@ class Int8Linear(nn.Module):
         return product.view(*x.shape[:-1], len(values)) * scale + (x * centre).sum(-1, keepdim=True) + self._bias
 
 
-class TanhGelu(nn.Module):
+class LayerNorm(StandIn):
+    def __init__(self, layer: nn.LayerNorm, kernels: ctypes.CDLL) -> None:
+        super().__init__()
+        self.weight, self.bias, self._width = layer.weight.clone(), layer.bias.clone(), len(layer.bias)
+        self._normalize = partial(
+            kernels.layer_norm, self.weight.data_ptr(), self.bias.data_ptr(), self._width, layer.eps
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = _checked(x, self._width)
+        y = torch.empty_like(x)
+        self._normalize(x.data_ptr(), y.data_ptr(), x.numel() // self._width, torch.get_num_threads())
+        return y
+
+
+class TanhGelu(StandIn):
     def __init__(self, kernels: ctypes.CDLL | None) -> None:
         super().__init__()
         self._kernels = kernels
@@ -113,30 +140,3 @@ class TanhGelu(nn.Module):
         y = torch.empty_like(x)
         self._kernels.tanh_gelu(x.data_ptr(), y.data_ptr(), x.numel(), torch.get_num_threads())
         return y
-
-
-@torch.no_grad()
-def speed_up(network: nn.Module, kernels: ctypes.CDLL | None, *, int8: bool) -> None:
-    """Replaces layers one by one, so that the old weights are freed as it goes."""
-    for name in [name for name, _ in network.named_modules()]:
-        if (faster := _stand_in(network.get_submodule(name), kernels, int8)) is not None:
-            network.set_submodule(name, faster)
-    if kernels or int8:
-        for parameter in network.parameters():
-            parameter.data = parameter.data.clone()  # One mapped tensor would keep its whole file resident.
-        if platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).malloc_trim(0)
-
-
-def _stand_in(layer: nn.Module, kernels: ctypes.CDLL | None, int8: bool) -> nn.Module | None:
-    if isinstance(layer, NewGELUActivation):
-        return TanhGelu(kernels)
-    if type(layer) is not nn.Linear and type(layer) is not Conv1D:  # A subclass may compute something else.
-        return None
-    weight = layer.weight.T if type(layer) is Conv1D else layer.weight
-    bias = weight.new_zeros(len(weight)) if layer.bias is None else layer.bias
-    if weight.shape[1] % _INPUT_MULTIPLE:
-        return None
-    if kernels:
-        return PackedLinear(weight, bias, kernels, int8=int8)
-    return Int8Linear(weight, bias) if int8 else None

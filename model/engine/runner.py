@@ -1,7 +1,9 @@
 """Run a network on the new tokens of many sequences at once."""
 
+import ctypes
 from array import array
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -20,7 +22,8 @@ from pangu_dialogue.model.engine.attention import (
 )
 from pangu_dialogue.model.engine.graphs import StepGraphs
 from pangu_dialogue.model.engine.kernels import compiled_kernels
-from pangu_dialogue.model.engine.layers import speed_up
+from pangu_dialogue.model.engine.speed_up import speed_up
+from pangu_dialogue.model.memory import Arena
 
 _GIB, _LEAST_SLOTS, _MOST_SLOTS, _PROBE_TOKENS = 2**30, 16, 2**18, 6
 
@@ -45,13 +48,14 @@ class PlainRunner:
 class PagedRunner:
     """`shapes` has the key heads and their width, for each layer."""
 
-    def __init__(self, network: PreTrainedModel, shapes: Sequence[tuple[int, int]], capacity: int) -> None:
+    def __init__(
+        self, network: PreTrainedModel, shapes: Sequence[tuple[int, int]], capacity: int, dtype: torch.dtype
+    ) -> None:
         self._network, self.capacity, self._device = network, capacity, network.device
-        like: dict[str, Any] = {"dtype": network.dtype, "device": self._device}
+        empty: Any = Arena().empty if self._device.type == "cpu" else partial(torch.empty, device=self._device)
         # The one further slot takes what a graph's padding writes.
-        self._cache = [torch.empty(2, heads, capacity + 1, width, **like) for heads, width in shapes]
-        fits = self._device.type == "cpu" and network.dtype == torch.float32 and not any(w % 8 for _, w in shapes)
-        self._kernels = compiled_kernels() if fits else None
+        self._cache = [empty(2, heads, capacity + 1, width, dtype=dtype) for heads, width in shapes]
+        self._kernels = _attention_kernels(network, shapes)
         self.graphs: StepGraphs | None = None
 
     def use_graphs(self) -> None:
@@ -81,6 +85,11 @@ class PagedRunner:
         return logits
 
 
+def _attention_kernels(network: PreTrainedModel, shapes: Sequence[tuple[int, int]]) -> ctypes.CDLL | None:
+    fits = network.device.type == "cpu" and network.dtype == torch.float32 and not any(width % 8 for _, width in shapes)
+    return compiled_kernels() if fits else None
+
+
 @torch.inference_mode()
 def runner_for(network: PreTrainedModel, cache_gib: float | None, *, int8: bool) -> PagedRunner | PlainRunner:
     """It takes the network over: its attention is replaced, and on a CPU its linear layers are."""
@@ -92,18 +101,19 @@ def runner_for(network: PreTrainedModel, cache_gib: float | None, *, int8: bool)
         warn(f"This model cannot share a cache ({first_line(error)}), so its replies are much slower.")
         network.config._attn_implementation, shapes = plain_attention, []
     if on_cpu and (shapes or int8):
-        speed_up(network, compiled_kernels(), int8=int8)
+        speed_up(network, compiled_kernels(), int8=int8, is_paged=bool(shapes))
     if not shapes:
         return PlainRunner(network)
     budget = cache_gib * _GIB if cache_gib else _GIB if on_cpu else torch.cuda.mem_get_info()[0] / 2
-    slot_bytes = 2 * network.dtype.itemsize * sum(heads * width for heads, width in shapes)
+    dtype = torch.float16 if int8 and _attention_kernels(network, shapes) else network.dtype
+    slot_bytes = 2 * dtype.itemsize * sum(heads * width for heads, width in shapes)
     if budget < _LEAST_SLOTS * slot_bytes:
         raise ConfigError(
             f"A token takes {slot_bytes:,} bytes of cache, which is too much for {cache_gib} GiB. Give more."
         )
     try:
-        runner = PagedRunner(network, shapes, min(int(budget / slot_bytes) - 1, _MOST_SLOTS))
-    except RuntimeError as error:
+        runner = PagedRunner(network, shapes, min(int(budget / slot_bytes) - 1, _MOST_SLOTS), dtype)
+    except (RuntimeError, OSError) as error:
         raise ConfigError(f"The cache does not fit in memory ({first_line(error)}). Give a smaller one.") from None
     if not on_cpu:
         runner.use_graphs()
@@ -125,7 +135,7 @@ def _cache_shapes(network: PreTrainedModel) -> list[tuple[int, int]]:
     network(input_ids=ids[:1], use_cache=False, attend=note_shape)
     if not shapes:
         raise ValueError("it does not use the library's attention interface")
-    runner = PagedRunner(network, list(shapes.values()), ids.numel())
+    runner = PagedRunner(network, list(shapes.values()), ids.numel(), network.dtype)
     rows = [(tokens, array("i", [token - 10 for token in tokens])) for tokens in ids.tolist()]
     runner([Span(tokens[:-1], slots[:-1], 0) for tokens, slots in rows])
     found = runner([Span(tokens[-1:], slots, 1) for tokens, slots in rows]).float().log_softmax(-1)

@@ -22,7 +22,9 @@ def highest(scores: NDArray[np.floating], count: int) -> list[int]:
 
 def descending(scores: NDArray[np.floating]) -> Iterator[int]:
     """Nearly always the first few are enough, and those are much cheaper to find."""
-    yield from highest(scores, LIKELY_TOKENS)
+    if len(scores) and scores[best := int(scores.argmax())] > -np.inf:
+        yield best
+    yield from highest(scores, LIKELY_TOKENS)[1:]
     yield from highest(scores, CONSIDERED_TOKENS)[LIKELY_TOKENS:]
 
 

@@ -21,6 +21,7 @@ from pangu_dialogue.model.engine.runner import PagedRunner, PlainRunner
 from pangu_dialogue.model.engine.search import Prompted
 from pangu_dialogue.model.folder import load_network
 from pangu_dialogue.model.generation_config import generation_config
+from pangu_dialogue.model.memory import Arena
 from pangu_dialogue.model.options import PRESETS
 
 SEARCHES = [
@@ -116,7 +117,10 @@ def test_cuda_graphs_give_the_replies_of_plain_steps(network, tokenizer, prompts
 def test_seeded_reply_has_the_same_bits_alone_and_in_a_crowd_that_overflows_the_cache(
     monkeypatch, model_folder, prompts, quantize
 ):
-    chatbot, rng = Chatbot.load(model_folder, quantize=quantize, cache_gib=400 * 768 / 2**30), random.Random(0)
+    chatbot, rng = (
+        Chatbot.load(model_folder, quantize=quantize, cache_gib=400 * (384 if quantize else 768) / 2**30),
+        random.Random(0),
+    )
     engine, cache = chatbot.engine, chatbot.engine.scheduler
     requests = [
         Prompted(rng.choice(prompts), rng.choice([*PRESETS.values()]).but(seed=n, max_tokens=15)) for n in range(40)
@@ -219,7 +223,7 @@ def test_scoring_in_pieces_equals_the_networks_own_loss(monkeypatch, chatbot, ne
 def test_kernel_equals_torch_and_each_row_is_as_it_is_alone(rows, sixteens, outputs, int8):
     torch.manual_seed(rows)
     x, weight, bias = torch.randn(rows, 16 * sixteens), torch.randn(outputs, 16 * sixteens), torch.randn(outputs)
-    layer = PackedLinear(weight, bias, kernels.compiled_kernels(), int8=int8)
+    layer = PackedLinear(weight, bias, kernels.compiled_kernels(), Arena(), int8=int8)
     torch.testing.assert_close(layer.weight, weight, atol=0.05 * int8, rtol=0)
     torch.testing.assert_close(layer(x), x @ layer.weight.T + bias, atol=5e-3 if int8 else 1e-4, rtol=0)
     assert torch.equal(layer(x)[-1:], layer(x[-1:]))
@@ -228,7 +232,7 @@ def test_kernel_equals_torch_and_each_row_is_as_it_is_alone(rows, sixteens, outp
 @needs_kernels
 def test_int8_sums_do_not_overflow():
     weight = torch.ones(2, 10_240) * torch.tensor([[1.0], [-1.0]])
-    layer = PackedLinear(weight, torch.zeros(2), kernels.compiled_kernels(), int8=True)
+    layer = PackedLinear(weight, torch.zeros(2), kernels.compiled_kernels(), Arena(), int8=True)
     assert layer(torch.ones(1, 10_240))[0].tolist() == pytest.approx([10_240, -10_240], rel=1e-3)
 
 
