@@ -67,7 +67,9 @@ class StreamOptions(BaseModel):
 def _optional(name: str, field: FieldInfo) -> tuple[Any, None]:
     limits = {key: getattr(each, key) for each in field.metadata for key in ("ge", "le", "lt") if hasattr(each, key)}
     kind: Any = field.annotation
-    return Annotated[kind | None, Field(**limits | ({"ge": 0} if name in _OFF_AT_ZERO else {}))], None
+    if name in _OFF_AT_ZERO:
+        limits["ge"] = 0
+    return Annotated[kind | None, Field(**limits)], None
 
 
 if TYPE_CHECKING:

@@ -40,13 +40,13 @@ def _library() -> ctypes.CDLL | None:
 
 def _load(path: Path) -> ctypes.CDLL:
     with suppress(OSError):
-        return ctypes.CDLL(path)
+        return ctypes.CDLL(str(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         compiler, built = shlex.split(os.environ.get("CC") or "cc"), Path(scratch) / path.name
         subprocess.run([*compiler, _SOURCE, "-o", built, *_FLAGS], check=True, capture_output=True)
         built.replace(path)
-    return ctypes.CDLL(path)
+    return ctypes.CDLL(str(path))
 
 
 def _declared(library: ctypes.CDLL) -> ctypes.CDLL:

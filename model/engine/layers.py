@@ -62,7 +62,7 @@ class StandIn(nn.Module):
     """Calls skip torch's hooks, since Python is much of a small step's time."""
 
     def __init_subclass__(cls) -> None:
-        cls.__call__ = cls.forward
+        cls.__call__ = cls.forward  # type: ignore[method-assign]
 
 
 class PackedLinear(StandIn):
