@@ -10,8 +10,8 @@ from varied_corpus import add_common_arguments
 from pangu_dialogue.data_pipeline.cleaning import scores
 from pangu_dialogue.data_pipeline.cleaning.encoder import SentenceEncoder
 from pangu_dialogue.data_pipeline.cleaning.rules import Fluency, Relevance
-from pangu_dialogue.data_pipeline.cleaning.screens import skeleton
 from pangu_dialogue.data_pipeline.cleaning.turn_arrays import TABLE_BITS, TurnArrays
+from pangu_dialogue.data_pipeline.overlap import skeleton
 from pangu_dialogue.data_pipeline.reading.inputs import Input
 from pangu_dialogue.data_pipeline.words import cut_words
 

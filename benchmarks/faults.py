@@ -25,6 +25,8 @@ from pangu_dialogue.train.watchdogs.stragglers import JITTER, WINDOW_STEPS, Timi
 
 TWELVE = [name for name in FAULTS if name not in ("bad_device", "slow_device", "slow_link")]
 FAULT_EVERY_S, CLEAN_STEPS, NEVER = 300, 2000, 10**9
+# A watched job has four more processes to stop and wake at each turn, which short turns would count against it.
+TURN_S = 0.5
 ALARMS = ("hang", "crash", "straggler", "corruption")
 ENDLESS = {"train.max_steps": NEVER, "train.valid_every_steps": NEVER}
 
@@ -71,9 +73,9 @@ def cost(folder: Path, arguments: argparse.Namespace) -> dict[str, Any]:
             command = train_command(run, "tiny", ENDLESS | shape | {"watchdog.enabled": enabled}, ranks=2)
             contenders.append(stack.enter_context(closing(Contender(command, run))))
             contenders[-1].warm_up()
-        for _ in range(round(arguments.cost_s / 0.2)):
+        for _ in range(round(arguments.cost_s / (2 * TURN_S))):
             for contender in contenders:
-                contender.take_turn(0.1)
+                contender.take_turn(TURN_S)
         watched, unwatched = (each.rates([1] * len(each.steps), 5) for each in contenders)
     rounds = [round(plain / own, 3) for own, plain in zip(watched, unwatched, strict=True)]
     return {"cost_by_round": rounds, "ratios": {"step_time_watched": median(rounds)}}

@@ -1,31 +1,93 @@
 """Test items: every turn but a dialogue's first, with the turns before it."""
 
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
 
-from pangu_dialogue.data_pipeline.records import Dialogue, Record
+from pangu_dialogue.console import ProgressBar
+from pangu_dialogue.data_pipeline.reading.inputs import Input
+from pangu_dialogue.data_pipeline.records import Dialogue, Record, content_hash
+from pangu_dialogue.errors import CorpusError
 
 
 class Item(NamedTuple):
+    """`dialogue` is the same for the items of one dialogue."""
+
     context: list[str]
     reference: str
-    system: str | None
+    system: str | None = None
+    domain: str | None = None
+    dialogue: str = ""
+    source: str = ""
+    other_references: Sequence[str] = ()
+
+    def rank(self, seed: int) -> int:
+        return seeded_hash(seed, *self.context, self.reference)
+
+
+def seeded_hash(seed: int, *texts: str) -> int:
+    return xxhash.xxh3_64_intdigest("\x1f".join([str(seed), *texts]).encode())
 
 
 def items_of(records: Iterable[Record]) -> Iterator[Item]:
     for record in records:
         if isinstance(record, Dialogue):
+            about = (record.system, record.domain, f"{content_hash(record):016x}", record.source)
             for reply in range(1, len(record.turns)):
-                yield Item(record.turns[:reply], record.turns[reply], record.system)
+                yield Item(record.turns[:reply], record.turns[reply], *about)
+
+
+def merge_references(items: Iterable[Item]) -> Iterator[Item]:
+    """One item for each context, with all the replies that it has."""
+    by_context: dict[tuple[str | None, ...], dict[str, Item]] = {}
+    for item in items:
+        by_context.setdefault((item.system, *item.context), {}).setdefault(item.reference, item)
+    for replies in by_context.values():
+        first, *others = sorted(replies)
+        yield replies[first]._replace(other_references=others)
 
 
 def sample_items(items: Iterable[Item], samples: int | None, seed: int) -> list[Item]:
     """The items with the lowest seeded hash: the same on any machine, for any model and in any file order."""
 
-    def rank(item: Item) -> int:
-        return xxhash.xxh3_64_intdigest("\x1f".join([str(seed), *item.context, item.reference]).encode())
+    def rank(item: Item) -> tuple[int, str]:
+        return item.rank(seed), item.dialogue
 
     return sorted(items, key=rank) if samples is None else heapq.nsmallest(samples, items, key=rank)
+
+
+class TestSet:
+    __test__ = False  # It is not pytest's.
+
+    def __init__(self, inputs: Sequence[Path], *, multi_reference: bool = False) -> None:
+        self.selections, self.multi_reference = [Input(path).for_evaluation() for path in inputs], multi_reference
+
+    def __iter__(self) -> Iterator[Item]:
+        with ProgressBar("Reading the test set", None, "dialogues") as progress:
+            items = items_of(progress.counting(chain(*self.selections)))
+            yield from merge_references(items) if self.multi_reference else items
+
+    def sample(self, samples: int | None, seed: int) -> list[Item]:
+        if not (items := sample_items(self, samples, seed)):
+            raise CorpusError(f"{self.selections[0]}: there is no reply to score. Give dialogues of two turns or more.")
+        return items
+
+    def describe(self) -> dict[str, object]:
+        return {
+            "data": [str(selection) for selection in self.selections],
+            "data_fingerprint": xxhash.xxh3_64_hexdigest("".join(sorted(each.fingerprint for each in self.selections))),
+            "multi_reference": self.multi_reference,
+        }
+
+
+def sample_fingerprint(items: Sequence[Item]) -> str:
+    texts = (
+        text
+        for item in items
+        for text in (item.system or "", *item.context, item.reference, *item.other_references, "\x1e")
+    )
+    return f"{seeded_hash(0, *texts):016x}"

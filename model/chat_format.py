@@ -30,13 +30,14 @@ class Example:
 class Prompt(NamedTuple):
     ids: list[int]
     dropped_turns: int
+    is_truncated: bool
 
 
 class ChatFormat:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, context_tokens: int) -> None:
         self.tokenizer, self.context_tokens = tokenizer, context_tokens
         self.separators: Separators = separators_of(tokenizer)
-        self._encode = text_encoder(tokenizer)
+        self._encode, self._system_tokens = text_encoder(tokenizer), context_tokens // 4
 
     @property
     def end_id(self) -> int:
@@ -49,7 +50,9 @@ class ChatFormat:
         room = self.context_tokens - len(opening) - min(reply_tokens, self.context_tokens // 2)
         encoded = [self._encode(turn) for turn in turns]
         start, context = self._context(encoded, len(encoded), room)
-        return Prompt(opening + context, start)
+        is_cut = len(context) < len(self._turns(encoded, start, len(encoded)))
+        is_cut |= bool(system) and len(self._encode(system or "")) > self._system_tokens
+        return Prompt(opening + context, start, is_cut or start > 0)
 
     def reply_examples(self, turns: Sequence[str], reply: str, system: str | None = None) -> list[Example]:
         """The prompt for `turns`, then `reply` and its end token as the only supervised tokens.
@@ -83,7 +86,7 @@ class ChatFormat:
     def _opening(self, system: str | None) -> list[int]:
         if not system:
             return list(self.separators.opening)
-        text = self._encode(system)[: self.context_tokens // 4]
+        text = self._encode(system)[: self._system_tokens]
         return [*self.separators.before_system, *text, *self.separators.after_system]
 
     def _closing(self, turns_before_reply: int) -> Sequence[int]:

@@ -92,8 +92,9 @@ class Chatbot:
                 told = len(text)
 
     def prompted(self, conversation: Conversation, options: DecodingOptions) -> Prompted:
-        ids, dropped = self.chat_format.prompt(conversation.turns, conversation.system, reply_tokens=options.max_tokens)
-        return Prompted(ids, options, [turn[-_MOST_TURN_CHARS:] for turn in conversation.turns[dropped:]], dropped)
+        prompt = self.chat_format.prompt(conversation.turns, conversation.system, reply_tokens=options.max_tokens)
+        turns = [turn[-_MOST_TURN_CHARS:] for turn in conversation.turns[prompt.dropped_turns :]]
+        return Prompted(prompt.ids, options, turns, prompt.dropped_turns, prompt.is_truncated)
 
     def generation(self, conversation: Conversation, options: DecodingOptions) -> Generation:
         return self.engine.generation(self.prompted(conversation, options))

@@ -19,9 +19,10 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 from transformers.utils import logging as transformers_logging
+from transformers.utils.hub import cached_file
 
 from pangu_dialogue.errors import ModelError, first_line
-from pangu_dialogue.folders import FolderKind, write_text
+from pangu_dialogue.folders import FolderKind, file_checksum, write_text
 from pangu_dialogue.model.chat_format import ChatFormat
 from pangu_dialogue.model.generation_config import generation_config
 from pangu_dialogue.model.options import DEFAULT_PRESET, PRESETS
@@ -114,6 +115,15 @@ def load_config(place: str) -> PreTrainedConfig:
     with _loading(place, "model"):
         config: PreTrainedConfig = AutoConfig.from_pretrained(place, trust_remote_code=False)
     return config
+
+
+def weights_fingerprint(name: str) -> list[str]:
+    """A folder's checksums, or a hub model's commit."""
+    folder = Path(place := locate_model(name))
+    if not folder.exists():
+        load_config(place)
+        return [Path(str(cached_file(place, "config.json"))).parent.name]
+    return [file_checksum(path) for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")])]
 
 
 def outline_of(config: PreTrainedConfig, place: str) -> PreTrainedModel:

@@ -58,8 +58,7 @@ class DecodingOptions(Settings):
 _SAMPLING = DecodingOptions(temperature=0.9, top_p=0.9)
 _BEAM_SAMPLING = _SAMPLING.but(num_beams=4)
 
-# The seven strategies that EVA2.0 compared, then its settings for chat.
-# Those count tokens here, because they are any model's default, and English cannot avoid repeating three letters.
+# The seven strategies that EVA2.0 compared.
 PRESETS = {
     "greedy": DecodingOptions(),
     "sampling": _SAMPLING,
@@ -68,8 +67,10 @@ PRESETS = {
     "beam_sampling_length_penalty": _BEAM_SAMPLING.but(length_penalty=1.6),
     "beam_sampling_no_repeat": _BEAM_SAMPLING.but(no_repeat_ngram_size=3, no_repeat_unit="characters"),
     "beam_sampling_min_length": _BEAM_SAMPLING.but(min_tokens=10),
-    "chat": _BEAM_SAMPLING.but(length_penalty=1.6, min_tokens=2, no_repeat_ngram_size=3),
 }
+STRATEGIES = tuple(PRESETS)
+# EVA2.0's settings for chat. They count tokens here, since English cannot avoid repeating three letters.
+PRESETS["chat"] = _BEAM_SAMPLING.but(length_penalty=1.6, min_tokens=2, no_repeat_ngram_size=3)
 DEFAULT_PRESET = "chat"
 
 

@@ -34,6 +34,7 @@ class Completion:
             "created": int(time.time()),
             "model": chatbot.name,
             "dropped_turns": replies.request.dropped_turns,
+            "truncated": replies.request.is_truncated,
         }
 
     async def whole(self) -> ChatCompletion:

@@ -7,12 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, Field, create_model
 from pydantic.fields import FieldInfo
 
+from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.model.chatbot import Conversation
+from pangu_dialogue.model.engine.core import MOST_REPLY_TOKENS, MOST_ROWS
 from pangu_dialogue.model.options import DEFAULT_PRESET, PRESETS, DecodingOptions, decoding_options
 
 MAX_BODY_BYTES = 2**20
 MAX_MESSAGES = 2000
 MAX_CHOICES = 32
+MAX_LOGPROBS = 100_000
 # Null means "not given" here, so clients of other servers switch these off with 0.
 _OFF_AT_ZERO = ("top_k", "no_repeat_ngram_size")
 
@@ -37,7 +40,7 @@ class TextPart(BaseModel):
 
 class Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Text | list[TextPart]
+    content: Text | Annotated[list[TextPart], Field(fail_fast=True)]
 
     @property
     def text(self) -> str:
@@ -83,7 +86,7 @@ else:
 class ChatRequest(DecodingFields):
     """Clients send explicit nulls and fields that we don't know, so both are let through."""
 
-    messages: Annotated[list[Message], Field(max_length=MAX_MESSAGES), AfterValidator(_with_a_turn)]
+    messages: Annotated[list[Message], Field(max_length=MAX_MESSAGES, fail_fast=True), AfterValidator(_with_a_turn)]
     model: Text | None = None
     n: int | None = Field(default=None, ge=1, le=MAX_CHOICES)
     stop: Stop | Annotated[list[Stop], Field(max_length=4)] | None = None
@@ -106,7 +109,15 @@ class ChatRequest(DecodingFields):
         if self.max_completion_tokens is not None:
             given["max_tokens"] = self.max_completion_tokens
         given |= {name: None for name in _OFF_AT_ZERO if given.get(name) == 0}
-        return decoding_options(self.preset or DEFAULT_PRESET).but(**given)
+        options, choices = decoding_options(self.preset or DEFAULT_PRESET).but(**given), self.n or 1
+        if choices * options.num_beams > MOST_ROWS:
+            raise ConfigError(f"n times num_beams may be at most {MOST_ROWS}. Lower one of them.")
+        listed = choices * min(options.max_tokens, MOST_REPLY_TOKENS) * (1 + (self.top_logprobs or 0))
+        if self.logprobs and listed > MAX_LOGPROBS:
+            raise ConfigError(
+                f"A response may list {MAX_LOGPROBS:,} log-probabilities. Lower n, max_tokens or top_logprobs."
+            )
+        return options
 
     def stop_strings(self) -> list[str]:
         return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop or ()) if stop]
@@ -157,6 +168,7 @@ class ChatCompletion(BaseModel):
     choices: list[Choice]
     usage: Usage
     dropped_turns: int = Field(description="How many of the oldest turns did not fit the model's context.")
+    truncated: bool = Field(description="Whether anything was left out: those turns, or a part of one message.")
 
 
 class Problem(BaseModel):

@@ -1,9 +1,10 @@
-"""Run a web application beside the engines that it uses, until a signal asks for the end."""
+"""Run a web application until a signal asks for the end."""
 
 import signal
 import socket
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable
 from types import FrameType
 
 import uvicorn
@@ -11,13 +12,15 @@ from starlette.types import ASGIApp
 
 from pangu_dialogue.console import notice
 from pangu_dialogue.serve.listening import url_of
-from pangu_dialogue.serve.service import Service
 
 _IDLE_S, _TO_FINISH_S = 0.2, 600
 
 
-def serve_with_engine(app: ASGIApp, listener: socket.socket, label: str, services: Sequence[Service]) -> None:
-    """The engines get this thread, which has loaded them. A second team of OpenMP threads would slow both down."""
+def run_site(app: ASGIApp, listener: socket.socket, label: str, work: Callable[[float], object] = time.sleep) -> None:
+    """`work` gets this thread, and may idle for the seconds that it is given.
+
+    An engine belongs on the thread that has loaded it, since a second team of OpenMP threads would slow it down.
+    """
     config = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=_TO_FINISH_S)
     server = uvicorn.Server(config)
 
@@ -32,7 +35,4 @@ def serve_with_engine(app: ASGIApp, listener: socket.socket, label: str, service
     notice(f"{label} at {url_of(listener)} (Ctrl-C stops it)")
     web.start()
     while web.is_alive():
-        for service in services:
-            service.work(_IDLE_S if len(services) == 1 else 0.005)
-        if not services:
-            web.join(_IDLE_S)
+        work(_IDLE_S)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+import torch
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
@@ -75,6 +76,8 @@ class Service:
         if self.is_alive:
             try:
                 self._engine.step()
+            except (MemoryError, torch.OutOfMemoryError):
+                _log.exception("A step has run out of memory, and its replies have failed. Lower --cache-gib.")
             except Exception:  # A lost device fails every later step too, so a supervisor should replace the server.
                 _log.exception("The engine has died.")
                 self.is_alive = False
@@ -87,8 +90,8 @@ class Service:
         """`prompt` runs on another thread, since tokenising a long history would hold every stream up."""
         if not self.is_alive:
             raise HTTPException(503, ENGINE_DEAD)
-        if self._engine.waiting + self._being_prepared >= self._max_queue:
-            raise HTTPException(429, f"{self._max_queue} replies are waiting. Try again soon.", {"Retry-After": "1"})
+        if (waiting := self._engine.waiting + self._being_prepared) and waiting + choices > self._max_queue:
+            raise HTTPException(429, f"{waiting} replies are waiting. Try again soon.", {"Retry-After": "1"})
         arrived = time.monotonic()
         self._being_prepared += choices
         try:

@@ -6,14 +6,13 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import xxhash
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from pangu_dialogue.console import warn
 from pangu_dialogue.errors import ModelError, OutputError, first_line
-from pangu_dialogue.folders import FolderKind, beside
+from pangu_dialogue.folders import FolderKind, beside, file_checksum
 
 CHECKPOINT = FolderKind("checkpoint", "checkpoint.json", version=1)
 _NAME = re.compile(r"step-(\d+)")
@@ -26,14 +25,6 @@ def saved_checkpoints(folder: Path) -> dict[int, Path]:
     """By step, oldest first."""
     found = ((_NAME.fullmatch(path.name), path) for path in folder.glob("step-*"))
     return dict(sorted((int(match[1]), path) for match, path in found if match))
-
-
-def file_checksum(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while chunk := file.read(2**24):
-            digest.update(chunk)
-    return digest.hexdigest()
 
 
 def _damage(path: Path, step: int) -> str | None:

@@ -10,11 +10,10 @@ from transformers import PreTrainedTokenizerBase
 
 from pangu_dialogue.errors import ConfigError, OutputError
 from pangu_dialogue.folders import FolderKind, beside, write_text
-from pangu_dialogue.model.folder import MODEL_FOLDER
+from pangu_dialogue.model.folder import MODEL_FOLDER, weights_fingerprint
 from pangu_dialogue.train.checkpoints import saved_checkpoints
 from pangu_dialogue.train.data_plan import DataPlan, Part
 from pangu_dialogue.train.run_config import RunConfig
-from pangu_dialogue.train.starting_point import weights_fingerprint
 from pangu_dialogue.train.tokenized import tokenizer_fingerprint
 
 RUN = FolderKind("run", "run.json", version=1)

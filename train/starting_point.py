@@ -12,7 +12,6 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
-from transformers.utils.hub import cached_file
 
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.model.chat_format import ChatFormat
@@ -30,7 +29,6 @@ from pangu_dialogue.model.network import PanguAlphaConfig
 from pangu_dialogue.model.separators import separators_of
 from pangu_dialogue.model.tokenizer import PanguDialogueTokenizer
 from pangu_dialogue.model.tokenizer_training import train_tokenizer
-from pangu_dialogue.train.checkpoints import file_checksum
 from pangu_dialogue.train.data_plan import new_data
 from pangu_dialogue.train.run_config import DataConfig, ModelConfig, RunConfig
 
@@ -56,15 +54,6 @@ def own_tokenizer(vocab_size: int, stages: Sequence[DataConfig], folder: Path) -
         selections = {part.selection.fingerprint: part.selection for each in stages for part in new_data(each).train}
         train_tokenizer(chain(*selections.values()), folder, vocab_size)
     return load_tokenizer(str(folder))
-
-
-def weights_fingerprint(init_from: str) -> list[str]:
-    """A folder's checksums, or a hub model's commit."""
-    folder = Path(place := locate_model(init_from))
-    if not folder.exists():
-        load_config(place)
-        return [Path(str(cached_file(place, "config.json"))).parent.name]
-    return [file_checksum(path) for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")])]
 
 
 class StartingPoint:

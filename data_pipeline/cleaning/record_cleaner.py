@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from pangu_dialogue.data_pipeline.cleaning.erasers import Eraser, erasers, repeat_collapser
 from pangu_dialogue.data_pipeline.cleaning.rules import Rules
-from pangu_dialogue.data_pipeline.cleaning.screens import Screens, skeleton
+from pangu_dialogue.data_pipeline.cleaning.screens import Screens
 from pangu_dialogue.data_pipeline.cleaning.tally import Tally
 from pangu_dialogue.data_pipeline.cleaning.triage import Triage
+from pangu_dialogue.data_pipeline.overlap import skeleton
 from pangu_dialogue.data_pipeline.records import Dialogue, Document, Fact, Record
 
 # Erasing can uncover more noise, as in &lt;br&gt;. What is still not clean after this many rounds is all noise.

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pangu_dialogue.data_pipeline.cleaning.rules import Listed, Rules
+from pangu_dialogue.data_pipeline.overlap import skeleton
 from pangu_dialogue.data_pipeline.reading.spacing import HAN
 from pangu_dialogue.data_pipeline.words import WordList, read_word_list
 
 _HAS_HAN = re.compile(f"[{HAN}]").search
-_NOT_WORD = re.compile(r"[\W_]+")
 _CONTENT = r"(?:[^\W_]|[\u2600-\u27bf\U0001f000-\U0001faff])"
 # A question mark is left out: 明天去？ is well answered by 明天去。
 _TONE_MARKS = "。.!！~～…，, "
@@ -22,9 +22,8 @@ _CONTACT = re.compile(
 _CONTACT_WEIGHT = 3
 
 
-def skeleton(text: str) -> str:
-    """Letters and digits in lower case: what must be equal for two texts to count as the same."""
-    return _NOT_WORD.sub("", text).lower() or "".join(text.split())
+def built_in_blocklist() -> WordList:
+    return WordList(_entries(Listed(), "blocklist.txt"))
 
 
 def _entries(rule: Listed, builtin_file: str) -> list[str]:

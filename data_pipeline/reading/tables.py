@@ -17,11 +17,17 @@ import orjson
 
 from pangu_dialogue.console import warn
 from pangu_dialogue.data_pipeline.reading.common_layouts import Columns, plain_name, qa_keys
-from pangu_dialogue.data_pipeline.reading.encoding import numbered_lines, open_text, record_too_large
+from pangu_dialogue.data_pipeline.reading.encoding import detect_encoding, numbered_lines, open_text, record_too_large
 from pangu_dialogue.data_pipeline.reading.frames import Frame
 from pangu_dialogue.data_pipeline.reading.layouts import faulty_record
 from pangu_dialogue.data_pipeline.reading.limits import MAX_RECORD_CHARS, expansion_limit
-from pangu_dialogue.data_pipeline.reading.sources import Source, check_expansion, split_in_name, too_expansive
+from pangu_dialogue.data_pipeline.reading.sources import (
+    ZIP_MAGIC,
+    Source,
+    check_expansion,
+    split_in_name,
+    too_expansive,
+)
 from pangu_dialogue.errors import CorpusError, first_line
 
 DELIMITERS = ("\t", ",", ";", "|")
@@ -171,16 +177,12 @@ class XlsxContainer:
     companions: Sequence[Source] = ()
 
     def frames(self, source: Source) -> Iterator[Frame]:
-        from openpyxl import load_workbook  # Slow to import.
-
-        with source.open_seekable() as file, _reading(source, "xlsx"):
-            check_expansion(zipfile.ZipFile(file), source)
-            allowance = expansion_limit(file.seek(0, 2))
+        with _workbook(source) as (sheets, allowance):
             without_header, found = [], False
-            for sheet in load_workbook(file, read_only=True, data_only=True).worksheets:
-                if next(self._rows(sheet), None) is None:
+            for sheet in sheets:
+                if next(_sheet_rows(sheet), None) is None:
                     continue
-                records = _records(self._rows(sheet), self.columns, check_width=False)
+                records = _records(_sheet_rows(sheet), self.columns, check_width=False)
                 if records is None:
                     without_header.append(sheet.title)
                 found |= records is not None
@@ -192,12 +194,42 @@ class XlsxContainer:
         for title in without_header:
             warn(f"{source}: the sheet {title} has no question and answer columns, so it was not read.")
 
-    @staticmethod
-    def _rows(sheet: Any) -> Iterator[Row]:
-        sheet.reset_dimensions()  # Some programs state a wrong size, which would silently cut the sheet.
-        for number, values in enumerate(sheet.iter_rows(values_only=True), start=1):
-            if any(cells := list(map(_cell_text, values))):
-                yield number, cells
+
+@contextmanager
+def _workbook(source: Source) -> Iterator[tuple[Sequence[Any], int]]:
+    """Its sheets, and how many characters they may hold."""
+    from openpyxl import load_workbook  # Slow to import.
+
+    with source.open_seekable() as file, _reading(source, "xlsx"):
+        check_expansion(zipfile.ZipFile(file), source)
+        allowance = expansion_limit(file.seek(0, 2))
+        yield load_workbook(file, read_only=True, data_only=True).worksheets, allowance
+
+
+def _sheet_rows(sheet: Any) -> Iterator[Row]:
+    sheet.reset_dimensions()  # Some programs state a wrong size, which would silently cut the sheet.
+    for number, values in enumerate(sheet.iter_rows(values_only=True), start=1):
+        if any(cells := list(map(_cell_text, values))):
+            yield number, cells
+
+
+def readings_as_table(source: Source) -> Iterator[tuple[str | None, Iterable[Row]]]:
+    """For small tables that are no corpus: each sheet of a workbook with its title, or a text under each delimiter."""
+    with source.open() as stream:
+        is_workbook = stream.read(len(ZIP_MAGIC)) == ZIP_MAGIC
+    if not is_workbook:
+        for delimiter in DELIMITERS:
+            with open_text(source, detect_encoding(source)) as text:
+                yield None, csv_rows(numbered_lines(text, source), delimiter)
+        return
+    with _workbook(source) as (sheets, allowance):
+        for sheet in sheets:
+            rows = []
+            for number, cells in _sheet_rows(sheet):
+                allowance = _spend(allowance, "".join(cells), source, number)
+                rows.append((number, cells))
+            if rows:
+                yield sheet.title, rows
 
 
 def _spend(allowance: int, record: str, source: Source, row: int) -> int:

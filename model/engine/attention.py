@@ -39,7 +39,7 @@ def paged_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: None,
+    attention_mask: Tensor | None,
     *,
     attend: Attention,
     scaling: float | None = None,
@@ -47,6 +47,8 @@ def paged_attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     refuse_unsupported(options)
+    if attention_mask is not None:
+        raise NotImplementedError("it makes a mask of its own")
     layer: Any = module.layer_idx
     return attend(layer, query, key, value, scaling or query.shape[-1] ** -0.5, sliding_window or NO_WINDOW), None
 
@@ -106,8 +108,12 @@ class GatheringAttention:
 
     @classmethod
     def of(cls, spans: Sequence[Span], cache: Sequence[Tensor]) -> "GatheringAttention":
-        runs = [list(run) for _, run in groupby(spans, lambda span: len(span.tokens))]
-        return cls([Group.of(run, max(len(span.slots) for span in run)).to(cache[0].device) for run in runs], cache)
+        """A group's keys and values are copied, so none may hold more of them than the cache does."""
+        groups = []
+        for run in (list(run) for _, run in groupby(spans, lambda span: len(span.tokens))):
+            rows = max(1, cache[0].shape[2] // (longest := max(len(span.slots) for span in run)))
+            groups += [Group.of(run[at : at + rows], longest).to(cache[0].device) for at in range(0, len(run), rows)]
+        return cls(groups, cache)
 
     @cached_property
     def _written(self) -> Tensor:

@@ -16,7 +16,7 @@ from pangu_dialogue.model.engine.search import Prompted, Search
 from pangu_dialogue.model.engine.spelling import Spelling
 from pangu_dialogue.model.folder import context_tokens_of
 
-_MOST_ROWS = 128
+MOST_ROWS, MOST_REPLY_TOKENS = 128, 4096
 
 
 class Engine:
@@ -32,8 +32,8 @@ class Engine:
         int8: bool = False,
     ) -> None:
         self.runner = runner_for(network.eval(), cache_gib, int8=int8)
-        self.context_tokens = min(context_tokens_of(network), self.runner.capacity)
-        self.scheduler, self.spelling = Scheduler(self.runner.capacity, _MOST_ROWS), Spelling(tokenizer)
+        self.context_tokens = min(context_tokens_of(network), self.runner.longest)
+        self.scheduler, self.spelling = Scheduler(self.runner.capacity, MOST_ROWS), Spelling(tokenizer)
         self._end_id, self._spelled_tokens = end_id, len(tokenizer)
         self._special = sorted(set(tokenizer.all_special_ids) - {end_id})
         self._arrivals, self._has_arrivals, self._stepping = deque[Job](), threading.Event(), threading.Lock()
@@ -46,7 +46,7 @@ class Engine:
         """Its length is bounded by the context, and by what its beams could hold if they had the cache alone."""
         beams, prompt_tokens = request.options.num_beams, len(request.ids)
         room = min(self.context_tokens - prompt_tokens, 1 + (self.runner.capacity - prompt_tokens) // beams)
-        max_tokens = min(request.options.max_tokens, room)
+        max_tokens = min(request.options.max_tokens, room, MOST_REPLY_TOKENS)
         if not prompt_tokens or max_tokens < 1:
             raise ModelError(f"A prompt of {prompt_tokens:,} tokens does not fit a context of {self.context_tokens:,}.")
         return Generation(request.ids, Search(request, max_tokens, self.spelling, self._end_id), beams, max_tokens)
@@ -64,7 +64,7 @@ class Engine:
         supply, own = iter(jobs), list[Job]()
         try:
             while True:
-                while len(own) < 2 * _MOST_ROWS and (job := next(supply, None)):
+                while len(own) < 2 * MOST_ROWS and (job := next(supply, None)):
                     own.append(job)
                     self.submit(job)
                 if not own:

@@ -19,8 +19,9 @@ class _Recorded(NamedTuple):
     replay: Callable[[], Tensor]
 
 
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
+def _padded_shape(spans: Sequence[Span]) -> tuple[int, int]:
+    length = max(_LEAST_LENGTH, *(len(span.slots) for span in spans))
+    return 1 << (len(spans) - 1).bit_length(), 1 << (length - 1).bit_length()
 
 
 class StepGraphs:
@@ -33,9 +34,16 @@ class StepGraphs:
         self.captures = self._device.type == "cuda"
         self._memory: Any = torch.cuda.graph_pool_handle() if self.captures else None
 
+    def takes(self, spans: Sequence[Span]) -> bool:
+        """Only a step without prompts, and one whose copy of keys and values is at most twice a layer's cache."""
+        rows, length = _padded_shape(spans)
+        return (
+            all(len(span.tokens) == span.wanted == 1 for span in spans) and rows * length <= 2 * self._cache[0].shape[2]
+        )
+
     def run(self, spans: Sequence[Span]) -> Tensor:
-        """Each span has one token. The logits are valid until the next call."""
-        rows, length = _power_of_two(len(spans)), _power_of_two(max(_LEAST_LENGTH, *(len(s.slots) for s in spans)))
+        """The logits are valid until the next call."""
+        rows, length = _padded_shape(spans)
         padded = [*spans, *[self._padding] * (rows - len(spans))]
         inputs = (torch.tensor([span.tokens[0] for span in padded]), *Group.of(padded, length))
         if (rows, length) not in self._recorded:
@@ -55,6 +63,8 @@ class StepGraphs:
         if self.captures:
             try:
                 return _Recorded(inputs, self._capture(step))
+            except torch.OutOfMemoryError:
+                raise
             except RuntimeError as error:
                 warn(f"This model's step cannot be a CUDA graph ({first_line(error)}), so replies are slower.")
                 self.captures = False

@@ -72,6 +72,7 @@ class PackedLinear(StandIn):
         super().__init__()
         self.out_features, self.in_features = weight.shape
         self._linear, self._bias, self._scales = kernels.linear, _whole_panels(bias.clone()), list[Tensor]()
+        self.bias = self._bias[: self.out_features]
         if int8:
             weight, scale, spread, centre = Int8Weights.of(weight)
             self._scales = [_whole_panels(scale), spread, centre]
@@ -100,7 +101,7 @@ class Int8Linear(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
         super().__init__()
-        self._weights, self._bias = Int8Weights.of(weight), bias.clone()
+        self._weights, self.bias = Int8Weights.of(weight), bias.clone()
         self._ones = torch.ones(len(weight), dtype=torch.bfloat16)
 
     @property
@@ -111,7 +112,7 @@ class Int8Linear(nn.Module):
         values, scale, spread, centre = self._weights
         # Private, but torch's only int8 product in which one row's scale does not depend on the others.
         product = torch._weight_int8pack_mm((x * spread).flatten(0, -2).bfloat16(), values, self._ones)
-        return product.view(*x.shape[:-1], len(values)) * scale + (x * centre).sum(-1, keepdim=True) + self._bias
+        return product.view(*x.shape[:-1], len(values)) * scale + (x * centre).sum(-1, keepdim=True) + self.bias
 
 
 class LayerNorm(StandIn):

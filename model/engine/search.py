@@ -23,6 +23,7 @@ class Prompted(NamedTuple):
     options: DecodingOptions
     turns: Sequence[str] = ()
     dropped_turns: int = 0
+    is_truncated: bool = False
     stop: Sequence[str] = ()
     alternatives: int = 0
     choice: int = 0
@@ -57,7 +58,8 @@ class Search:
         beams, scores = self._options.num_beams, self._scores(log_probabilities, log_totals)
         choose, running = self._drawn if self._options.samples else self._likeliest, list[Hypothesis]()
         # If every continuation is blocked, the rule gives way.
-        if not (chosen := choose(scores, self._no_repeat) or choose(scores, None)):
+        rule = self._no_repeat
+        if not (chosen := choose(scores, rule) or self._likeliest(scores, rule) or choose(scores, None)):
             raise ModelError("The model's scores are not finite. Its weights are damaged, or its precision is too low.")
         for rank, (row, child) in enumerate(chosen):
             own = log_probabilities[row]

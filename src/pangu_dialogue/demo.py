@@ -17,7 +17,7 @@ from pangu_dialogue.data_pipeline.fetch import PUBLISHED, fetch
 from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection
 from pangu_dialogue.data_pipeline.records import SPLITS, STARTER_CORPUS, TEST, TRAIN, VALID
 from pangu_dialogue.errors import CorpusError
-from pangu_dialogue.eval.items import items_of, sample_items
+from pangu_dialogue.eval.items import TestSet, items_of, sample_items
 from pangu_dialogue.folders import FolderKind
 from pangu_dialogue.train.placement import Placement
 from pangu_dialogue.train.recipes import load_run_config
@@ -106,13 +106,17 @@ def _clean(training: Selection, corpus: Path) -> None:
 
 def _evaluate(run: Path, corpus: Path, out: Path) -> None:
     # Imported here, so that a mistake in the data is reported without waiting for torch.
-    from pangu_dialogue.eval.report import score_table, systems_of
+    from pangu_dialogue.eval.report import score_table
     from pangu_dialogue.eval.static import evaluate_static
+    from pangu_dialogue.eval.systems.local import LocalModel
     from pangu_dialogue.model.options import PRESETS
 
-    report = evaluate_static(run, [corpus], out, options=PRESETS["greedy"], samples=_SAMPLES)
-    stdout.print(score_table(systems_of(report), report["samples"], report["protocol"]))
-    notice("echo repeats the last turn, random is another dialogue's reply, and human is the true replies.")
+    report = evaluate_static(LocalModel(str(run)), TestSet([corpus]), out, options=PRESETS["greedy"], samples=_SAMPLES)
+    stdout.print(score_table(report))
+    notice(
+        "echo repeats the last turn, random is another dialogue's reply, retrieval is the reply to the most similar "
+        "training turn, and human is the true replies."
+    )
 
 
 def _converse(run: Path, corpus: Path) -> None:

@@ -8,7 +8,8 @@ from nltk.translate.bleu_score import SmoothingFunction, corpus_bleu
 
 from pangu_dialogue.data_pipeline.reading.inputs import Input
 from pangu_dialogue.eval.items import items_of, sample_items
-from pangu_dialogue.eval.metrics import Protocol, score
+from pangu_dialogue.eval.metrics import score
+from pangu_dialogue.eval.protocols import Protocol
 
 short_texts = st.text("甲乙丙丁", max_size=9)
 

@@ -88,6 +88,25 @@ def test_searches_of_other_architectures_equal_transformers(backend, kind, token
     assert_equals_transformers(network, chatbot, prompts[:2], SEARCHES[:2])
 
 
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "context"),
+    [
+        ("phi3", LLAMA | {"original_max_position_embeddings": 32, "rope_parameters": LONG_ROPE}, 32),
+        ("phimoe", LLAMA | {"sliding_window": 24, "num_local_experts": 2}, 24),
+        ("mamba", {"hidden_size": 32, "num_hidden_layers": 1}, 2048),
+    ],
+)
+def test_unusual_model_answers_in_int8_within_the_context_that_is_exact(tokenizer, kind, shape, context):
+    ends = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    config = transformers.AutoConfig.for_model(kind, vocab_size=len(tokenizer), **ends, **shape)
+    chatbot = Chatbot(transformers.AutoModelForCausalLM.from_config(config), tokenizer, kind, int8=True)
+    assert chatbot.chat_format.context_tokens == context
+    assert len(decode(chatbot, [([5, 6], DecodingOptions(min_tokens=3, max_tokens=3))])[0]) == 3
+
+
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_hub_models_equal_transformers_and_their_text_is_the_tokenizers(on_hub, name):
     chatbot, network = Chatbot.load(on_hub(name)), load_network(name, torch.float32)

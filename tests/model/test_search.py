@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from pangu_dialogue import DecodingOptions
+from pangu_dialogue.model.engine.jobs import Generation, Outputs
 from pangu_dialogue.model.engine.scores import nucleus
 from pangu_dialogue.model.engine.search import Prompted, Search
 
@@ -27,10 +28,12 @@ def run(weights_after, *, ids=(), turns=(), stop=(), **options):
     """`weights_after` maps the tokens so far to each token's weight. Returns the reply, and its text at each step."""
     options = DecodingOptions(**{"max_tokens": 12, **options})
     search, told = Search(Prompted(ids, options, turns, stop=stop), options.max_tokens, SPELLING, END), []
+    job = Generation([0], search, options.num_beams, options.max_tokens)
     while search.running:
         weights = np.array([weights_after([*map(ord, beam.tokens)]) for beam in search.running], np.float32) + 1e-9
-        search.advance(np.log(weights / weights.sum(1, keepdims=True)), np.zeros(len(weights), np.float32))
-        told.append(search.settled_text())
+        scores = np.log(weights / weights.sum(1, keepdims=True))
+        job.take(Outputs(scores, scores, np.zeros(len(weights), np.float32)))
+        told.append(job.settled_text)
     return search.best, told
 
 
@@ -56,7 +59,12 @@ def test_beams_stream_what_they_share_before_they_end():
     assert reply.text == "好呀的。好呀" and any(0 < len(text) < 6 for text in told)
 
 
-@given(st.integers(0, 10**6), st.integers(1, 4), st.sampled_from([0, 1]), st.sampled_from([(), ("的呀", "。好好")]))
+@given(
+    st.integers(0, 10**6),
+    st.integers(1, 4),
+    st.sampled_from([0, 1]),
+    st.sampled_from([(), ("的呀", "。好好"), ("好的呀", "的好")]),
+)
 def test_streamed_text_only_grows_and_ends_as_the_reply(seed, beams, temperature, stop):
     reply, told = run(wandering(seed), num_beams=beams, temperature=temperature, seed=seed, stop=stop)
     assert all(later.startswith(earlier) for earlier, later in zip(told, [*told[1:], reply.text], strict=True))
@@ -102,3 +110,10 @@ def test_nucleus_equals_transformers(seed, top_k, top_p, least):
 @pytest.mark.parametrize(("penalty", "text"), [("presence_penalty", "好呀好好"), ("frequency_penalty", "好呀好呀")])
 def test_presence_counts_once_and_frequency_each_time(penalty, text):
     assert run(lambda _: [0, 3, 0, 0, 2, 0, 0, 0, 0, 0], max_tokens=4, **{penalty: 1})[0].text == text
+
+
+def test_sampling_looks_past_a_nucleus_that_is_wholly_blocked():
+    options = DecodingOptions(temperature=1, top_p=0.9, no_repeat_ngram_size=1, max_tokens=1, seed=0)
+    search = Search(Prompted(range(1, 25), options), 1, SimpleNamespace(of=lambda *_: b"a"), END)
+    search.advance(-np.arange(40, dtype=np.float32)[None] * 3, np.zeros(1, np.float32))
+    assert search.best.token == 25

@@ -126,6 +126,14 @@ def test_schemathesis_finds_no_fault(url, tmp_path):
 
 def test_long_history_is_answered_and_the_loss_is_told(ask):
     assert ask(HELLO * 500).dropped_turns > 400
+    long_turn = ask([{"role": "user", "content": "你好，" * 500}])
+    assert (long_turn.dropped_turns, long_turn.truncated, ask().truncated) == (0, True, False)
+
+
+def test_body_with_many_faults_is_refused_at_its_first():
+    with pytest.raises(ValueError) as refusal:
+        ChatRequest(messages=[{"role": "user", "content": [{}] * 1000}] * 1000)
+    assert refusal.value.error_count() < 5
 
 
 def test_seeded_requests_at_once_do_not_disturb_each_other(ask):
@@ -150,6 +158,8 @@ def test_seeded_requests_at_once_do_not_disturb_each_other(ask):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "messages.0.content"),
         ({"messages": HELLO, "temperature": float("nan")}, 400, "temperature"),
         ({"messages": HELLO, "num_beams": 1000}, 400, "num_beams"),
+        ({"messages": HELLO, "n": 32, "num_beams": 5}, 400, "n times num_beams"),
+        ({"messages": HELLO, "n": 32, "max_tokens": 999, "logprobs": True, "top_logprobs": 9}, 400, "100,000"),
         ({"messages": HELLO, "n": 33}, 400, "n: "),
         ({"messages": HELLO, "stop": list("abcde")}, 400, "stop"),
         ({"messages": HELLO, "no_repeat_unit": "words"}, 400, "characters"),

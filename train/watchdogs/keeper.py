@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 
-from pangu_dialogue.train.launch import JOB_VARIABLE
-from pangu_dialogue.train.watchdogs.board import FAULT_STATUS, Board
+from pangu_dialogue.train.launch import JOB_VARIABLE, is_alive
+from pangu_dialogue.train.watchdogs.board import FAULT_STATUS, SUPERVISOR_VARIABLE, Board
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _POLL_S, _FOR_SENTINEL_S, _FOR_HOLD_S, _FOR_ORDER_S, _FOR_KEEPERS_S = 0.1, 0.3, 5, 600, 3
@@ -45,9 +45,12 @@ class Keepers:
         if not _within(_FOR_HOLD_S, lambda: f"hold-{self._attempt}" in self._board.notices()):
             return False
         self._board.post(f"ready-{self._attempt}-{rank}")
-        is_wanted = _within(_FOR_ORDER_S, lambda: f"go-{self._attempt}" in self._board.notices())
+        order, supervisor = f"go-{self._attempt}", os.environ.get(SUPERVISOR_VARIABLE)
         self._attempt += 1
-        return is_wanted
+        _within(
+            _FOR_ORDER_S, lambda: order in self._board.notices() or bool(supervisor and not is_alive(int(supervisor)))
+        )
+        return order in self._board.notices()
 
     def close(self) -> None:
         shutil.rmtree(self._board.path, ignore_errors=True)

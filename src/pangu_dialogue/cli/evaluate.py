@@ -1,4 +1,4 @@
-"""pangu-dialogue eval ..."""
+"""pangu-dialogue eval ...: the commands that score replies against true ones."""
 
 import json
 from pathlib import Path
@@ -6,44 +6,78 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from pangu_dialogue.cli.arguments import Decoding, DecodingChanges, Inputs, Json, Model, Out
-from pangu_dialogue.console import notice, stdout
-from pangu_dialogue.eval.metrics import Protocol
+from pangu_dialogue.cli import converse
+from pangu_dialogue.cli.arguments import (
+    Concurrency,
+    Decoding,
+    DecodingChanges,
+    Devices,
+    Inputs,
+    Json,
+    Out,
+    Quantize,
+    RequestsPerMinute,
+    Seed,
+    Talker,
+)
+from pangu_dialogue.cli.results import show
+from pangu_dialogue.eval.protocols import Protocol
 
-app = Typer(help="Score a model, or a file of replies.", no_args_is_help=True)
+app = Typer(help="Score a model, an endpoint or a file of replies, or have people rate them.", no_args_is_help=True)
 
 ProtocolOption = Annotated[Protocol, Option(help="How text is cut into units and counted.")]
+Samples = Annotated[int | None, Option(min=1, metavar="N", help="How many replies to score. By default, all.")]
+MultiReference = Annotated[bool, Option("--multi-reference", help="Make one item of all that share a context.")]
 
 
 @app.command()
 def static(
-    model: Model,
+    model: Annotated[str, Argument(metavar="MODEL", help="A model, an endpoint's URL or a file of replies.")],
     inputs: Inputs,
     out: Out,
-    samples: Annotated[
-        int | None, Option(min=1, metavar="N", help="How many replies to score. By default, all.")
-    ] = None,
-    seed: Annotated[int, Option(min=0, max=2**62, metavar="N", help="Picks the samples and drives sampling.")] = 0,
+    samples: Samples = None,
+    seed: Seed = 0,
     decoding: Decoding = "chat",
     changes: DecodingChanges = None,
     protocol: ProtocolOption = Protocol.STANDARD,
-    batch_size: Annotated[int, Option(min=1, metavar="N", help="Contexts to answer at once.")] = 16,
+    train: Annotated[
+        list[Path] | None, Option(metavar="INPUT", help="The training data. By default, the model's own. Repeatable.")
+    ] = None,
+    multi_reference: MultiReference = False,
+    quantize: Quantize = None,
+    devices: Devices = None,
+    concurrency: Concurrency = 4,
+    requests_per_minute: RequestsPerMinute = None,
     as_json: Json = False,
 ) -> None:
-    """Answer a test set's contexts, and score the replies beside baselines."""
-    from pangu_dialogue.eval.report import score_table, systems_of
-    from pangu_dialogue.eval.static import evaluate_static
+    """Answer a test set's contexts, and score the replies beside baselines. Running it again resumes."""
+    from pangu_dialogue.eval.items import TestSet
     from pangu_dialogue.model.options import decoding_options
 
-    options = decoding_options(decoding).with_overrides(changes or ())
-    report = evaluate_static(
-        model, inputs, out, options=options, protocol=protocol, samples=samples, seed=seed, batch_size=batch_size
+    options, test_set = (
+        decoding_options(decoding).with_overrides(changes or ()),
+        TestSet(inputs, multi_reference=multi_reference),
     )
-    if as_json:
-        print(json.dumps(report))
-    else:
-        stdout.print(score_table(systems_of(report), report["samples"], protocol))
-    notice(f"The report is {out / 'report.html'}")
+    from pangu_dialogue.eval.report import score_table
+    from pangu_dialogue.eval.static import evaluate_static
+    from pangu_dialogue.eval.systems.opening import Access
+
+    system = Access(quantize, devices, concurrency, requests_per_minute).any_system(model)
+    report = evaluate_static(
+        system, test_set, out, options=options, protocol=protocol, samples=samples, seed=seed, train=train or ()
+    )
+    show(report, [score_table(report)], as_json, out)
+
+
+@app.command()
+def items(inputs: Inputs, samples: Samples = None, seed: Seed = 0, multi_reference: MultiReference = False) -> None:
+    """Print the contexts that `static` would ask, as JSON Lines, for a system that answers elsewhere."""
+    from pangu_dialogue.eval.items import TestSet
+
+    for item in TestSet(inputs, multi_reference=multi_reference).sample(samples, seed):
+        print(
+            json.dumps({"context": item.context} | ({"system": item.system} if item.system else {}), ensure_ascii=False)
+        )
 
 
 @app.command()
@@ -53,12 +87,63 @@ def score(
     as_json: Json = False,
 ) -> None:
     """Score replies that were made earlier, or by another system."""
-    from pangu_dialogue.eval.replies import read_replies, score_replies
+    from pangu_dialogue.eval.replies import estimate_replies, intervals_of, read_replies, values_of
     from pangu_dialogue.eval.report import score_table
 
-    replies = read_replies(file)
-    scores = score_replies(replies, protocol)
-    if as_json:
-        print(json.dumps({"samples": len(replies), "protocol": protocol, "scores": scores}))
-    else:
-        stdout.print(score_table({"score": scores}, len(replies), protocol))
+    found = estimate_replies(replies := read_replies(file), protocol)
+    report = {
+        "samples": len(replies),
+        "protocol": protocol,
+        "scores": values_of(found),
+        "intervals": intervals_of(found),
+    }
+    show(report, [score_table(report)], as_json)
+
+
+@app.command()
+def decoding(
+    model: Talker,
+    inputs: Inputs,
+    out: Out,
+    samples: Annotated[int, Option(min=1, metavar="N", help="Contexts of each kind.")] = 500,
+    seed: Seed = 0,
+    changes: DecodingChanges = None,
+    protocol: ProtocolOption = Protocol.STANDARD,
+    multi_reference: MultiReference = False,
+    quantize: Quantize = None,
+    devices: Devices = None,
+    concurrency: Concurrency = 4,
+    as_json: Json = False,
+) -> None:
+    """Run the seven decoding strategies on single-turn and multi-turn contexts."""
+    from pangu_dialogue.eval.items import TestSet
+    from pangu_dialogue.eval.report import strategy_table
+    from pangu_dialogue.eval.strategies import compare_strategies
+    from pangu_dialogue.eval.systems.opening import Access
+
+    system, test_set = (
+        Access(quantize, devices, concurrency).talker(model),
+        TestSet(inputs, multi_reference=multi_reference),
+    )
+    report = compare_strategies(
+        system, test_set, out, changes=changes or (), protocol=protocol, samples=samples, seed=seed
+    )
+    show(report, [strategy_table(*each) for each in report["contexts"].items()], as_json, out)
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="Folders of `eval static`, or files of replies.")],
+    out: Annotated[Path | None, Option(metavar="DIR", help="Also write a report here.")] = None,
+    protocol: Annotated[Protocol | None, Option(help="By default, the runs' own.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Set runs side by side, and test each against the first."""
+    from pangu_dialogue.eval.compare import compare_runs
+    from pangu_dialogue.eval.report import comparison_table
+
+    report = compare_runs(runs, protocol, out)
+    show(report, [comparison_table(report)], as_json, out)
+
+
+app.add_typer(converse.app)

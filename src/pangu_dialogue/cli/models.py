@@ -132,9 +132,9 @@ def serve(
     with listen(host, port, api_key) as listener:
         from pangu_dialogue.model.chatbot import Chatbot
         from pangu_dialogue.serve.app import create_app
-        from pangu_dialogue.serve.server import serve_with_engine
+        from pangu_dialogue.serve.server import run_site
         from pangu_dialogue.serve.service import Service
 
         service = Service(Chatbot.load(model, quantize=quantize, cache_gib=cache_gib), max_queue, log_messages)
         app = create_app(service, api_key, cors_origin or ())
-        serve_with_engine(app, listener, f"Serving {service.chatbot.name}", [service])
+        run_site(app, listener, f"Serving {service.chatbot.name}", service.work)

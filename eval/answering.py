@@ -1,0 +1,63 @@
+"""Get a system's answers, and keep each on disk as it comes, so that a killed run resumes."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import IO, Any
+
+import xxhash
+
+from pangu_dialogue.console import ProgressBar, notice
+from pangu_dialogue.eval.systems.questions import Answer, Question, System
+from pangu_dialogue.folders import FolderKind, beside
+from pangu_dialogue.model.options import DecodingOptions
+
+
+class Answering:
+    """An answer is filed under all that it depends on, so a changed run takes up only what still holds."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._known, self.has_failures = file, dict[str, Answer](), False
+        self._fingerprint = cache(lambda system: system.fingerprint())
+        file.seek(0)
+        for line in file:
+            with suppress(ValueError, TypeError):  # A kill can cut a line short.
+                key, answer = json.loads(line)
+                self._known[key] = Answer(*answer)
+        file.write(b"\n")
+
+    def answers(
+        self, system: System, questions: Sequence[Question], options: DecodingOptions, label: str
+    ) -> list[Answer]:
+        setting = _digest([version("pangu-dialogue"), self._fingerprint(system), options.model_dump()])
+        keys = [_digest([setting, question]) for question in questions]
+        answers = {index: self._known[key] for index, key in enumerate(keys) if key in self._known}
+        if answers:
+            notice(f"Resuming with {len(answers):,} of {len(keys):,} replies.")
+        missing = [index for index in range(len(keys)) if index not in answers]
+        with ProgressBar(label, len(keys), "replies", done=len(answers)) as progress:
+            asked = system.answer([questions[index] for index in missing], options) if missing else ()
+            for at, answer in progress.counting(asked):
+                answers[missing[at]] = answer
+                self.has_failures |= answer.text is None
+                if answer.text is not None:
+                    self._file.write(json.dumps([keys[missing[at]], answer]).encode() + b"\n")
+                    self._file.flush()
+        return [answers[index] for index in range(len(keys))]
+
+
+def _digest(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value))
+
+
+@contextmanager
+def resumable(kind: FolderKind, out: Path) -> Iterator[tuple[Path, Answering]]:
+    """Also yields the staging folder. The answers are kept until a run has got them all."""
+    path = beside(out.resolve(), "answers")
+    with kind.create(out) as staging, path.open("a+b") as file:
+        yield staging, (answering := Answering(file))
+    if not answering.has_failures:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,74 @@
+"""Coherence: how much likelier a model finds a reply after its own context than after unrelated ones."""
+
+from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pangu_dialogue.console import ProgressBar
+from pangu_dialogue.data_pipeline.records import STARTER_CORPUS
+from pangu_dialogue.errors import CorpusError
+from pangu_dialogue.eval.intervals import Floats, groups_of
+from pangu_dialogue.eval.items import Item, TestSet, items_of, sample_items
+from pangu_dialogue.eval.metrics import mean
+from pangu_dialogue.eval.systems.local import LocalModel
+from pangu_dialogue.eval.training_data import recorded_sources
+from pangu_dialogue.model.folder import read_lineage
+
+_CHECKED_ITEMS, _UNRELATED_CONTEXTS, _LEAST_ITEMS = 200, 3, 8
+
+
+class Coherence:
+    """It is checked on the named dialogues, else on the scorer's validation data, else on the starter corpus."""
+
+    def __init__(self, scorer: LocalModel, check_inputs: Sequence[Path]) -> None:
+        self._scorer = scorer
+        self._data, items = ("", []) if check_inputs else self._validation_items()
+        if len(items) < _LEAST_ITEMS:
+            items = TestSet(check_inputs or [STARTER_CORPUS]).sample(_CHECKED_ITEMS, 0)
+            self._data = (
+                ", ".join(map(str, check_inputs)) or "the starter corpus, which the scorer may have been trained on"
+            )
+        if len(items) < _LEAST_ITEMS:
+            raise CorpusError(f"--check {self._data}: it has too few replies. Give at least {_LEAST_ITEMS}.")
+        self._unrelated, self._items = (
+            [item.context for item in items[:_UNRELATED_CONTEXTS]],
+            items[_UNRELATED_CONTEXTS:],
+        )
+
+    def _validation_items(self) -> tuple[str, list[Item]]:
+        stage = (read_lineage(self._scorer.place) or [{}])[-1]
+        valid = recorded_sources(stage.get("valid", ()), "--check")
+        held = recorded_sources((entry for entry in stage.get("data", ()) if entry["holdout"]), "--check")
+        dialogues = chain(*(each.dialogues() for each in valid), *(each.dialogues(held_out=True) for each in held))
+        return "the scorer's validation data", sample_items(items_of(dialogues), _CHECKED_ITEMS, 0)
+
+    def of(self, exchanges: Sequence[tuple[Sequence[str], str]]) -> Floats:
+        """In nats a token. About 0 for a reply that would fit anywhere."""
+        pairs = [*exchanges, *((context, reply) for context in self._unrelated for _, reply in exchanges)]
+        with ProgressBar("Scoring coherence", len(pairs), "readings") as progress:
+            losses = np.array([nats / tokens for nats, tokens in progress.counting(self._scorer.losses(pairs))])
+        own, *unrelated = losses.reshape(1 + len(self._unrelated), -1)
+        return np.asarray(np.mean(unrelated, 0) - own)
+
+    def check(self) -> dict[str, Any]:
+        """How often a context's true reply scores above the reply from another dialogue. Chance is 50."""
+        items = self._items
+        others = [
+            next((o for o in (*items[at:], *items) if o.dialogue != item.dialogue), items[at - 1])
+            for at, item in enumerate(items)
+        ]
+        true = self.of([(item.context, item.reference) for item in items])
+        shuffled = self.of([(item.context, other.reference) for item, other in zip(items, others, strict=True)])
+        accuracy = mean(50 + 50 * np.sign(true - shuffled), groups_of([item.dialogue for item in items]))
+        return {
+            "scorer": self._scorer.name,
+            "data": self._data,
+            "samples": len(items),
+            "accuracy": accuracy.value,
+            "interval": accuracy.share_interval(len(items)),
+            "true_replies": float(true.mean()),
+            "shuffled_replies": float(shuffled.mean()),
+        }

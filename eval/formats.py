@@ -1,0 +1,20 @@
+"""The output folders that later commands read again."""
+
+from pydantic import BaseModel, Field
+
+from pangu_dialogue.eval.replies import REPLIES_FILE
+from pangu_dialogue.folders import FolderKind
+
+FAILED_FILE, DIALOGUES_FILE = "failed.jsonl", "dialogues.jsonl"
+STATIC_EVALUATION = FolderKind(
+    "static evaluation", "report.json", version=1, entries=(REPLIES_FILE, FAILED_FILE, "report.html")
+)
+SELF_CHAT = FolderKind("self-chat", "report.json", version=1, entries=(DIALOGUES_FILE, FAILED_FILE, "report.html"))
+
+
+class Chat(BaseModel):
+    """A line of dialogues.jsonl. The first turn is the opener."""
+
+    domain: str | None = None
+    turns: list[str] = Field(min_length=2)
+    keywords: list[str] | None = None

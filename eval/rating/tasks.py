@@ -1,0 +1,66 @@
+"""Finished dialogues as tasks: from a self-chat, a static evaluation or any corpus."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pangu_dialogue.console import warn
+from pangu_dialogue.data_pipeline.reading.inputs import Input
+from pangu_dialogue.data_pipeline.records import Dialogue
+from pangu_dialogue.errors import CorpusError
+from pangu_dialogue.eval.formats import DIALOGUES_FILE, SELF_CHAT, STATIC_EVALUATION, Chat
+from pangu_dialogue.eval.items import seeded_hash
+from pangu_dialogue.eval.json_records import read_records
+from pangu_dialogue.eval.rating.form import Task, Transcript
+from pangu_dialogue.eval.replies import read_replies
+
+
+def holds_dialogues(name: str) -> bool:
+    """As against a model or an endpoint."""
+    path = Path(name)
+    return path.exists() and not any(
+        (path / each).exists() for each in ("config.json", "config.yaml", "model/config.json")
+    )
+
+
+def _transcripts(path: Path) -> Iterator[tuple[str | None, Transcript]]:
+    """Each with its domain. The system is named after the path, since two runs may share a model."""
+    if STATIC_EVALUATION.read_manifest(path):
+        for reply in read_replies(path):
+            yield (
+                reply.domain,
+                Transcript(system=str(path), turns=[*reply.context, reply.hypothesis], rated=[len(reply.context)]),
+            )
+        return
+    if manifest := SELF_CHAT.read_manifest(path):
+        chats: Sequence[Chat | Dialogue] = read_records(path / DIALOGUES_FILE, Chat, '{"turns": ["…", "…"]}')
+    else:
+        chats = [each for each in Input(path).for_evaluation() if isinstance(each, Dialogue) and len(each.turns) > 1]
+    # A partner's turns are not the model's.
+    stride = 2 if manifest and manifest["model"] != manifest["partner"] else 1
+    for chat in chats:
+        yield chat.domain, Transcript(system=str(path), turns=chat.turns, rated=[*range(1, len(chat.turns), stride)])
+
+
+def _start(transcript: Transcript) -> tuple[str, ...]:
+    return tuple(transcript.turns[: transcript.rated[0]])
+
+
+def tasks_from(paths: Sequence[Path], samples: int | None, seed: int, *, side_by_side: bool) -> list[Task]:
+    """Shuffled, so that a rater cannot tell the systems by their order. Side by side, dialogues that begin alike."""
+    sources = [sorted(_transcripts(path), key=lambda each: seeded_hash(seed, *_start(each[1]))) for path in paths]
+    if side_by_side:
+        others = {_start(transcript): transcript for _, transcript in sources[1]}
+        pairs = [(domain, [own, others.pop(_start(own))]) for domain, own in sources[0] if _start(own) in others]
+        if pairs and (single := sum(map(len, sources)) - 2 * len(pairs)):
+            warn(f"{single:,} dialogues have none that begins alike on the other side, and are left out.")
+        tasks = [Task(domain=domain, transcripts=pair) for domain, pair in pairs[:samples]]
+    else:
+        tasks = [Task(domain=domain, transcripts=[own]) for source in sources for domain, own in source[:samples]]
+    if paths and not tasks:
+        cause = (
+            "no two dialogues begin alike. Make both from the same openers"
+            if side_by_side
+            else "it has no dialogues. Give some"
+        )
+        raise CorpusError(f"{paths[0]}: {cause}.")
+    return sorted(tasks, key=lambda task: seeded_hash(seed, *task.transcripts[0].turns, task.transcripts[0].system))

@@ -1,0 +1,141 @@
+"""Self-chat: a model talks with itself or with another, from a set of openers."""
+
+from collections.abc import Sequence
+from itertools import islice, pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pangu_dialogue.console import warn
+from pangu_dialogue.data_pipeline.cleaning.screens import built_in_blocklist
+from pangu_dialogue.data_pipeline.overlap import repeats_any, skeleton
+from pangu_dialogue.errors import PanguDialogueError
+from pangu_dialogue.eval.answering import Answering, resumable
+from pangu_dialogue.eval.coherence import Coherence
+from pangu_dialogue.eval.formats import DIALOGUES_FILE, SELF_CHAT, Chat
+from pangu_dialogue.eval.intervals import groups_of
+from pangu_dialogue.eval.items import seeded_hash
+from pangu_dialogue.eval.json_records import write_records
+from pangu_dialogue.eval.metrics import distinct, mean
+from pangu_dialogue.eval.openers import Opener
+from pangu_dialogue.eval.protocols import Protocol
+from pangu_dialogue.eval.report import write_report
+from pangu_dialogue.eval.static import write_failures
+from pangu_dialogue.eval.systems.questions import Question, System
+from pangu_dialogue.model.options import DecodingOptions
+
+_SHOWN_DIALOGUES = 30
+
+
+class Judged(NamedTuple):
+    """Each list has one value for each turn after the opener."""
+
+    chat: Chat
+    repeats: list[bool]
+    unsafe: list[bool]
+    coherence: list[float]
+
+
+def self_chat(
+    speakers: Sequence[System],
+    openers: Sequence[Opener],
+    out: Path,
+    *,
+    prompts: str,
+    options: DecodingOptions,
+    seed: int,
+    coherence: Coherence | None,
+) -> dict[str, Any]:
+    """The first speaker answers the opener, and the last answers that."""
+    with resumable(SELF_CHAT, out) as (staging, answering):
+        chats, failed = _converse(answering, speakers, openers, options, seed if options.seed is None else options.seed)
+        judged, domains = _judge(chats, coherence), sorted({chat.domain or "" for chat in chats})
+        report = {
+            "model": speakers[0].name,
+            "partner": speakers[-1].name,
+            "prompts": prompts,
+            "sample_fingerprint": f"{seeded_hash(0, *map(repr, openers)):016x}",
+            "seed": seed,
+            "decoding": speakers[0].decoding(options),
+            "failed": len(failed),
+            **_figures(judged),
+            "by_domain": {each: _figures([own for own in judged if own.chat.domain == each]) for each in domains},
+            "by_speaker": {
+                "model": _figures(judged, slice(0, None, 2)),
+                "partner": _figures(judged, slice(1, None, 2)),
+            },
+            "coherence_check": coherence and coherence.check(),
+        }
+        write_records(staging / DIALOGUES_FILE, chats)
+        write_failures(staging, failed)
+        write_report(SELF_CHAT, staging, "self_chat", report, dialogues=judged[:_SHOWN_DIALOGUES])
+    return report
+
+
+def _converse(
+    answering: Answering, speakers: Sequence[System], openers: Sequence[Opener], options: DecodingOptions, seed: int
+) -> tuple[list[Chat], list[dict[str, Any]]]:
+    """All dialogues take each turn together. One that fails is left out whole."""
+    said, failed, longest = (
+        {at: [each.text] for at, each in enumerate(openers)},
+        [],
+        max(each.turns for each in openers),
+    )
+    for turn in range(1, longest):
+        going = [at for at in said if turn < openers[at].turns]
+        questions = [Question(tuple(said[at]), seed=seeded_hash(seed, *said[at]) % 2**31) for at in going]
+        speaker = speakers[(turn - 1) % len(speakers)]
+        answers = answering.answers(speaker, questions, options, f"Turn {turn + 1} of {longest}")
+        for at, answer in zip(going, answers, strict=True):
+            if answer.text is None:
+                failed.append({"turns": said.pop(at), "error": answer.error})
+            else:
+                said[at].append(answer.text)
+    if not said:
+        raise PanguDialogueError(f"No dialogue was finished ({failed[0]['error']}). Mend that, and run again.")
+    if failed:
+        warn(f"{len(failed):,} dialogues failed and are not scored ({failed[0]['error']}). Running again resumes them.")
+    return [
+        Chat(domain=openers[at].domain, turns=turns, keywords=openers[at].keywords) for at, turns in said.items()
+    ], failed
+
+
+def _judge(chats: Sequence[Chat], coherence: Coherence | None) -> list[Judged]:
+    exchanges = [[(chat.turns[:at], chat.turns[at]) for at in range(1, len(chat.turns))] for chat in chats]
+    scores = iter(coherence.of([each for own in exchanges for each in own]).tolist() if coherence else ())
+    blocked = built_in_blocklist()
+    return [
+        Judged(
+            chat,
+            [repeats_any(reply, context) for context, reply in own],
+            [blocked.holds_word(reply) for _, reply in own],
+            list(islice(scores, len(own))),
+        )
+        for chat, own in zip(chats, exchanges, strict=True)
+    ]
+
+
+def _figures(judged: Sequence[Judged], turns: slice = slice(None)) -> dict[str, Any]:
+    """`turns` picks among those after the opener."""
+    replies = [own.chat.turns[1:][turns] for own in judged]
+    keywords = [map(skeleton, own.chat.keywords or ()) for own in judged]
+    shares = {
+        "repetition": [own.repeats[turns] for own in judged],
+        "loops": [[any(a and b for a, b in pairwise(own.repeats[turns]))] for own in judged],
+        "keyword_coverage": [
+            [any(word in skeleton(reply) for reply in own) for word in words]
+            for own, words in zip(replies, keywords, strict=True)
+        ],
+        "unsafe": [own.unsafe[turns] for own in judged],
+    }
+    means = {"length": [list(map(len, own)) for own in replies], "coherence": [own.coherence[turns] for own in judged]}
+    scores, intervals = {}, {}
+    for name, by_dialogue in {**shares, **means}.items():
+        if values := [value * (100 if name in shares else 1) for own in by_dialogue for value in own]:
+            estimate = mean(values, groups_of([at for at, own in enumerate(by_dialogue) for _ in own]))
+            scores[name] = estimate.value
+            intervals[name] = estimate.share_interval(len(values)) if name in shares else estimate.interval()
+    if units := [Protocol.STANDARD.units(reply) for own in replies for reply in own]:
+        groups = groups_of([at for at, own in enumerate(replies) for _ in own])
+        for name, estimate in distinct(units, Protocol.STANDARD, groups).items():
+            scores[name], intervals[name] = estimate.value, estimate.interval(0, 100)
+    return {"samples": len(judged), "scores": scores, "intervals": intervals}

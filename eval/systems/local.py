@@ -1,0 +1,69 @@
+"""A model on this machine, through the decoding engine."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, Literal
+
+from pangu_dialogue.errors import ModelError
+from pangu_dialogue.eval.systems.questions import Answer, Question
+from pangu_dialogue.model.chatbot import Chatbot, Conversation
+from pangu_dialogue.model.engine.jobs import Generation, Job, Scoring
+from pangu_dialogue.model.folder import load_tokenizer, locate_model, weights_fingerprint
+from pangu_dialogue.model.options import DecodingOptions
+from pangu_dialogue.model.separators import separators_of
+
+
+def in_cache_order(questions: Sequence[Question]) -> list[int]:
+    """A dialogue's contexts follow each other, so that each finds the one before it in the cache."""
+    return sorted(range(len(questions)), key=lambda index: list(questions[index].turns))
+
+
+class LocalModel:
+    """It is loaded when it is first needed."""
+
+    def __init__(self, name: str, quantize: Literal["int8"] | None = None) -> None:
+        self.name, self.place, self.quantize = name, locate_model(name), quantize
+
+    @cached_property
+    def chatbot(self) -> Chatbot:
+        return Chatbot.load(self.name, quantize=self.quantize)
+
+    def fingerprint(self) -> Any:
+        return [weights_fingerprint(self.name), repr(separators_of(load_tokenizer(self.place))), self.quantize]
+
+    def decoding(self, options: DecodingOptions) -> dict[str, Any]:
+        return options.model_dump()
+
+    def answer(self, questions: Sequence[Question], options: DecodingOptions) -> Iterator[tuple[int, Answer]]:
+        under_way: dict[Job, tuple[int, Generation, list[Scoring]]] = {}
+
+        def jobs() -> Iterator[Job]:
+            for index in in_cache_order(questions):
+                turns, system, seed, reference = questions[index]
+                conversation = Conversation(turns, system)
+                generation = self.chatbot.generation(conversation, options.but(seed=seed))
+                scorings = [] if reference is None else self.chatbot.scorings(conversation, reference)
+                under_way.update(dict.fromkeys([generation, *scorings], (index, generation, scorings)))
+                yield from [generation, *scorings]
+
+        for finished in self.chatbot.engine.steps(jobs()):
+            for job in finished:
+                index, generation, scorings = under_way.pop(job)
+                if not any(other in under_way for other in (generation, *scorings)):
+                    yield index, Answer(generation.settled_text, None, *(self._loss(scorings) if scorings else ()))
+
+    def losses(self, pairs: Sequence[tuple[Sequence[str], str]]) -> Iterator[tuple[float, int]]:
+        """The nats and the tokens of each reply after its context."""
+        for start in range(0, len(pairs), 256):
+            jobs = [self.chatbot.scorings(Conversation(turns), reply) for turns, reply in pairs[start : start + 256]]
+            self.chatbot.engine.finish(job for own in jobs for job in own)
+            yield from map(self._loss, jobs)
+
+    def _loss(self, scorings: Sequence[Scoring]) -> tuple[float, int]:
+        values = [value for job in scorings for value in job.log_probabilities]
+        if not math.isfinite(sum(values)):
+            raise ModelError(
+                f"{self.name}: its loss is not finite, so its weights are damaged. Copy or train it again."
+            )
+        return max(0.0, -sum(values)), len(values)

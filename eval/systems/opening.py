@@ -1,0 +1,43 @@
+"""From a command's MODEL to a system."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pangu_dialogue.errors import ConfigError
+from pangu_dialogue.eval.systems.endpoint import Endpoint
+from pangu_dialogue.eval.systems.local import LocalModel
+from pangu_dialogue.eval.systems.questions import System
+from pangu_dialogue.eval.systems.reply_file import ReplyFile
+from pangu_dialogue.eval.systems.sharded import ShardedModel
+from pangu_dialogue.model.options import DecodingOptions
+
+
+def is_url(name: str) -> bool:
+    return name.startswith(("http://", "https://"))
+
+
+@dataclass(frozen=True)
+class Access:
+    quantize: Literal["int8"] | None = None
+    devices: str | None = None
+    concurrency: int = 4
+    requests_per_minute: float | None = None
+
+    def talker(self, name: str) -> System:
+        """One that can answer anything."""
+        if is_url(name):
+            return Endpoint(name, self.concurrency, self.requests_per_minute)
+        return ShardedModel(name, self.quantize, self.devices) if self.devices else LocalModel(name, self.quantize)
+
+    def ready_talker(self, name: str) -> System:
+        """A model is loaded at once, so that no person waits for that or meets its faults."""
+        if isinstance(system := self.talker(name), LocalModel):
+            system.chatbot.reply(["你好"], decoding=DecodingOptions(max_tokens=1))
+        return system
+
+    def any_system(self, name: str) -> System:
+        is_file = not is_url(name) and (Path(name).is_file() or name.endswith((".jsonl", ".json")))
+        if (is_file or is_url(name)) and (self.quantize or self.devices):
+            raise ConfigError("--quantize and --devices are for a model on this machine. Leave them out.")
+        return ReplyFile(Path(name)) if is_file else self.talker(name)

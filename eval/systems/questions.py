@@ -1,0 +1,37 @@
+"""What every system is asked, and what it answers."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from pangu_dialogue.model.options import DecodingOptions
+
+
+class Question(NamedTuple):
+    """With a `reference`, a local model also gives its loss on that."""
+
+    turns: Sequence[str]
+    system: str | None = None
+    seed: int = 0
+    reference: str | None = None
+
+
+class Answer(NamedTuple):
+    """A failure has an `error` and no text. An empty text is a reply like any other."""
+
+    text: str | None
+    error: str | None = None
+    reference_nats: float | None = None
+    reference_tokens: int | None = None
+
+
+class System(Protocol):
+    name: str
+
+    def fingerprint(self) -> Any:
+        """JSON that changes if its answers would."""
+
+    def decoding(self, options: DecodingOptions) -> dict[str, Any]:
+        """Those of the options that reach it."""
+
+    def answer(self, questions: Sequence[Question], options: DecodingOptions) -> Iterator[tuple[int, Answer]]:
+        """Each question's index and answer, as soon as it is ready."""

@@ -1,0 +1,47 @@
+"""Replies that were made elsewhere, found by their contexts."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from pangu_dialogue.eval.items import seeded_hash
+from pangu_dialogue.eval.json_records import read_records
+from pangu_dialogue.eval.systems.questions import Answer, Question
+from pangu_dialogue.model.options import DecodingOptions
+
+
+class _Line(BaseModel):
+    context: list[str] | str
+    hypothesis: str | None
+    reference: Any = None
+
+
+def _key(turns: Sequence[str]) -> tuple[str, ...]:
+    """Other tools keep a corpus's spacing."""
+    return tuple("".join(turn.split()) for turn in ([turns] if isinstance(turns, str) else turns))
+
+
+class ReplyFile:
+    def __init__(self, path: Path) -> None:
+        self.name, self._lines = str(path), read_records(path, _Line, '{"context": ["…"], "hypothesis": "…"}')
+
+    def fingerprint(self) -> Any:
+        return seeded_hash(0, *(line.model_dump_json() for line in self._lines))
+
+    def decoding(self, options: DecodingOptions) -> dict[str, Any]:
+        return {}
+
+    def answer(self, questions: Sequence[Question], options: DecodingOptions) -> Iterator[tuple[int, Answer]]:
+        """Of several lines for one context, an item takes those with its reference, and then each in turn."""
+        found = defaultdict[tuple[object, ...], deque[str]](deque)
+        for line in self._lines:
+            if line.hypothesis is not None:
+                found[_key(line.context), None].append(line.hypothesis)
+                found[_key(line.context), _key(str(line.reference))].append(line.hypothesis)
+        for index, (turns, _, _, reference) in enumerate(questions):
+            if replies := found[_key(turns), _key(reference or "")] or found[_key(turns), None]:
+                replies.rotate(-1)
+            yield index, Answer(replies[-1]) if replies else Answer(None, "the file has no reply to this context")

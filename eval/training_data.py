@@ -1,0 +1,90 @@
+"""What a model was trained on, as a baseline and as a check for copying and for leaked test items."""
+
+import heapq
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pangu_dialogue.console import ProgressBar, warn
+from pangu_dialogue.data_pipeline.overlap import skeleton
+from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection
+from pangu_dialogue.data_pipeline.records import Dialogue, content_hash
+from pangu_dialogue.data_pipeline.retrieval import TextIndex
+from pangu_dialogue.errors import CorpusError
+from pangu_dialogue.eval.items import Item, seeded_hash
+from pangu_dialogue.eval.systems.local import LocalModel
+from pangu_dialogue.eval.systems.questions import System
+from pangu_dialogue.model.folder import read_lineage
+
+_MOST_INDEXED_PAIRS = 200_000
+
+
+class Source(NamedTuple):
+    """`holdout` is the share of its dialogues that validation took."""
+
+    selection: Selection
+    holdout: float = 0.0
+
+    def dialogues(self, *, held_out: bool = False) -> Iterator[Dialogue]:
+        for record in self.selection:
+            if isinstance(record, Dialogue) and (content_hash(record) < self.holdout * 2.0**64) == held_out:
+                yield record
+
+
+def recorded_sources(entries: Iterable[Mapping[str, Any]], option: str) -> list[Source]:
+    """From a model's lineage. Data that has moved or changed is left out, with a warning."""
+    sources = []
+    for entry in {entry["fingerprint"]: entry for entry in entries}.values():
+        try:
+            selection = Selection(Input(Path(entry["path"])), entry["split"])
+            if selection.fingerprint != entry["fingerprint"]:
+                raise CorpusError(f"{selection}: it has changed since the training.")
+        except (CorpusError, OSError) as error:
+            warn(f"Some of the model's own data is left out. {error} {option} can name where it is now.")
+        else:
+            sources.append(Source(selection, entry["holdout"]))
+    return sources
+
+
+def training_sources(system: System, named: Sequence[Path]) -> list[Source]:
+    if named or not isinstance(system, LocalModel):
+        return [Source(Input(path).for_training()) for path in named]
+    return recorded_sources(
+        (entry for stage in read_lineage(system.place) for entry in stage.get("data", ())), "--train"
+    )
+
+
+class TrainingOverlap(NamedTuple):
+    """`turns` and `pairs` hold the skeletons that were both asked about and found."""
+
+    turns: set[str]
+    pairs: set[tuple[str, str]]
+    retrieved: list[str]
+
+    def holds(self, item: Item) -> bool:
+        return _pair_of(item) in self.pairs
+
+
+def _pair_of(item: Item) -> tuple[str, str]:
+    return skeleton(item.context[-1]), skeleton(item.reference)
+
+
+def overlap_with(sources: Sequence[Source], items: Sequence[Item], replies: Iterable[str]) -> TrainingOverlap | None:
+    """In one pass, and in bounded memory. None if there are no dialogues."""
+    asked_turns, asked_pairs = set(map(skeleton, replies)), set(map(_pair_of, items))
+    turns, pairs = set[str](), set[tuple[str, str]]()
+
+    def exchanges(progress: ProgressBar) -> Iterator[tuple[str, str]]:
+        for dialogue in progress.counting(each for source in sources for each in source.dialogues()):
+            skeletons = list(map(skeleton, dialogue.turns))
+            turns.update(asked_turns.intersection(skeletons))
+            pairs.update(asked_pairs.intersection(pairwise(skeletons)))
+            yield from (pair for pair in pairwise(dialogue.turns) if pair[0])
+
+    with ProgressBar("Reading the training data", None, "dialogues") as progress:
+        indexed = heapq.nsmallest(_MOST_INDEXED_PAIRS, exchanges(progress), key=lambda pair: seeded_hash(0, *pair))
+    if not indexed:
+        return None
+    nearest = TextIndex([said for said, _ in indexed]).nearest([item.context[-1] for item in items])
+    return TrainingOverlap(turns, pairs, [indexed[at][1] for at in nearest])

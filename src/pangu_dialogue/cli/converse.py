@@ -1,0 +1,174 @@
+"""pangu-dialogue eval ...: the commands that judge whole conversations."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option, Typer
+
+from pangu_dialogue.cli.arguments import (
+    ApiKey,
+    Concurrency,
+    Decoding,
+    DecodingChanges,
+    Devices,
+    Host,
+    Json,
+    Out,
+    Port,
+    Quantize,
+    RequestsPerMinute,
+    Seed,
+    Talker,
+)
+from pangu_dialogue.cli.results import show
+from pangu_dialogue.errors import ConfigError
+
+app = Typer()
+
+Prompts = Annotated[
+    Path | None, Option(metavar="FILE", help="Openers as TSV, CSV or xlsx. By default, 750 built-in ones.")
+]
+Samples = Annotated[int | None, Option(min=1, metavar="N", help="How many dialogues. By default, all.")]
+Criteria = Annotated[list[str] | None, Option(metavar="NAME", help="Also ask for this, or for all. Repeatable.")]
+SideBySide = Annotated[bool, Option("--side-by-side", help="Choose between two sources, without their names.")]
+
+
+@app.command()
+def self_chat(
+    model: Talker,
+    out: Out,
+    prompts: Prompts = None,
+    samples: Samples = None,
+    seed: Seed = 0,
+    partner: Annotated[str | None, Option(metavar="MODEL", help="Another model or endpoint to talk with.")] = None,
+    decoding: Decoding = "chat",
+    changes: DecodingChanges = None,
+    scorer: Annotated[
+        str | None, Option(metavar="MODEL", help="A local model that scores coherence. By default, MODEL itself.")
+    ] = None,
+    check: Annotated[
+        list[Path] | None, Option(metavar="INPUT", help="Real dialogues on which to check that score.")
+    ] = None,
+    quantize: Quantize = None,
+    devices: Devices = None,
+    concurrency: Concurrency = 4,
+    requests_per_minute: RequestsPerMinute = None,
+    as_json: Json = False,
+) -> None:
+    """Let a model talk with itself or with another, and measure how it goes. Running it again resumes."""
+    from pangu_dialogue.eval.openers import read_openers, sample_openers
+    from pangu_dialogue.model.options import decoding_options
+
+    options = decoding_options(decoding).with_overrides(changes or ())
+    openers = sample_openers(read_openers(prompts), samples, seed)
+    from pangu_dialogue.eval import self_chat
+    from pangu_dialogue.eval.coherence import Coherence
+    from pangu_dialogue.eval.report import self_chat_table
+    from pangu_dialogue.eval.systems.local import LocalModel
+    from pangu_dialogue.eval.systems.opening import Access
+
+    access = Access(quantize, devices, concurrency, requests_per_minute)
+    speakers = [access.talker(name) for name in dict.fromkeys([model, partner or model])]
+    scoring = LocalModel(scorer, quantize) if scorer else speakers[0]
+    if check and not isinstance(scoring, LocalModel):
+        raise ConfigError("--check: an endpoint cannot score coherence. Name a local model with --scorer.")
+    coherence = Coherence(scoring, check or ()) if isinstance(scoring, LocalModel) else None
+    source = str(prompts or "the built-in set (model-written)")
+    report = self_chat.self_chat(
+        speakers, openers, out, prompts=source, options=options, seed=seed, coherence=coherence
+    )
+    show(report, [self_chat_table(report)], as_json, out)
+
+
+@app.command()
+def rate(
+    out: Annotated[Path, Option(metavar="DIR", help="The folder of the ratings. An earlier one is added to.")],
+    sources: Annotated[
+        list[str] | None,
+        Argument(metavar="SOURCE...", help="Models or endpoints to chat with, or finished dialogues to read."),
+    ] = None,
+    side_by_side: SideBySide = False,
+    prompts: Prompts = None,
+    samples: Samples = None,
+    seed: Seed = 0,
+    criteria: Criteria = None,
+    raters: Annotated[int, Option(min=1, max=1000, metavar="N", help="How many people should rate each dialogue.")] = 3,
+    decoding: Decoding = "chat",
+    changes: DecodingChanges = None,
+    quantize: Quantize = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8001,
+    api_key: ApiKey = None,
+) -> None:
+    """Serve a page on which people rate dialogues."""
+    from pangu_dialogue.eval.openers import read_openers, sample_openers
+    from pangu_dialogue.eval.rating.form import chosen_criteria
+    from pangu_dialogue.eval.rating.store import Store
+    from pangu_dialogue.eval.rating.tasks import holds_dialogues, tasks_from
+    from pangu_dialogue.model.options import decoding_options
+    from pangu_dialogue.serve.listening import listen
+
+    names, asked = list(dict.fromkeys(sources or ())), chosen_criteria(criteria or ())
+    finished = [Path(name) for name in names if holds_dialogues(name)]
+    if side_by_side and (len(names) != 2 or len(finished) == 1):
+        raise ConfigError("--side-by-side needs two different sources: both models, or both finished dialogues.")
+    tasks = tasks_from(finished, samples, seed, side_by_side=side_by_side) if finished else []
+    options = decoding_options(decoding).with_overrides(changes or ())
+    openers = sample_openers(read_openers(prompts), samples, seed)
+    with listen(host, port, api_key) as listener:
+        from pangu_dialogue.eval.systems.opening import Access
+        from pangu_dialogue.serve.rating import LiveChats, create_rating_app
+        from pangu_dialogue.serve.server import run_site
+
+        systems = [Access(quantize).ready_talker(name) for name in names if not holds_dialogues(name)]
+        (store := Store(out, create=bool(names))).add_tasks(tasks)
+        live = LiveChats(systems, openers, options, side_by_side)
+        run_site(create_rating_app(store, live, asked, raters, api_key), listener, "The rating page is")
+    ratings(out)
+
+
+@app.command()
+def judge(
+    url: Annotated[str, Argument(metavar="URL", help="The judge's endpoint, with #NAME to choose its model.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The folder of the ratings. Its dialogues are judged too.")],
+    sources: Annotated[list[Path] | None, Argument(metavar="SOURCE...", help="Finished dialogues.")] = None,
+    side_by_side: SideBySide = False,
+    samples: Samples = None,
+    seed: Seed = 0,
+    criteria: Criteria = None,
+    concurrency: Concurrency = 4,
+    requests_per_minute: RequestsPerMinute = None,
+    as_json: Json = False,
+) -> None:
+    """Have a model fill in the raters' form. Exits with 1 if it has left a dialogue unrated."""
+    from pangu_dialogue.eval.rating.form import chosen_criteria
+    from pangu_dialogue.eval.rating.judge import judge_tasks
+    from pangu_dialogue.eval.rating.store import Store
+    from pangu_dialogue.eval.rating.tasks import tasks_from
+    from pangu_dialogue.eval.systems.endpoint import Endpoint
+
+    paths, asked = list(dict.fromkeys(sources or ())), chosen_criteria(criteria or ())
+    if side_by_side and len(paths) != 2:
+        raise ConfigError("--side-by-side needs two different sources.")
+    tasks, endpoint = (
+        tasks_from(paths, samples, seed, side_by_side=side_by_side),
+        Endpoint(url, concurrency, requests_per_minute),
+    )
+    (store := Store(out, create=bool(paths))).add_tasks(tasks)
+    unrated = judge_tasks(store, endpoint, asked)
+    ratings(out, as_json)
+    raise Exit(bool(unrated))
+
+
+@app.command()
+def ratings(
+    folder: Annotated[Path, Argument(metavar="DIR", help="The folder of `eval rate` or `eval judge`.")],
+    as_json: Json = False,
+) -> None:
+    """Write the report and the CSV files of the ratings so far."""
+    from pangu_dialogue.eval.rating.store import Store
+    from pangu_dialogue.eval.rating.summary import summarise
+    from pangu_dialogue.eval.report import rating_tables
+
+    report = summarise(Store(folder, create=False))
+    show(report, rating_tables(report), as_json, folder)
