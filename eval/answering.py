@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import IO, Any
@@ -21,7 +20,7 @@ class Answering:
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._known, self.has_failures = file, dict[str, Answer](), False
-        self._fingerprint = cache(lambda system: system.fingerprint())
+        self._fingerprints: dict[System, Any] = {}
         file.seek(0)
         for line in file:
             with suppress(ValueError, TypeError):  # A kill can cut a line short.
@@ -32,7 +31,9 @@ class Answering:
     def answers(
         self, system: System, questions: Sequence[Question], options: DecodingOptions, label: str
     ) -> list[Answer]:
-        setting = _digest([version("pangu-dialogue"), self._fingerprint(system), options.model_dump()])
+        if system not in self._fingerprints:
+            self._fingerprints[system] = system.fingerprint()
+        setting = _digest([version("pangu-dialogue"), self._fingerprints[system], options.model_dump()])
         keys = [_digest([setting, question]) for question in questions]
         answers = {index: self._known[key] for index, key in enumerate(keys) if key in self._known}
         if answers:
@@ -50,7 +51,7 @@ class Answering:
 
 
 def _digest(value: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(value))
+    return xxhash.xxh3_128_hexdigest(json.dumps(value).encode())
 
 
 @contextmanager

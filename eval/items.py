@@ -79,7 +79,7 @@ class TestSet:
     def describe(self) -> dict[str, object]:
         return {
             "data": [str(selection) for selection in self.selections],
-            "data_fingerprint": xxhash.xxh3_64_hexdigest("".join(sorted(each.fingerprint for each in self.selections))),
+            "data_fingerprint": f"{seeded_hash(0, *sorted(each.fingerprint for each in self.selections)):016x}",
             "multi_reference": self.multi_reference,
         }
 

@@ -69,7 +69,7 @@ def _counts(hypotheses: Sequence[Units], references: Sequence[Sequence[Units]]) 
     item_of, firsts = np.repeat(np.arange(len(hypotheses)), each_has), each_has.cumsum() - each_has
     matches, overlaps = clipped_matches(hypotheses, flat, item_of)
     subsequences = np.array(
-        [common_subsequence(hypotheses[item], own) for item, own in zip(item_of, flat, strict=True)]
+        [common_subsequence(hypotheses[item], own) for item, own in zip(item_of.tolist(), flat, strict=True)]
     )
     lengths, reference_lengths = lengths_of(hypotheses), lengths_of(flat)
 

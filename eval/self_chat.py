@@ -118,7 +118,7 @@ def _figures(judged: Sequence[Judged], turns: slice = slice(None)) -> dict[str, 
     """`turns` picks among those after the opener."""
     replies = [own.chat.turns[1:][turns] for own in judged]
     keywords = [map(skeleton, own.chat.keywords or ()) for own in judged]
-    shares = {
+    shares: dict[str, Sequence[Sequence[float]]] = {
         "repetition": [own.repeats[turns] for own in judged],
         "loops": [[any(a and b for a, b in pairwise(own.repeats[turns]))] for own in judged],
         "keyword_coverage": [
@@ -127,7 +127,10 @@ def _figures(judged: Sequence[Judged], turns: slice = slice(None)) -> dict[str, 
         ],
         "unsafe": [own.unsafe[turns] for own in judged],
     }
-    means = {"length": [list(map(len, own)) for own in replies], "coherence": [own.coherence[turns] for own in judged]}
+    means: dict[str, Sequence[Sequence[float]]] = {
+        "length": [list(map(len, own)) for own in replies],
+        "coherence": [own.coherence[turns] for own in judged],
+    }
     scores, intervals = {}, {}
     for name, by_dialogue in {**shares, **means}.items():
         if values := [value * (100 if name in shares else 1) for own in by_dialogue for value in own]:

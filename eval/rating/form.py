@@ -81,7 +81,7 @@ def fields_of(task: Task, criteria: Sequence[str]) -> list[Field]:
 
 def checked_answers(answers: Mapping[str, object], fields: Sequence[Field], *, is_swapped: bool) -> dict[str, int]:
     """As they are stored: a reply that is not sensible is not specific, and a side is that of the stored task."""
-    checked = {}
+    checked: dict[str, int] = {}
     for field in fields:
         value, choices = answers.get(field.name), CRITERIA[field.criterion].choices
         if not isinstance(value, int) or value not in choices:

@@ -80,11 +80,11 @@ def _rates(marks: Marks) -> dict[str, Any]:
         votes[field.criterion][task, field.turn] = fmean(own) if field.turn is None else 100 * majority(own)
     ssa = {reply: (sensible + votes["specific"][reply]) / 2 for reply, sensible in votes["sensible"].items()}
     scores, intervals = {}, {}
-    for name, own in {"ssa": ssa, **{name: votes[name] for name in CRITERIA if name in votes}}.items():
-        estimate = mean(list(own.values()), groups_of([task for task, _ in own]))
+    for name, values in {"ssa": ssa, **{name: votes[name] for name in CRITERIA if name in votes}}.items():
+        estimate = mean(list(values.values()), groups_of([task for task, _ in values]))
         is_scale = name in CRITERIA and CRITERIA[name].choices == SCALE
         scores[name] = estimate.value
-        intervals[name] = estimate.interval(SCALE[0], SCALE[-1]) if is_scale else estimate.share_interval(len(own))
+        intervals[name] = estimate.interval(SCALE[0], SCALE[-1]) if is_scale else estimate.share_interval(len(values))
     return {
         "dialogues": len({task for task, _ in marks}),
         "replies": len(ssa),
