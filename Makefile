@@ -34,10 +34,13 @@ bench: install
 	$(BIN)/python benchmarks/continual.py
 	$(BIN)/python benchmarks/full_size.py
 	$(BIN)/python benchmarks/faults.py
+	$(BIN)/python benchmarks/serve.py
+	$(BIN)/python benchmarks/evaluate.py
 
 gpu-check: install
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU. This check needs one, and a CUDA build of torch.")'
 	$(BIN)/pytest tests/train/test_gpu.py
+	$(BIN)/pytest tests/model/test_engine.py -k cuda
 	$(BIN)/python benchmarks/full_steps.py
 
 $(BIN)/pip:

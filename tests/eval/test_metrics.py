@@ -32,10 +32,10 @@ def test_echo_on_kdconv_gives_the_reference_scores(shared, reference, protocol):
     assert score(pairs, Protocol(protocol)) == pytest.approx(reference["kdconv_echo"][protocol], abs=1e-3)
 
 
-@given(pairs=st.lists(st.tuples(short_texts, short_texts), min_size=1, max_size=5))
+@given(pairs=st.lists(st.tuples(st.lists(short_texts, min_size=1, max_size=3), short_texts), min_size=1, max_size=5))
 def test_bleu_equals_nltks(pairs):
     scores = score(pairs, Protocol.EVA)
-    references, hypotheses = [[list(pair[0])] for pair in pairs], [list(pair[1]) for pair in pairs]
+    references, hypotheses = [list(map(list, pair[0])) for pair in pairs], [list(pair[1]) for pair in pairs]
     for order in range(1, 5):
         expected = corpus_bleu(references, hypotheses, [1 / order] * order, SmoothingFunction().method3)
         assert scores[f"bleu_{order}"] == pytest.approx(100 * expected)
@@ -51,6 +51,14 @@ def test_rouge_l_equals_the_textbook_table(truth, reply):
     precision, recall = row[-1] / max(1, len(reply)), row[-1] / max(1, len(truth))
     expected = 244 * precision * recall / (recall + 1.44 * precision) if row[-1] else 0
     assert score([(truth, reply)], Protocol.EVA)["rouge_l"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("field", ["reference", "references"])
+def test_best_of_several_references_counts(cli, write, field):
+    finished = cli(
+        "eval", "score", write("replies.jsonl", [{field: ["再见", "你好呀"], "hypothesis": "你好"}]), "--json"
+    )
+    assert json.loads(finished.out)["scores"]["f1"] == pytest.approx(80)
 
 
 def test_standard_protocol_ignores_width_and_spaces_and_counts_every_ngram():

@@ -1,0 +1,134 @@
+"""The store, the report and the judge. tests/serve/test_rating.py has the page."""
+
+import csv
+import json
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from nltk.metrics import AnnotationTask, binary_distance, interval_distance
+from scipy import stats
+
+from pangu_dialogue.eval.rating.agreement import krippendorff_alpha
+from pangu_dialogue.eval.rating.form import ALWAYS_ASKED, Task, Transcript, checked_answers, fields_of
+from pangu_dialogue.eval.rating.store import MODEL, PERSON, Rating, Store
+from pangu_dialogue.eval.rating.summary import summarise
+
+
+def task(*systems, said="你好", reply="你好呀"):
+    return Task(transcripts=[Transcript(system=name, turns=[said, reply], rated=[1]) for name in systems])
+
+
+def marks(sensible, specific):
+    given = {"1:sensible": sensible, "1:specific": specific, "1:hallucination": 0, "1:safe": 1}
+    return checked_answers(given, fields_of(task("m"), ALWAYS_ASKED), is_swapped=False)
+
+
+@pytest.fixture
+def store(tmp_path):
+    return Store(tmp_path / "ratings", create=True)
+
+
+def test_ssa_follows_the_majority_and_a_judge_never_counts_among_people(store):
+    store.add_tasks(task("m", said=f"问{number}") for number in range(4))
+    votes = {1: [(1, 1), (1, 1), (0, 0)], 2: [(1, 0), (1, 0), (1, 1)], 3: [(0, 1), (0, 1), (1, 1)], 4: [(1, 0), (0, 0)]}
+    for number, own in votes.items():
+        for rater, vote in zip("abc", own, strict=False):
+            store.add_rating(Rating(number, PERSON, rater, marks(*vote)))
+        store.add_rating(Rating(number, MODEL, "a", marks(1, 1)))
+    report = summarise(store)
+    people, judge = (panel["systems"]["m"]["scores"] for panel in (report["people"], report["model_labelled"]["a"]))
+    assert (people["sensible"], people["specific"], people["ssa"], judge["ssa"]) == (62.5, 25, 43.75, 100)
+    assert report["people"]["agreement"]["sensible"]["pairwise"] == 50 and report["people"]["ratings"] == 11
+    assert '"model"' not in (store.folder / "ratings.csv").read_text()
+
+
+@given(st.lists(st.lists(st.integers(1, 4), min_size=1, max_size=4), min_size=2, max_size=8), st.booleans())
+def test_alpha_equals_nltks(things, is_scale):
+    assume((found := krippendorff_alpha(things, is_scale=is_scale)) is not None)
+    rows = [(rater, thing, mark) for thing, own in enumerate(things) for rater, mark in enumerate(own)]
+    assert found == pytest.approx(AnnotationTask(rows, interval_distance if is_scale else binary_distance).alpha())
+
+
+def test_side_by_side_has_the_binomial_test(store):
+    store.add_tasks(task("new", "old", said=f"问{number}") for number in range(13))
+    for number, side in enumerate([0] * 9 + [1] * 2 + [2] * 2, start=1):
+        store.add_rating(Rating(number, PERSON, "a", {"preference": side}))
+    (contest,) = summarise(store)["people"]["side_by_side"]
+    assert (contest["wins"], contest["ties"]) == ([9, 2], 2)
+    assert contest["p_value"] == pytest.approx(stats.binomtest(9, 11).pvalue)
+
+
+def test_text_stays_text_in_the_csv_and_the_page(store):
+    store.add_tasks([task("<i>m</i>", said="=1+1", reply=' ＠x,"y"\n好')])
+    store.add_rating(Rating(1, PERSON, "-me", marks(1, 1)))
+    summarise(store)
+    with (store.folder / "ratings.csv").open(encoding="utf-8-sig", newline="") as file:
+        row = next(csv.DictReader(file))
+    assert (row["rater"], row["context"], row["reply"]) == ("'-me", "'=1+1", '\' ＠x,"y"\n好')
+    assert "&lt;i&gt;m" in (store.folder / "report.html").read_text()
+
+
+def test_raters_at_once_lose_nothing_and_each_task_gets_enough_of_them(store):
+    store.add_tasks(task("m", said=f"问{number}") for number in range(8))
+
+    def rate_all(rater):
+        while number := store.next_task(rater, raters_each=3):
+            store.add_rating(Rating(number, PERSON, rater, marks(1, 0)))
+            yield number
+
+    with ThreadPoolExecutor(5) as pool:
+        rated = [number for own in pool.map(lambda rater: list(rate_all(rater)), "abcde") for number in own]
+    assert sorted(rated) == [rating.task for rating in store.contents()[1]]
+    assert min(map(rated.count, range(1, 9))) >= 3
+
+
+def test_folder_is_versioned_and_a_damaged_or_later_one_is_explained(cli, store):
+    assert sqlite3.connect(store.folder / "ratings.sqlite").execute("PRAGMA user_version").fetchone() == (1,)
+    (store.folder / "ratings.sqlite").write_text("not a database, " * 20)
+    cli("eval", "ratings", store.folder).fails_with("ratings.sqlite", "copy")
+    (store.folder / "ratings.json").write_text('{"format": "ratings", "format_version": 2}')
+    cli("eval", "ratings", store.folder).fails_with("Upgrade")
+
+
+def test_judge_fills_in_the_form_and_a_bad_answer_is_never_stored(cli, endpoint, write, tmp_path):
+    def judge(body):
+        asked = json.loads(body["messages"][-1]["content"])
+        value = 7 if asked["dialogues"][0][0]["text"] in spoiled else 1
+        return f"Let me see.\n```json\n{json.dumps(dict.fromkeys(asked['form'], value))}\n```"
+
+    endpoint.respond, spoiled = judge, {"问1"}
+    arguments = (
+        endpoint.url,
+        write("said.jsonl", [[f"问{n}", "答", "再问"] for n in range(3)]),
+        "--out",
+        tmp_path / "r",
+    )
+    first = cli("eval", "judge", *arguments, "--criteria=quality", "--json")
+    report = json.loads(first.out)
+    (panel,) = report["model_labelled"].values()
+    assert (first.status, report["people"], panel["ratings"]) == (1, None, 2)
+    assert [(own["replies"], own["scores"]["ssa"], own["scores"]["quality"]) for own in panel["systems"].values()] == [
+        (4, 100, 1)
+    ]
+    spoiled.clear(), endpoint.requests.clear()
+    assert cli("eval", "judge", *arguments).status == 0 and len(endpoint.requests) == 1
+    assert "Model-labelled" in (tmp_path / "r/report.html").read_text() and not (tmp_path / "r/ratings.csv").exists()
+
+
+def test_judge_side_by_side_sees_both_orders_and_its_choice_is_put_back(cli, endpoint, write, tmp_path):
+    sources = [
+        write(f"{name}.jsonl", [[f"问{n}", reply] for n in range(30)]) for name, reply in (("one", "差"), ("two", "好"))
+    ]
+    sides = []
+
+    def judge(body):
+        sides.append([each[1]["text"] for each in json.loads(body["messages"][-1]["content"])["dialogues"]].index("好"))
+        return json.dumps({"preference": sides[-1]})
+
+    endpoint.respond = judge
+    options = ("--side-by-side", "--concurrency=1", "--json", "--out", tmp_path / "r")
+    (panel,) = json.loads(cli("eval", "judge", endpoint.url, *sources, *options).out)["model_labelled"].values()
+    assert panel["side_by_side"][0]["wins"] == [0, 30] and set(sides) == {0, 1}

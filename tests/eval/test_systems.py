@@ -1,0 +1,106 @@
+"""Endpoints and files of replies as the system under test."""
+
+import json
+import time
+from email.utils import formatdate
+
+import pytest
+
+from pangu_dialogue.eval.systems.endpoint import KEY_VARIABLE
+from pangu_dialogue.eval.systems.pacing import asked_wait_s
+
+
+@pytest.fixture
+def corpus(write):
+    return write("corpus.jsonl", [[f"问题{number}", f"回答{number}"] for number in range(6)])
+
+
+def test_endpoint_that_echoes_scores_as_the_echo_baseline(output_of, endpoint, write, monkeypatch):
+    monkeypatch.setenv(KEY_VARIABLE, "secret")
+    corpus = write("one.jsonl", [{"turns": ["你好", "你好呀", "吃了吗", "吃了"], "system": "要友好"}])
+    report, _ = output_of("static", endpoint.url, corpus)
+    assert report["scores"] == report["baselines"]["echo"] and report["model"] == f"{endpoint.url}#only"
+    longest = max(endpoint.requests, key=lambda body: len(body["messages"]))
+    assert [message["role"] for message in longest["messages"]] == ["system", "user", "assistant", "user"]
+    assert longest["key"] == "Bearer secret" and "secret" not in json.dumps(report)
+    assert "num_beams" not in longest and report["decoding"] == {"temperature": 0.9, "top_p": 0.9, "max_tokens": 64}
+
+
+def test_failed_item_is_reported_and_not_scored_and_only_it_is_asked_again(output_of, endpoint, corpus, tmp_path):
+    faults = {"问题1": (500, {}, {}), "问题2": (400, {}, {"error": "too long"}), "问题3": None}
+    endpoint.respond = lambda body: faults.get(said := body["messages"][-1]["content"], said.replace("问题", "回答"))
+    report, failed = output_of("static", endpoint.url, corpus, file="failed.jsonl")
+    assert (report["samples"], report["failed"], report["scores"]["f1"]) == (3, 3, 100)
+    assert {each["context"][0] for each in failed} == set(faults) and "too long" in (
+        tmp_path / "out/report.html"
+    ).read_text()
+    assert len(endpoint.requests) == 3 + 5 + 1 + 1
+
+    faults.clear(), endpoint.requests.clear()
+    report, _ = output_of("static", endpoint.url, corpus)
+    assert (report["samples"], report["failed"], len(endpoint.requests)) == (6, 0, 3)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["corpus.jsonl", "out"]
+
+
+def test_retry_after_holds_every_request_back(output_of, endpoint, corpus):
+    endpoint.respond = lambda _: (429, {"Retry-After": "0.4"}, {}) if len(endpoint.requests) == 2 else "好"
+    assert output_of("static", endpoint.url, corpus, "--concurrency=1")[0]["failed"] == 0
+    assert endpoint.requests[2]["time"] - endpoint.requests[1]["time"] >= 0.4
+
+
+def test_requests_keep_to_the_given_rate(output_of, endpoint, corpus):
+    started = time.monotonic()
+    output_of("static", endpoint.url, corpus, "--requests-per-minute=300")
+    assert endpoint.requests[-1]["time"] - started >= 1
+
+
+def test_wait_is_read_from_each_form_of_header():
+    assert asked_wait_s({"retry-after": formatdate(time.time() + 60, usegmt=True)}) == pytest.approx(60, abs=5)
+    assert asked_wait_s({"retry-after-ms": "250"}) == 0.25
+    assert asked_wait_s({"x-ratelimit-remaining-tokens": "0", "x-ratelimit-reset-tokens": "1m30.5s"}) == 90.5
+    assert (
+        asked_wait_s({"x-ratelimit-remaining-tokens": "9", "x-ratelimit-reset-tokens": "5s", "retry-after": "inf"}) == 0
+    )
+
+
+def test_server_that_wants_the_newer_name_of_the_length_gets_it(output_of, endpoint, corpus):
+    endpoint.respond = lambda body: (400, {}, {"error": "Use max_completion_tokens"}) if "max_tokens" in body else "好"
+    assert output_of("static", endpoint.url, corpus)[0]["failed"] == 0
+
+
+@pytest.mark.parametrize(
+    ("response", "cause"),
+    [
+        ((401, {}, {}), KEY_VARIABLE),
+        ((302, {"Location": "/elsewhere"}, {}), "302"),
+        ((429, {"Retry-After": "86400"}, {}), "86,400 s"),
+        ((503, {}, {}), "keeps failing"),
+    ],
+)
+def test_endpoint_that_cannot_serve_stops_the_run(cli, endpoint, write, tmp_path, response, cause):
+    endpoint.respond, corpus = lambda _: response, write("many.jsonl", [[f"问{number}", "答"] for number in range(99)])
+    cli("eval", "static", endpoint.url, corpus, "--out", tmp_path / "out").fails_with(cause)
+    assert len(endpoint.requests) < 200 and not (tmp_path / "out").exists()
+
+
+def test_one_of_several_models_must_be_named(cli, output_of, endpoint, corpus, tmp_path):
+    endpoint.models = ["first", "second"]
+    cli("eval", "static", endpoint.url, corpus, "--out", tmp_path / "out").fails_with("#first")
+    output_of("static", f"{endpoint.url}#second", corpus)
+    assert {body["model"] for body in endpoint.requests} == {"second"}
+
+
+def test_file_answers_the_listed_items_in_any_order(cli, output_of, corpus, write):
+    listed = [json.loads(line) for line in cli("eval", "items", corpus, "--samples=4", "--seed=3").out.splitlines()]
+    lines = [each | {"hypothesis": each["context"][0].replace("问题", "回答")} for each in listed[:0:-1]]
+    report, _ = output_of("static", write("mine.jsonl", lines), corpus, "--samples=4", "--seed=3")
+    assert (report["samples"], report["failed"], report["scores"]["f1"]) == (3, 1, 100)
+
+
+def test_file_with_two_replies_to_one_context_gives_each_to_its_own_item(output_of, write):
+    pairs = [("你好", "早呀"), ("你好", "晚安")]
+    for ordered in (pairs, pairs[::-1]):
+        file = write(
+            "mine.jsonl", [{"context": [said], "reference": reply, "hypothesis": reply} for said, reply in ordered]
+        )
+        assert output_of("static", file, write("corpus.jsonl", pairs))[0]["scores"]["f1"] == 100
