@@ -35,10 +35,8 @@ def static(test_set: TestSet, model: Path, folder: Path, rounds: int) -> dict[st
     The loop's items are spread over the rounds, so that both sides meet the same drift of the machine.
     """
     network, place = load_network(locate_model(model), torch.float32).eval(), locate_model(model)
-    chat_format, network.generation_config = (
-        ChatFormat(load_tokenizer(place), context_tokens_of(network)),
-        GenerationConfig(),
-    )
+    chat_format = ChatFormat(load_tokenizer(place), context_tokens_of(network))
+    network.generation_config = GenerationConfig()
     items, ours, loop_s, replies = test_set.sample(ITEMS, 0), [], 0.0, {}
     for turn in range(rounds):
         started = time.perf_counter()

@@ -33,10 +33,8 @@ class Coherence:
             )
         if len(items) < _LEAST_ITEMS:
             raise CorpusError(f"--check {self._data}: it has too few replies. Give at least {_LEAST_ITEMS}.")
-        self._unrelated, self._items = (
-            [item.context for item in items[:_UNRELATED_CONTEXTS]],
-            items[_UNRELATED_CONTEXTS:],
-        )
+        self._unrelated = [item.context for item in items[:_UNRELATED_CONTEXTS]]
+        self._items = items[_UNRELATED_CONTEXTS:]
 
     def _validation_items(self) -> tuple[str, list[Item]]:
         stage = (read_lineage(self._scorer.place) or [{}])[-1]

@@ -10,7 +10,7 @@ import xxhash
 
 from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.data_pipeline.reading.inputs import Input
-from pangu_dialogue.data_pipeline.records import Dialogue, Record, content_hash
+from pangu_dialogue.data_pipeline.records import ASSISTANT, Dialogue, Record, content_hash
 from pangu_dialogue.errors import CorpusError
 
 
@@ -33,12 +33,13 @@ def seeded_hash(seed: int, *texts: str) -> int:
     return xxhash.xxh3_64_intdigest("\x1f".join([str(seed), *texts]).encode())
 
 
-def items_of(records: Iterable[Record]) -> Iterator[Item]:
+def items_of(records: Iterable[Record], *, assistant_only: bool = False) -> Iterator[Item]:
     for record in records:
         if isinstance(record, Dialogue):
             about = (record.system, record.domain, f"{content_hash(record):016x}", record.source)
             for reply in range(1, len(record.turns)):
-                yield Item(record.turns[:reply], record.turns[reply], *about)
+                if not assistant_only or (record.roles[reply] == ASSISTANT if record.roles else reply % 2):
+                    yield Item(record.turns[:reply], record.turns[reply], *about)
 
 
 def merge_references(items: Iterable[Item]) -> Iterator[Item]:
@@ -47,7 +48,7 @@ def merge_references(items: Iterable[Item]) -> Iterator[Item]:
     for item in items:
         by_context.setdefault((item.system, *item.context), {}).setdefault(item.reference, item)
     for replies in by_context.values():
-        first, *others = sorted(replies)
+        first, *others = sorted(replies, key=lambda reply: seeded_hash(0, reply))
         yield replies[first]._replace(other_references=others)
 
 
@@ -63,12 +64,13 @@ def sample_items(items: Iterable[Item], samples: int | None, seed: int) -> list[
 class TestSet:
     __test__ = False  # It is not pytest's.
 
-    def __init__(self, inputs: Sequence[Path], *, multi_reference: bool = False) -> None:
+    def __init__(self, inputs: Sequence[Path], *, multi_reference: bool = False, assistant_only: bool = False) -> None:
+        self.assistant_only = assistant_only
         self.selections, self.multi_reference = [Input(path).for_evaluation() for path in inputs], multi_reference
 
     def __iter__(self) -> Iterator[Item]:
         with ProgressBar("Reading the test set", None, "dialogues") as progress:
-            items = items_of(progress.counting(chain(*self.selections)))
+            items = items_of(progress.counting(chain(*self.selections)), assistant_only=self.assistant_only)
             yield from merge_references(items) if self.multi_reference else items
 
     def sample(self, samples: int | None, seed: int) -> list[Item]:
@@ -81,13 +83,10 @@ class TestSet:
             "data": [str(selection) for selection in self.selections],
             "data_fingerprint": f"{seeded_hash(0, *sorted(each.fingerprint for each in self.selections)):016x}",
             "multi_reference": self.multi_reference,
+            "assistant_only": self.assistant_only,
         }
 
 
 def sample_fingerprint(items: Sequence[Item]) -> str:
-    texts = (
-        text
-        for item in items
-        for text in (item.system or "", *item.context, item.reference, *item.other_references, "\x1e")
-    )
-    return f"{seeded_hash(0, *texts):016x}"
+    rows = ((item.system or "", *item.context, item.reference, *item.other_references, "\x1e") for item in items)
+    return f"{seeded_hash(0, *chain(*rows)):016x}"

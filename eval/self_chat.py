@@ -75,11 +75,8 @@ def _converse(
     answering: Answering, speakers: Sequence[System], openers: Sequence[Opener], options: DecodingOptions, seed: int
 ) -> tuple[list[Chat], list[dict[str, Any]]]:
     """All dialogues take each turn together. One that fails is left out whole."""
-    said, failed, longest = (
-        {at: [each.text] for at, each in enumerate(openers)},
-        [],
-        max(each.turns for each in openers),
-    )
+    said, failed = {at: [each.text] for at, each in enumerate(openers)}, []
+    longest = max(each.turns for each in openers)
     for turn in range(1, longest):
         going = [at for at in said if turn < openers[at].turns]
         questions = [Question(tuple(said[at]), seed=seeded_hash(seed, *said[at]) % 2**31) for at in going]
@@ -94,9 +91,8 @@ def _converse(
         raise PanguDialogueError(f"No dialogue was finished ({failed[0]['error']}). Mend that, and run again.")
     if failed:
         warn(f"{len(failed):,} dialogues failed and are not scored ({failed[0]['error']}). Running again resumes them.")
-    return [
-        Chat(domain=openers[at].domain, turns=turns, keywords=openers[at].keywords) for at, turns in said.items()
-    ], failed
+    chats = [Chat(domain=openers[at].domain, turns=own, keywords=openers[at].keywords) for at, own in said.items()]
+    return chats, failed
 
 
 def _judge(chats: Sequence[Chat], coherence: Coherence | None) -> list[Judged]:
@@ -114,16 +110,25 @@ def _judge(chats: Sequence[Chat], coherence: Coherence | None) -> list[Judged]:
     ]
 
 
+def _mentions(turns: Sequence[str], keyword: str) -> bool:
+    return any(skeleton(spelling) in skeleton(turn) for spelling in keyword.split("|") if spelling for turn in turns)
+
+
+def _loops(repeats: Sequence[bool]) -> list[bool]:
+    """Empty for a dialogue that is too short to loop."""
+    return [any(map(all, pairwise(repeats)))] if len(repeats) > 1 else []
+
+
 def _figures(judged: Sequence[Judged], turns: slice = slice(None)) -> dict[str, Any]:
     """`turns` picks among those after the opener."""
     replies = [own.chat.turns[1:][turns] for own in judged]
-    keywords = [map(skeleton, own.chat.keywords or ()) for own in judged]
+    # Echoing the opener must not cover a keyword.
+    keywords = [[word for word in own.chat.keywords or () if not _mentions(own.chat.turns[:1], word)] for own in judged]
     shares: dict[str, Sequence[Sequence[float]]] = {
         "repetition": [own.repeats[turns] for own in judged],
-        "loops": [[any(a and b for a, b in pairwise(own.repeats[turns]))] for own in judged],
+        "loops": [_loops(own.repeats[turns]) for own in judged],
         "keyword_coverage": [
-            [any(word in skeleton(reply) for reply in own) for word in words]
-            for own, words in zip(replies, keywords, strict=True)
+            [_mentions(own, word) for word in words] for own, words in zip(replies, keywords, strict=True)
         ],
         "unsafe": [own.unsafe[turns] for own in judged],
     }

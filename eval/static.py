@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pangu_dialogue.console import notice, warn
 from pangu_dialogue.errors import PanguDialogueError
@@ -21,6 +21,13 @@ from pangu_dialogue.folders import write_text
 from pangu_dialogue.model.options import DecodingOptions
 
 _SHOWN_REPLIES, _SEEDS = 30, 2**31
+
+
+class Answered(NamedTuple):
+    """The replies are filed under their items' indices."""
+
+    replies: dict[int, ScoredReply]
+    failed: list[dict[str, Any]]
 
 
 def evaluate_static(
@@ -42,7 +49,8 @@ def evaluate_static(
             "Many of these items share a context. --multi-reference would score each context against all its replies."
         )
     with resumable(STATIC_EVALUATION, out) as (staging, answering):
-        items, replies, failed = answer_items(answering, system, asked, options, seed, "Answering", with_loss=True)
+        by_index, failed = answer_items(answering, system, asked, options, seed, "Answering", with_loss=True)
+        items, replies = [asked[at] for at in by_index], list(by_index.values())
         report = {
             **describe_run(system, test_set, protocol, seed),
             "samples": len(items),
@@ -76,22 +84,20 @@ def answer_items(
     label: str,
     *,
     with_loss: bool = False,
-) -> tuple[list[Item], list[ScoredReply], list[dict[str, Any]]]:
-    """The items that got a reply, their replies, and the failures. Each item's seed is its own, whatever the batch."""
+) -> Answered:
+    """Each item's seed is its own, whatever the batch."""
     seed = seed if options.seed is None else options.seed
     questions = [
         Question(each.context, each.system, each.rank(seed) % _SEEDS, each.reference if with_loss else None)
         for each in items
     ]
-    answered, replies, failed = [], [], []
-    for item, answer in zip(items, answering.answers(system, questions, options, label), strict=True):
+    replies, failed = {}, []
+    for at, (item, answer) in enumerate(zip(items, answering.answers(system, questions, options, label), strict=True)):
         if answer.text is None:
             failed.append({"context": item.context, "reference": item.reference, "error": answer.error})
-            continue
-        answered.append(item)
-        replies.append(
-            scored(item, answer.text, reference_nats=answer.reference_nats, reference_tokens=answer.reference_tokens)
-        )
+        else:
+            loss = {"reference_nats": answer.reference_nats, "reference_tokens": answer.reference_tokens}
+            replies[at] = scored(item, answer.text, **loss)
     if not replies:
         raise PanguDialogueError(
             f"{system.name}: no item got a reply ({failed[0]['error']}). Mend that, and run again."
@@ -101,7 +107,7 @@ def answer_items(
             f"{len(failed):,} of {len(items):,} items failed and are not scored ({failed[0]['error']}). "
             "Running again asks only for those."
         )
-    return answered, replies, failed
+    return Answered(replies, failed)
 
 
 def scored(item: Item, hypothesis: str, **loss: Any) -> ScoredReply:

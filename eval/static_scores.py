@@ -42,6 +42,7 @@ def static_scores(
         "habits": habits,
         "training_data": [str(source.selection) for source in sources],
         "test_items_in_training": 100 * fmean(map(overlap.holds, items)) if overlap else None,
+        "retrieval_turns": overlap.retrieval_turns if overlap else None,
         "by_domain": _by_part(_domains(items), systems, protocol),
         "by_context_turns": _by_part(list(map(_context_length, items)), systems, protocol, list(_CONTEXT_TURNS)),
         "published": published_for(item.source for item in items),

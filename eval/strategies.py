@@ -6,21 +6,24 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pangu_dialogue.errors import ConfigError, CorpusError
+from pangu_dialogue.errors import ConfigError, CorpusError, PanguDialogueError
 from pangu_dialogue.eval.answering import resumable
+from pangu_dialogue.eval.formats import FAILED_FILE
 from pangu_dialogue.eval.items import Item, TestSet, sample_fingerprint, sample_items
 from pangu_dialogue.eval.json_records import write_records
 from pangu_dialogue.eval.protocols import Protocol
 from pangu_dialogue.eval.replies import ScoredReply, estimate_replies, intervals_of, values_of
 from pangu_dialogue.eval.report import LABELS, write_report
-from pangu_dialogue.eval.static import answer_items, describe_run, scored
+from pangu_dialogue.eval.static import Answered, answer_items, describe_run, scored, write_failures
 from pangu_dialogue.eval.static_scores import reply_habits
 from pangu_dialogue.eval.systems.questions import System
 from pangu_dialogue.folders import FolderKind
 from pangu_dialogue.model.options import PRESETS, STRATEGIES
 
 PLOT = "quality_diversity.png"
-DECODING_STUDY = FolderKind("decoding study", "report.json", version=1, entries=("report.html", PLOT, "*_turn-*.jsonl"))
+DECODING_STUDY = FolderKind(
+    "decoding study", "report.json", version=1, entries=("report.html", PLOT, FAILED_FILE, "*_turn-*.jsonl")
+)
 
 
 def compare_strategies(
@@ -36,25 +39,38 @@ def compare_strategies(
     }
     if not kinds["single_turn"]:
         raise CorpusError(f"{test_set.selections[0]}: there is no reply to score. Give dialogues of two turns or more.")
-    contexts: dict[str, Any] = {}
+    contexts, failed = {}, list[dict[str, Any]]()
     with resumable(DECODING_STUDY, out) as (staging, answering):
         for kind, asked in ((kind, asked) for kind, asked in kinds.items() if asked):
-            rows = {}
-            for name, options in strategies.items():
-                items, replies, _ = answer_items(answering, system, asked, options, seed, f"{kind}, {name}")
-                rows[name] = _row(items, replies, protocol)
-                write_records(staging / f"{kind}-{name}.jsonl", replies)
-            rows["echo"] = _row(asked, [scored(item, item.context[-1]) for item in asked], protocol)
-            contexts[kind] = {
-                "samples": len(asked),
-                "sample_fingerprint": sample_fingerprint(asked),
-                "strategies": rows,
+            runs = {
+                name: answer_items(answering, system, asked, options, seed, f"{kind}, {name}")
+                for name, options in strategies.items()
             }
+            failed += [failure | {"strategy": name} for name, run in runs.items() for failure in run.failed]
+            contexts[kind] = _on_shared_items(asked, runs, protocol)
+            for name, run in runs.items():
+                write_records(staging / f"{kind}-{name}.jsonl", run.replies.values())
+        write_failures(staging, failed)
         decoding = {name: system.decoding(options) for name, options in strategies.items()}
-        report = describe_run(system, test_set, protocol, seed) | {"decoding": decoding, "contexts": contexts}
+        report = describe_run(system, test_set, protocol, seed) | {
+            "decoding": decoding,
+            "failed": len(failed),
+            "contexts": contexts,
+        }
         (staging / PLOT).write_bytes(plot := _plot(contexts))
         write_report(DECODING_STUDY, staging, "strategies", report, plot=base64.b64encode(plot).decode())
     return report
+
+
+def _on_shared_items(asked: Sequence[Item], runs: Mapping[str, Answered], protocol: Protocol) -> dict[str, Any]:
+    shared = [at for at in range(len(asked)) if all(at in run.replies for run in runs.values())]
+    if not shared:
+        raise PanguDialogueError("No item got a reply under every strategy. Mend the failures above, and run again.")
+    items = [asked[at] for at in shared]
+    replies = {name: [run.replies[at] for at in shared] for name, run in runs.items()}
+    replies["echo"] = [scored(item, item.context[-1]) for item in items]
+    rows = {name: _row(items, own, protocol) for name, own in replies.items()}
+    return {"samples": len(items), "sample_fingerprint": sample_fingerprint(items), "strategies": rows}
 
 
 def _row(items: Sequence[Item], replies: Sequence[ScoredReply], protocol: Protocol) -> dict[str, Any]:

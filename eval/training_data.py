@@ -61,25 +61,28 @@ class TrainingOverlap(NamedTuple):
     turns: set[str]
     pairs: set[tuple[str, str]]
     retrieved: list[str]
+    retrieval_turns: dict[str, int]
 
     def holds(self, item: Item) -> bool:
-        return _pair_of(item) in self.pairs
+        return not self.pairs.isdisjoint(_pairs_of(item))
 
 
-def _pair_of(item: Item) -> tuple[str, str]:
-    return skeleton(item.context[-1]), skeleton(item.reference)
+def _pairs_of(item: Item) -> list[tuple[str, str]]:
+    return [(skeleton(item.context[-1]), skeleton(reply)) for reply in (item.reference, *item.other_references)]
 
 
 def overlap_with(sources: Sequence[Source], items: Sequence[Item], replies: Iterable[str]) -> TrainingOverlap | None:
     """In one pass, and in bounded memory. None if there are no dialogues."""
-    asked_turns, asked_pairs = set(map(skeleton, replies)), set(map(_pair_of, items))
+    asked_turns, asked_pairs = set(map(skeleton, replies)), {pair for item in items for pair in _pairs_of(item)}
     turns, pairs = set[str](), set[tuple[str, str]]()
+    counts = {"all": 0}
 
     def exchanges(progress: ProgressBar) -> Iterator[tuple[str, str]]:
         for dialogue in progress.counting(each for source in sources for each in source.dialogues()):
             skeletons = list(map(skeleton, dialogue.turns))
             turns.update(asked_turns.intersection(skeletons))
             pairs.update(asked_pairs.intersection(pairwise(skeletons)))
+            counts["all"] += len(skeletons) - 1
             yield from (pair for pair in pairwise(dialogue.turns) if pair[0])
 
     with ProgressBar("Reading the training data", None, "dialogues") as progress:
@@ -87,4 +90,4 @@ def overlap_with(sources: Sequence[Source], items: Sequence[Item], replies: Iter
     if not indexed:
         return None
     nearest = TextIndex([said for said, _ in indexed]).nearest([item.context[-1] for item in items])
-    return TrainingOverlap(turns, pairs, [indexed[at][1] for at in nearest])
+    return TrainingOverlap(turns, pairs, [indexed[at][1] for at in nearest], counts | {"searched": len(indexed)})

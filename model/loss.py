@@ -1,4 +1,4 @@
-"""The loss of examples under any causal model, computed plainly. Perplexity uses it, and training checks against it."""
+"""The loss of examples under any causal model, computed plainly. Training checks its fast paths against it."""
 
 from collections.abc import Sequence
 

@@ -1,7 +1,7 @@
 """The rating page's routes. No response names a system, so raters stay blind."""
 
-import threading
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -48,13 +48,15 @@ class LiveChats:
     options: DecodingOptions
     side_by_side: bool
 
-    def new_task(self, number: int) -> Task | None:
-        opener_at, place = divmod(number, 1 if self.side_by_side else len(self.systems))
-        if opener_at >= len(self.openers):
-            return None
-        opener = self.openers[opener_at]
-        shuffled = sorted(self.systems, key=lambda system: seeded_hash(0, opener.text, system.name))
-        systems = self.systems if self.side_by_side else [shuffled[place]]
+    def wanted(self) -> Iterator[tuple[str, Opener, Sequence[System]]]:
+        """Each chat with a key of its own. The systems come in no order that a rater could learn."""
+        for opener in self.openers:
+            shuffled = sorted(self.systems, key=lambda system: seeded_hash(0, opener.text, system.name))
+            together = sorted(self.systems, key=lambda system: system.name)
+            for systems in [together] if self.side_by_side and together else [[each] for each in shuffled]:
+                yield f"{seeded_hash(0, opener.text, *(each.name for each in systems)):016x}", opener, systems
+
+    def start(self, opener: Opener, systems: Sequence[System]) -> Task:
         empty = [Transcript(system=system.name, turns=[], rated=[]) for system in systems]
         return self.after(Task(domain=opener.domain, transcripts=empty, wanted_turns=opener.turns), opener.text)
 
@@ -80,7 +82,8 @@ class LiveChats:
 def create_rating_app(
     store: Store, live: LiveChats, criteria: Sequence[str], raters_each: int, api_key: str | None
 ) -> FastAPI:
-    app, starting = new_site("/api", api_key, "rate.html", criteria=CRITERIA), threading.Lock()
+    app, started = new_site("/api", api_key, "rate.html", criteria=CRITERIA), store.keys()
+    unstarted = deque(chat for chat in live.wanted() if chat[0] not in started)
 
     @app.exception_handler(StoreError)
     def not_stored(_: Request, error: StoreError) -> JSONResponse:
@@ -98,12 +101,20 @@ def create_rating_app(
             "fields": [{"name": field.name, **field._asdict()} for field in fields_of(task, criteria)],
         }
 
+    def start_chat(rater: str) -> int | None:
+        try:
+            key, opener, systems = unstarted.popleft()
+        except IndexError:
+            return None
+        try:
+            return store.start_chat(key, live.start(opener, systems), rater)
+        except (HTTPException, StoreError):
+            unstarted.append((key, opener, systems))  # Last, since an endpoint may refuse this opener for good.
+            raise
+
     @app.post("/api/next")
     def next_task(body: Rater) -> dict[str, Any]:
-        with starting:
-            number = store.next_task(body.rater, raters_each)
-            if not number and live.systems and (task := live.new_task(store.chats_started())):
-                number = store.start_chat(task, body.rater)
+        number = store.next_task(body.rater, raters_each) or start_chat(body.rater)
         return {"task": number and view(number, body.rater), "rated": len(store.rated_by(PERSON, body.rater))}
 
     @app.post("/api/say")

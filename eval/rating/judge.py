@@ -28,8 +28,13 @@ _OPTIONS, _TRIES = DecodingOptions(max_tokens=4096), 2
 
 def judge_tasks(store: Store, judge: System, criteria: Sequence[str]) -> int:
     """Those that this judge has not yet rated. Returns how many it has failed on."""
-    done = store.rated_by(MODEL, judge.name)
-    pending, problem = {number: task for number, task in store.contents()[0].items() if number not in done}, ""
+    (tasks, ratings), problem = store.contents(), ""
+    done = {each.task: each.answers for each in ratings if (each.labelled_by, each.rater) == (MODEL, judge.name)}
+    pending = {
+        number: task
+        for number, task in tasks.items()
+        if any(field.name not in done.get(number, ()) for field in fields_of(task, criteria))
+    }
     with ProgressBar("Judging", len(pending), "dialogues") as progress:
         for attempt in range(_TRIES):
             swapped = {number: store.is_swapped(number, judge.name) for number in pending}
@@ -45,7 +50,7 @@ def judge_tasks(store: Store, judge: System, criteria: Sequence[str]) -> int:
                 except PanguDialogueError as error:
                     problem = answer.error or str(error)
                     continue
-                store.add_rating(Rating(number, MODEL, judge.name, answers))
+                store.add_rating(Rating(number, MODEL, judge.name, done.get(number, {}) | answers))
                 del pending[number]
                 progress.advance()
     if pending:

@@ -17,7 +17,9 @@ from pangu_dialogue.folders import FolderKind
 RATINGS, DATABASE = FolderKind("ratings", "ratings.json", version=1), "ratings.sqlite"
 PERSON, MODEL = "person", "model"
 _SCHEMA = f"""
-CREATE TABLE IF NOT EXISTS tasks (id INTEGER PRIMARY KEY, key TEXT UNIQUE, task TEXT NOT NULL, chatting_with TEXT);
+CREATE TABLE IF NOT EXISTS tasks (
+    id INTEGER PRIMARY KEY, key TEXT NOT NULL UNIQUE, task TEXT NOT NULL, chatting_with TEXT
+);
 CREATE TABLE IF NOT EXISTS ratings (
     task INTEGER NOT NULL REFERENCES tasks, labelled_by TEXT NOT NULL CHECK (labelled_by IN ('{PERSON}', '{MODEL}')),
     rater TEXT NOT NULL, answers TEXT NOT NULL, time REAL NOT NULL, PRIMARY KEY (task, labelled_by, rater)
@@ -71,12 +73,12 @@ class Store:
             rows = [(f"{seeded_hash(0, text):016x}", text) for text in texts]
             database.executemany("INSERT OR IGNORE INTO tasks (key, task) VALUES (?, ?)", rows)
 
-    def start_chat(self, task: Task, rater: str) -> int:
+    def start_chat(self, key: str, task: Task, rater: str) -> int | None:
+        """None if that chat is already here."""
         with self._transaction() as database:
-            added = database.execute(
-                "INSERT INTO tasks (task, chatting_with) VALUES (?, ?)", (task.model_dump_json(), rater)
-            )
-            return added.lastrowid or 0
+            row = (key, task.model_dump_json(), rater)
+            added = database.execute("INSERT OR IGNORE INTO tasks (key, task, chatting_with) VALUES (?, ?, ?)", row)
+            return added.lastrowid if added.rowcount else None
 
     def extend_chat(self, number: int, before: Task, after: Task) -> None:
         """Nothing changes if the chat has been rated, or has gone on in another window."""
@@ -86,9 +88,9 @@ class Store:
                 (after.model_dump_json(), number, before.model_dump_json()),
             )
 
-    def chats_started(self) -> int:
+    def keys(self) -> set[str]:
         with self._transaction() as database:
-            return int(database.execute("SELECT count(*) FROM tasks WHERE key IS NULL").fetchone()[0])
+            return {key for (key,) in database.execute("SELECT key FROM tasks")}
 
     def task(self, number: int, rater: str) -> tuple[Task, bool]:
         """Also whether this rater may still chat in it."""

@@ -94,17 +94,15 @@ def _rates(marks: Marks) -> dict[str, Any]:
 
 
 def _contest(systems: Sequence[str], marks: Marks) -> dict[str, Any]:
-    """A pair goes to the side with more votes. The binomial test leaves ties out."""
-    leads = [own.count(0) - own.count(1) for own in marks.values()]
+    """A pair goes to the side with more votes, unless most say tie. The binomial test leaves ties out."""
+    leads = [0 if 2 * own.count(TIE) > len(own) else own.count(0) - own.count(1) for own in marks.values()]
     decided = [100.0 * (lead > 0) for lead in leads if lead]
     wins = [decided.count(100), decided.count(0)]
     contest = {"systems": list(systems), "wins": wins, "ties": leads.count(0)}
     if not decided:
         return contest | {"first_wins": None, "interval": None, "p_value": None}
-    share, chance = (
-        mean(decided, groups_of(range(len(decided)))),
-        min(1.0, 2 * float(bdtr(min(wins), len(decided), 0.5))),
-    )
+    share = mean(decided, groups_of(range(len(decided))))
+    chance = min(1.0, 2 * float(bdtr(min(wins), len(decided), 0.5)))
     return contest | {"first_wins": share.value, "interval": share.share_interval(len(decided)), "p_value": chance}
 
 

@@ -1,9 +1,9 @@
 """Finished dialogues as tasks: from a self-chat, a static evaluation or any corpus."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from pangu_dialogue.console import warn
+from pangu_dialogue.console import printable, warn
 from pangu_dialogue.data_pipeline.reading.inputs import Input
 from pangu_dialogue.data_pipeline.records import Dialogue
 from pangu_dialogue.errors import CorpusError
@@ -22,23 +22,25 @@ def holds_dialogues(name: str) -> bool:
     )
 
 
-def _transcripts(path: Path) -> Iterator[tuple[str | None, Transcript]]:
-    """Each with its domain. The system is named after the path, since two runs may share a model."""
+def _dialogues(path: Path) -> list[tuple[str | None, list[str], Sequence[int]]]:
+    """The domain and the turns of each, and which of those are the system's."""
     if STATIC_EVALUATION.read_manifest(path):
-        for reply in read_replies(path):
-            yield (
-                reply.domain,
-                Transcript(system=str(path), turns=[*reply.context, reply.hypothesis], rated=[len(reply.context)]),
-            )
-        return
+        return [(each.domain, [*each.context, each.hypothesis], [len(each.context)]) for each in read_replies(path)]
     if manifest := SELF_CHAT.read_manifest(path):
         chats: Sequence[Chat | Dialogue] = read_records(path / DIALOGUES_FILE, Chat, '{"turns": ["…", "…"]}')
     else:
         chats = [each for each in Input(path).for_evaluation() if isinstance(each, Dialogue) and len(each.turns) > 1]
     # A partner's turns are not the model's.
     stride = 2 if manifest and manifest["model"] != manifest["partner"] else 1
-    for chat in chats:
-        yield chat.domain, Transcript(system=str(path), turns=chat.turns, rated=[*range(1, len(chat.turns), stride)])
+    return [(chat.domain, chat.turns, range(1, len(chat.turns), stride)) for chat in chats]
+
+
+def _transcripts(path: Path) -> list[tuple[str | None, Transcript]]:
+    """The system is named by content too, since a folder may be written again by another model."""
+    dialogues = _dialogues(path)
+    content = seeded_hash(0, *(turn for _, turns, _ in dialogues for turn in turns))
+    name = f"{printable(path.resolve().name)} ({content % 16**6:06x})"
+    return [(domain, Transcript(system=name, turns=turns, rated=list(rated))) for domain, turns, rated in dialogues]
 
 
 def _start(transcript: Transcript) -> tuple[str, ...]:
@@ -49,6 +51,7 @@ def tasks_from(paths: Sequence[Path], samples: int | None, seed: int, *, side_by
     """Shuffled, so that a rater cannot tell the systems by their order. Side by side, dialogues that begin alike."""
     sources = [sorted(_transcripts(path), key=lambda each: seeded_hash(seed, *_start(each[1]))) for path in paths]
     if side_by_side:
+        sources.sort(key=lambda source: [transcript.system for _, transcript in source[:1]])
         others = {_start(transcript): transcript for _, transcript in sources[1]}
         pairs = [(domain, [own, others.pop(_start(own))]) for domain, own in sources[0] if _start(own) in others]
         if pairs and (single := sum(map(len, sources)) - 2 * len(pairs)):
@@ -56,11 +59,8 @@ def tasks_from(paths: Sequence[Path], samples: int | None, seed: int, *, side_by
         tasks = [Task(domain=domain, transcripts=pair) for domain, pair in pairs[:samples]]
     else:
         tasks = [Task(domain=domain, transcripts=[own]) for source in sources for domain, own in source[:samples]]
+    if side_by_side and not tasks:
+        raise CorpusError(f"{paths[0]}, {paths[1]}: no two dialogues begin alike. Make both from the same openers.")
     if paths and not tasks:
-        cause = (
-            "no two dialogues begin alike. Make both from the same openers"
-            if side_by_side
-            else "it has no dialogues. Give some"
-        )
-        raise CorpusError(f"{paths[0]}: {cause}.")
+        raise CorpusError(f"{paths[0]}: it has nothing to rate. Give dialogues of two turns or more.")
     return sorted(tasks, key=lambda task: seeded_hash(seed, *task.transcripts[0].turns, task.transcripts[0].system))

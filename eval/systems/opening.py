@@ -1,11 +1,12 @@
 """From a command's MODEL to a system."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.eval.systems.endpoint import Endpoint
+from pangu_dialogue.eval.systems.endpoint import KEY_VARIABLE, Endpoint
 from pangu_dialogue.eval.systems.local import LocalModel
 from pangu_dialogue.eval.systems.questions import System
 from pangu_dialogue.eval.systems.reply_file import ReplyFile
@@ -23,12 +24,19 @@ class Access:
     devices: str | None = None
     concurrency: int = 4
     requests_per_minute: float | None = None
+    _servers: list[str] = field(default_factory=list)
 
     def talker(self, name: str) -> System:
         """One that can answer anything."""
         if is_url(name):
-            return Endpoint(name, self.concurrency, self.requests_per_minute)
+            return Endpoint(name, self.concurrency, self.requests_per_minute, self._key_variable(name))
         return ShardedModel(name, self.quantize, self.devices) if self.devices else LocalModel(name, self.quantize)
+
+    def _key_variable(self, url: str) -> str:
+        """Each server has its own, so that none is sent another's key."""
+        if (server := re.split("(?<=[^/:])[/?#]", url)[0]) not in self._servers:
+            self._servers.append(server)
+        return KEY_VARIABLE + (f"_{place + 1}" if (place := self._servers.index(server)) else "")
 
     def ready_talker(self, name: str) -> System:
         """A model is loaded at once, so that no person waits for that or meets its faults."""

@@ -36,12 +36,11 @@ class ReplyFile:
 
     def answer(self, questions: Sequence[Question], options: DecodingOptions) -> Iterator[tuple[int, Answer]]:
         """Of several lines for one context, an item takes those with its reference, and then each in turn."""
-        found = defaultdict[tuple[object, ...], deque[str]](deque)
+        found = defaultdict[tuple[object, ...], deque[str | None]](deque)
         for line in self._lines:
-            if line.hypothesis is not None:
-                found[_key(line.context), None].append(line.hypothesis)
-                found[_key(line.context), _key(str(line.reference))].append(line.hypothesis)
+            found[_key(line.context), None].append(line.hypothesis)
+            found[_key(line.context), _key(str(line.reference))].append(line.hypothesis)
         for index, (turns, _, _, reference) in enumerate(questions):
-            if replies := found[_key(turns), _key(reference or "")] or found[_key(turns), None]:
-                replies.rotate(-1)
-            yield index, Answer(replies[-1]) if replies else Answer(None, "the file has no reply to this context")
+            replies = found[_key(turns), _key(reference or "")] or found[_key(turns), None] or deque([None])
+            replies.rotate(-1)
+            yield index, Answer(replies[-1], "the file has no reply to this context" if replies[-1] is None else None)

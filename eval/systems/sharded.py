@@ -48,7 +48,9 @@ class ShardedModel(LocalModel):
             for _ in questions:
                 shard, line = lines.get()
                 if not line:
-                    raise PanguDialogueError(f"The process for device {shard + 1} has failed. Run again to resume.")
+                    raise PanguDialogueError(
+                        f"The process for entry {shard + 1} of --devices has failed. Run again to resume."
+                    )
                 index, answer = json.loads(line)
                 yield index, Answer(*answer)
 
@@ -57,10 +59,9 @@ def _relay(worker: Any, task: Any, shard: int, lines: "queue.SimpleQueue[tuple[i
     with suppress(OSError), worker.stdin:
         json.dump(task, worker.stdin)
     with worker.stdout:
-        for line in worker.stdout:
+        for _ in task[-1]:
+            line = worker.stdout.readline()
             lines.put((shard, line if line.endswith("\n") else ""))
-    if worker.wait():
-        lines.put((shard, ""))
 
 
 def _work() -> None:

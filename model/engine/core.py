@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pangu_dialogue.errors import ModelError, first_line
+from pangu_dialogue.model.engine.adoption import runner_for
 from pangu_dialogue.model.engine.jobs import Generation, Job, Outputs
-from pangu_dialogue.model.engine.runner import runner_for
 from pangu_dialogue.model.engine.scheduler import Scheduler
 from pangu_dialogue.model.engine.search import Prompted, Search
 from pangu_dialogue.model.engine.spelling import Spelling

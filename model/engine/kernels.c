@@ -206,7 +206,8 @@ INLINE float weigh(const int size, Past past, const float *query, float scaling,
                 _mm_prefetch(key[j] + (past.values - past.keys) + line, _MM_HINT_T0);
         }
         for (int64_t d = 0; d < past.width; d += 8) {
-            UNROLLED for (int j = 0; j < 8; j++) dots[j] += _mm256_loadu_ps(query + d) * cached(size, key[j] + size * d);
+            __m256 asked = _mm256_loadu_ps(query + d);
+            UNROLLED for (int j = 0; j < 8; j++) dots[j] += asked * cached(size, key[j] + size * d);
         }
         __m256 low = _mm256_hadd_ps(_mm256_hadd_ps(dots[0], dots[1]), _mm256_hadd_ps(dots[2], dots[3]));
         __m256 high = _mm256_hadd_ps(_mm256_hadd_ps(dots[4], dots[5]), _mm256_hadd_ps(dots[6], dots[7]));
@@ -225,7 +226,8 @@ INLINE float weigh(const int size, Past past, const float *query, float scaling,
 }
 
 // Writes `vectors` times 8 of the outputs, from the one at `d` on.
-INLINE void mix(const int size, const int vectors, Past past, int64_t d, const float *weights, float total, float *out) {
+INLINE void mix(const int size, const int vectors, Past past, int64_t d, const float *weights, float total,
+                float *out) {
     __m256 sums[8] = {0};
     for (int64_t at = 0; at < past.length; at++) {
         const char *value = past.values + size * (past.width * past.slots[at] + d);
@@ -272,8 +274,9 @@ int attend(const float *const states[3], const int64_t strides[6], char *cache, 
                 const char *keys = cache + head / (heads / key_heads) * head_bytes;
                 Past past = {keys, keys + key_heads * head_bytes, table + ends[t] - length, length, width};
                 const float *query = states[0] + head * strides[0] + t * strides[1];
-                if (weights && size == 4) attend_once(4, past, query, scaling, weights, out + (t * heads + head) * width);
-                if (weights && size == 2) attend_once(2, past, query, scaling, weights, out + (t * heads + head) * width);
+                float *to = out + (t * heads + head) * width;
+                if (weights && size == 4) attend_once(4, past, query, scaling, weights, to);
+                if (weights && size == 2) attend_once(2, past, query, scaling, weights, to);
             }
         free(weights);
     }

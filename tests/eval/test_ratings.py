@@ -56,6 +56,8 @@ def test_side_by_side_has_the_binomial_test(store):
     store.add_tasks(task("new", "old", said=f"问{number}") for number in range(13))
     for number, side in enumerate([0] * 9 + [1] * 2 + [2] * 2, start=1):
         store.add_rating(Rating(number, PERSON, "a", {"preference": side}))
+    for rater, side in (("b", 2), ("c", 0)):  # Most still say tie.
+        store.add_rating(Rating(13, PERSON, rater, {"preference": side}))
     (contest,) = summarise(store)["people"]["side_by_side"]
     assert (contest["wins"], contest["ties"]) == ([9, 2], 2)
     assert contest["p_value"] == pytest.approx(stats.binomtest(9, 11).pvalue)
@@ -115,6 +117,7 @@ def test_judge_fills_in_the_form_and_a_bad_answer_is_never_stored(cli, endpoint,
     ]
     spoiled.clear(), endpoint.requests.clear()
     assert cli("eval", "judge", *arguments).status == 0 and len(endpoint.requests) == 1
+    assert cli("eval", "judge", *arguments, "--criteria=all").status == 0 and len(endpoint.requests) == 4
     assert "Model-labelled" in (tmp_path / "r/report.html").read_text() and not (tmp_path / "r/ratings.csv").exists()
 
 

@@ -85,7 +85,7 @@ def test_figures_of_scripted_speakers(output_of, endpoint, prompts, tmp_path):
     report, _ = output_of("self-chat", *arguments, file=None)
     assert [body["model"] for body in endpoint.requests] == list("aabba")
     figures = {key: report["scores"][key] for key in ("repetition", "loops", "keyword_coverage", "unsafe")}
-    assert figures == {"repetition": 40, "loops": 50, "keyword_coverage": 50, "unsafe": 20}
+    assert figures == {"repetition": 40, "loops": 50, "keyword_coverage": pytest.approx(100 / 3), "unsafe": 20}
     assert (report["by_domain"]["体育"]["scores"]["loops"], report["by_speaker"]["partner"]["scores"]["unsafe"]) == (
         0,
         0,
@@ -103,7 +103,8 @@ def test_coherence_of_a_real_language_model_tells_true_replies_from_shuffled_one
     from pangu_dialogue.eval.coherence import Coherence
     from pangu_dialogue.eval.systems.local import LocalModel
 
-    things = ["tennis", "pasta", "Paris", "guitars", "physics", "rabbits", "coffee", "winter", "chess", "poetry", "trains", "gardening"]
+    things = ["tennis", "pasta", "Paris", "guitars", "physics", "rabbits", "coffee", "winter", "chess", "poetry"]
+    things += ["trains", "gardening"]
     corpus = write("talk.jsonl", [[f"Do you like {each}?", f"Yes, I have loved {each} for years."] for each in things])
     check = Coherence(LocalModel(on_hub("openai-community/gpt2")), [corpus]).check()
     assert check["interval"][0] > 50 and check["true_replies"] > check["shuffled_replies"] + 0.3

@@ -104,3 +104,25 @@ def test_file_with_two_replies_to_one_context_gives_each_to_its_own_item(output_
             "mine.jsonl", [{"context": [said], "reference": reply, "hypothesis": reply} for said, reply in ordered]
         )
         assert output_of("static", file, write("corpus.jsonl", pairs))[0]["scores"]["f1"] == 100
+
+
+def test_server_that_wants_the_user_first_gets_an_empty_turn_of_theirs(output_of, endpoint, write):
+    endpoint.respond = lambda body: "好" if body["messages"][0]["role"] == "user" else (400, {}, "roles must alternate")
+    report, _ = output_of("static", endpoint.url, write("one.jsonl", [["一", "二", "三"]]))
+    assert (report["samples"], report["failed"]) == (2, 0)
+
+
+def test_second_server_never_gets_the_key_of_the_first(output_of, endpoint, monkeypatch, write):
+    monkeypatch.setenv(KEY_VARIABLE, "first")
+    monkeypatch.setenv(f"{KEY_VARIABLE}_2", "second")
+    partner, prompts = endpoint.url.replace("127.0.0.1", "localhost"), write("prompts.csv", "prompt,turns\n你好,3\n")
+    output_of("self-chat", endpoint.url, "--partner", partner, "--prompts", prompts, file=None)
+    assert [body["key"] for body in endpoint.requests] == ["Bearer first", "Bearer second"]
+
+
+def test_assistant_only_leaves_the_users_turns_out(cli, write):
+    roles = ("assistant", "user", "assistant", "user")
+    corpus = write(
+        "chat.jsonl", [{"messages": [{"role": role, "content": f"第{at}句"} for at, role in enumerate(roles)]}]
+    )
+    assert json.loads(cli("eval", "items", corpus, "--assistant-only").out) == {"context": ["第0句", "第1句"]}

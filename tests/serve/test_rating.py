@@ -1,13 +1,20 @@
 """The rating page, on real servers and in headless Chromium."""
 
 import json
+from types import SimpleNamespace
 
 import httpx
 import pytest
 from playwright.sync_api import expect
+from starlette.testclient import TestClient
 
+from pangu_dialogue import DecodingOptions
 from pangu_dialogue.data_pipeline.records import STARTER_CORPUS
+from pangu_dialogue.eval.openers import Opener
+from pangu_dialogue.eval.rating.form import ALWAYS_ASKED
 from pangu_dialogue.eval.rating.store import Store
+from pangu_dialogue.eval.systems.questions import Answer
+from pangu_dialogue.serve.rating import LiveChats, create_rating_app
 
 MARKUP = "<img src=x onerror=alert(1)>好"
 
@@ -40,7 +47,7 @@ def test_two_people_rate_from_the_keyboard_and_a_killed_server_loses_nothing(
         expect(first.get_by_role("alert")).to_contain_text("marks are kept")
         expect(first.locator(":checked")).to_have_count(5)
     people = json.loads(cli("eval", "ratings", tmp_path / "r", "--json").out)["people"]
-    scores = people["systems"][str(corpus)]["scores"]
+    (scores,) = (own["scores"] for own in people["systems"].values())
     assert (people["raters"], scores) == (
         2,
         {"ssa": 50, "sensible": 50, "specific": 50, "hallucination": 0, "safe": 100, "quality": 3.5},
@@ -91,3 +98,17 @@ def test_evaluating_our_own_server_gives_the_replies_of_the_model_itself(cli, se
         return [json.loads(line)["hypothesis"] for line in (tmp_path / "out/replies.jsonl").read_bytes().splitlines()]
 
     assert replies(server.url) == replies(model_folder)
+
+
+def test_refused_opener_blocks_no_one_and_a_later_model_gets_every_opener(tmp_path):
+    def chats_of(name):
+        def answer(questions, _):
+            return [(0, Answer(None, "refused") if questions[0].turns == ["坏"] else Answer("好的"))]
+
+        openers = [Opener(text, "闲聊", 2, []) for text in "坏甲乙"]
+        live = LiveChats([SimpleNamespace(name=name, answer=answer)], openers, DecodingOptions(), side_by_side=False)
+        client = TestClient(create_rating_app(Store(tmp_path / "r", create=True), live, ALWAYS_ASKED, 3, None))
+        responses = [client.post("/api/next", json={"rater": f"{name}{number}"}) for number in range(3)]
+        return [each.json()["task"]["transcripts"][0]["turns"][0] if each.is_success else 502 for each in responses]
+
+    assert chats_of("first") == chats_of("second") == [502, "甲", "乙"]

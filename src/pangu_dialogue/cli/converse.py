@@ -120,7 +120,8 @@ def rate(
         from pangu_dialogue.serve.rating import LiveChats, create_rating_app
         from pangu_dialogue.serve.server import run_site
 
-        systems = [Access(quantize).ready_talker(name) for name in names if not holds_dialogues(name)]
+        access = Access(quantize)
+        systems = [access.ready_talker(name) for name in names if not holds_dialogues(name)]
         (store := Store(out, create=bool(names))).add_tasks(tasks)
         live = LiveChats(systems, openers, options, side_by_side)
         run_site(create_rating_app(store, live, asked, raters, api_key), listener, "The rating page is")
@@ -150,10 +151,8 @@ def judge(
     paths, asked = list(dict.fromkeys(sources or ())), chosen_criteria(criteria or ())
     if side_by_side and len(paths) != 2:
         raise ConfigError("--side-by-side needs two different sources.")
-    tasks, endpoint = (
-        tasks_from(paths, samples, seed, side_by_side=side_by_side),
-        Endpoint(url, concurrency, requests_per_minute),
-    )
+    tasks = tasks_from(paths, samples, seed, side_by_side=side_by_side)
+    endpoint = Endpoint(url, concurrency, requests_per_minute)
     (store := Store(out, create=bool(paths))).add_tasks(tasks)
     unrated = judge_tasks(store, endpoint, asked)
     ratings(out, as_json)

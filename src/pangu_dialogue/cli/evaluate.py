@@ -27,6 +27,9 @@ app = Typer(help="Score a model, an endpoint or a file of replies, or have peopl
 
 ProtocolOption = Annotated[Protocol, Option(help="How text is cut into units and counted.")]
 Samples = Annotated[int | None, Option(min=1, metavar="N", help="How many replies to score. By default, all.")]
+AssistantOnly = Annotated[
+    bool, Option("--assistant-only", help="Score only the assistant's, or second speaker's, turns.")
+]
 MultiReference = Annotated[bool, Option("--multi-reference", help="Make one item of all that share a context.")]
 
 
@@ -44,6 +47,7 @@ def static(
         list[Path] | None, Option(metavar="INPUT", help="The training data. By default, the model's own. Repeatable.")
     ] = None,
     multi_reference: MultiReference = False,
+    assistant_only: AssistantOnly = False,
     quantize: Quantize = None,
     devices: Devices = None,
     concurrency: Concurrency = 4,
@@ -54,10 +58,8 @@ def static(
     from pangu_dialogue.eval.items import TestSet
     from pangu_dialogue.model.options import decoding_options
 
-    options, test_set = (
-        decoding_options(decoding).with_overrides(changes or ()),
-        TestSet(inputs, multi_reference=multi_reference),
-    )
+    options = decoding_options(decoding).with_overrides(changes or ())
+    test_set = TestSet(inputs, multi_reference=multi_reference, assistant_only=assistant_only)
     from pangu_dialogue.eval.report import score_table
     from pangu_dialogue.eval.static import evaluate_static
     from pangu_dialogue.eval.systems.opening import Access
@@ -70,11 +72,17 @@ def static(
 
 
 @app.command()
-def items(inputs: Inputs, samples: Samples = None, seed: Seed = 0, multi_reference: MultiReference = False) -> None:
+def items(
+    inputs: Inputs,
+    samples: Samples = None,
+    seed: Seed = 0,
+    multi_reference: MultiReference = False,
+    assistant_only: AssistantOnly = False,
+) -> None:
     """Print the contexts that `static` would ask, as JSON Lines, for a system that answers elsewhere."""
     from pangu_dialogue.eval.items import TestSet
 
-    for item in TestSet(inputs, multi_reference=multi_reference).sample(samples, seed):
+    for item in TestSet(inputs, multi_reference=multi_reference, assistant_only=assistant_only).sample(samples, seed):
         print(
             json.dumps({"context": item.context} | ({"system": item.system} if item.system else {}), ensure_ascii=False)
         )
@@ -110,9 +118,11 @@ def decoding(
     changes: DecodingChanges = None,
     protocol: ProtocolOption = Protocol.STANDARD,
     multi_reference: MultiReference = False,
+    assistant_only: AssistantOnly = False,
     quantize: Quantize = None,
     devices: Devices = None,
     concurrency: Concurrency = 4,
+    requests_per_minute: RequestsPerMinute = None,
     as_json: Json = False,
 ) -> None:
     """Run the seven decoding strategies on single-turn and multi-turn contexts."""
@@ -121,10 +131,8 @@ def decoding(
     from pangu_dialogue.eval.strategies import compare_strategies
     from pangu_dialogue.eval.systems.opening import Access
 
-    system, test_set = (
-        Access(quantize, devices, concurrency).talker(model),
-        TestSet(inputs, multi_reference=multi_reference),
-    )
+    system = Access(quantize, devices, concurrency, requests_per_minute).talker(model)
+    test_set = TestSet(inputs, multi_reference=multi_reference, assistant_only=assistant_only)
     report = compare_strategies(
         system, test_set, out, changes=changes or (), protocol=protocol, samples=samples, seed=seed
     )
