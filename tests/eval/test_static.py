@@ -96,7 +96,7 @@ def test_stc_as_published_is_scored_against_all_replies_to_a_post(output_of, end
         "static", endpoint.url, write("STC_test.json", json.dumps({"test": pairs})), "--multi-reference"
     )
     assert (report["samples"], report["scores"]["f1"], report["published"][0]["set"]) == (2, 100, "STC dev")
-    assert ["多穿点", "是啊好冷"] in [reply.get("references") for reply in replies]
+    assert {"多穿点", "是啊好冷"} in [set(reply.get("references", ())) for reply in replies]
 
 
 def test_decoding_runs_seven_strategies_on_both_kinds_of_context(output_of, model_folder, tmp_path):
