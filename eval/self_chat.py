@@ -1,5 +1,6 @@
 """Self-chat: a model talks with itself or with another, from a set of openers."""
 
+import math
 from collections.abc import Sequence
 from itertools import islice, pairwise
 from pathlib import Path
@@ -141,7 +142,8 @@ def _figures(judged: Sequence[Judged], turns: slice = slice(None)) -> dict[str, 
         if values := [value * (100 if name in shares else 1) for own in by_dialogue for value in own]:
             estimate = mean(values, groups_of([at for at, own in enumerate(by_dialogue) for _ in own]))
             scores[name] = estimate.value
-            intervals[name] = estimate.share_interval(len(values)) if name in shares else estimate.interval()
+            lowest = 0 if name == "length" else -math.inf
+            intervals[name] = estimate.share_interval(len(values)) if name in shares else estimate.interval(lowest)
     if units := [Protocol.STANDARD.units(reply) for own in replies for reply in own]:
         groups = groups_of([at for at, own in enumerate(replies) for _ in own])
         for name, estimate in distinct(units, Protocol.STANDARD, groups).items():

@@ -21,8 +21,9 @@ def static_scores(
 ) -> dict[str, Any]:
     truths = [item.reference for item in items]
     said = {"model": [reply.hypothesis for reply in replies], "echo": [item.context[-1] for item in items]}
-    # The items are in hash order, so the one half the sample away is a random other item.
-    said |= {"random": truths[len(truths) // 2 :] + truths[: len(truths) // 2]}
+    # The items are in hash order, so a distant one is a random other item. A neighbour could be a duplicate.
+    distance = 1 + len(truths) // 3
+    said |= {"random": truths[distance:] + truths[:distance]}
     overlap = overlap_with(sources, items, [*said["model"], *said["echo"], *truths])
     said |= ({"retrieval": overlap.retrieved} if overlap else {}) | {"human": truths}
     systems = {name: replies if name == "model" else _instead(replies, texts) for name, texts in said.items()}

@@ -21,6 +21,8 @@ const word = translator({
   turns: ["turns so far, of those wanted:", "已有轮次／要求轮次："],
   unanswered: ["This question is still open.", "这一题还没有回答。"],
   lost: ["The server cannot be reached. Your marks are kept: try again.", "连不上服务器。评分已保留，请重试。"],
+  first: ["Speaker 1", "甲"],
+  second: ["Speaker 2", "乙"],
   y: ["Yes", "是"],
   n: ["No", "否"],
   t: ["Tie", "持平"],
@@ -59,9 +61,10 @@ const questionsAbout = (turn) => task.fields.filter((field) => field.turn === tu
 function transcript({ turns, rated }, side) {
   const heading = task.transcripts.length > 1 ? [element("h2", {}, "AB"[side])] : [];
   const bubbles = turns.map((text, turn) => {
-    if (!rated.includes(turn)) return element("div", { className: "said text" }, text);
+    const speaker = element("small", { className: "muted" }, word(turn % 2 ? "second" : "first"));
+    if (!rated.includes(turn)) return element("div", { className: "said" }, speaker, element("div", { className: "text" }, text));
     const marks = element("div", { className: "marks" }, ...questionsAbout(turn));
-    return element("article", { className: "reply" }, element("div", { className: "text" }, text), ...(marks.children.length ? [marks] : []));
+    return element("article", { className: "reply" }, speaker, element("div", { className: "text" }, text), ...(marks.children.length ? [marks] : []));
   });
   return element("section", { className: "dialogue" }, ...heading, ...bubbles);
 }
