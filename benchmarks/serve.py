@@ -110,7 +110,7 @@ def peers(folder: Path, arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def random_pangu(folder: Path, **shape: int) -> Path:
-    subprocess.run([sys.executable, "-c", BUILD, folder / "model", json.dumps(shape)], check=True)
+    subprocess.run([sys.executable, "-c", BUILD, folder / "model", json.dumps(shape)], check=True, stdout=sys.stderr)
     return folder / "model"
 
 

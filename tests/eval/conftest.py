@@ -5,7 +5,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from pangu_dialogue.eval.systems import endpoint as endpoint_module
+from pangu_dialogue.eval.systems import client
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def endpoint(monkeypatch):
         def log_message(self, *_):
             pass
 
-    monkeypatch.setattr(endpoint_module, "FIRST_RETRY_S", 0.001)
+    monkeypatch.setattr(client, "FIRST_RETRY_S", 0.001)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.models, server.requests = f"http://127.0.0.1:{server.server_port}/v1", ["only"], []
         server.respond = lambda body: body["messages"][-1]["content"]
