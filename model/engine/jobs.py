@@ -104,8 +104,7 @@ class Generation(Job):
 
     def take(self, outputs: Outputs) -> bool:
         self.search.advance(outputs.log_probabilities, outputs.log_totals)
-        # A hypothesis that was cut at a stop string can make the search hold back what it has already let go.
-        self.settled_text = max(self.settled_text, self.search.settled_text(), key=len)
+        self.settled_text = self.search.settled_text()
         return not self.search.running
 
     def leave(self, cache: PrefixCache) -> None:

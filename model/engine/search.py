@@ -44,9 +44,8 @@ class Search:
         size = options.no_repeat_ngram_size
         self._no_repeat = NoRepeat(options, size, request.ids, request.turns) if size else None
         if options.samples:
-            self._random = np.random.default_rng(
-                None if options.seed is None else [options.seed % 2**64, request.choice]
-            )
+            seed = None if options.seed is None else [options.seed % 2**64, request.choice]
+            self._random = np.random.default_rng(seed)
         self.running, self._finished = [Hypothesis()], list[Hypothesis]()
 
     @property
@@ -73,6 +72,16 @@ class Search:
         self._finished = sorted(self._finished, key=self._merit, reverse=True)[:beams]
         bar = self._merit(self._finished[-1]) if len(self._finished) == beams else -np.inf
         self.running = running[:beams] if running and self._merit(running[0]) > bar else []
+        if self._request.stop:
+            self._end_at_stop()
+
+    def _end_at_stop(self) -> None:
+        """Only in what all rivals share, so that a stop string cuts the reply and never chooses another."""
+        stops, shared = self._request.stop, _shared_start([each.text for each in self._rivals])
+        if any(stop in shared for stop in stops):
+            last = next(step for step in self._rivals[0].path() if any(stop in step.text for stop in stops))
+            last.text = last.text[: min(last.text.index(stop) for stop in stops if stop in last.text)]
+            last.has_ended, self._finished, self.running = True, [last], []
 
     @property
     def _rivals(self) -> list[Hypothesis]:
@@ -108,11 +117,7 @@ class Search:
             return None
         child = parent.followed_by(token, b"" if is_end else self._spelling.of(token, not parent.tokens))
         child.has_ended = is_end
-        if no_repeat and not no_repeat.allows(parent, child):
-            return None
-        if stops := [child.text.index(stop) for stop in self._request.stop if stop in child.text]:
-            child.text, child.has_ended = child.text[: min(stops)], True
-        return child
+        return child if no_repeat is None or no_repeat.allows(parent, child) else None
 
     def _first_allowed(self, candidates: Iterator[_Candidate], no_repeat: NoRepeat | None) -> Chosen:
         """Twice as many as there are beams, so that enough go on even if every beam also ends."""

@@ -69,6 +69,8 @@ def test_streamed_text_only_grows_and_ends_as_the_reply(seed, beams, temperature
     reply, told = run(wandering(seed), num_beams=beams, temperature=temperature, seed=seed, stop=stop)
     assert all(later.startswith(earlier) for earlier, later in zip(told, [*told[1:], reply.text], strict=True))
     assert told[-1] == reply.text and not any(each in reply.text for each in (*stop, "\ufffd"))
+    whole = run(wandering(seed), num_beams=beams, temperature=temperature, seed=seed)[0].text
+    assert whole == reply.text or any(whole.startswith(reply.text + each) for each in stop)
 
 
 @given(st.integers(0, 10**6), st.integers(1, 3), st.sampled_from([0, 1]), st.sampled_from(["context", "reply"]))
