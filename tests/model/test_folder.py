@@ -2,11 +2,11 @@ import json
 import shutil
 
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pangu_dialogue import Chatbot, DecodingOptions, PanguDialogueError
+from pangu_dialogue.model.options import PRESETS
 
 
 @pytest.fixture
@@ -21,10 +21,12 @@ def edit_json(path, **changes):
 def test_transformers_alone_gives_the_same_reply(model_folder, chatbot):
     model, tokenizer = AutoModelForCausalLM.from_pretrained(model_folder), AutoTokenizer.from_pretrained(model_folder)
     prompt = tokenizer.apply_chat_template([{"role": "user", "content": "你好"}], return_tensors="pt")
-    torch.manual_seed(3)
-    reply = tokenizer.decode(model.generate(**prompt)[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
-    torch.manual_seed(3)
-    assert reply == chatbot.reply(["你好"])
+    # The two draw their samples differently, so the saved settings are compared with the sampling switched off.
+    assert (model.generation_config.do_sample, model.generation_config.top_p) == (True, PRESETS["chat"].top_p)
+    ids = model.generate(**prompt, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+    assert tokenizer.decode(ids, skip_special_tokens=True) == chatbot.reply(
+        ["你好"], decoding=PRESETS["chat"].but(temperature=0)
+    )
 
 
 def test_hub_model_loads_by_its_id(on_hub):
