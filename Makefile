@@ -36,6 +36,8 @@ bench: install
 	$(BIN)/python benchmarks/faults.py
 	$(BIN)/python benchmarks/serve.py
 	$(BIN)/python benchmarks/evaluate.py
+	$(BIN)/python benchmarks/quality.py
+	$(BIN)/python benchmarks/collectives.py
 
 gpu-check: install
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU. This check needs one, and a CUDA build of torch.")'

@@ -129,9 +129,12 @@ def turns(_: Path, arguments: argparse.Namespace) -> dict[str, Any]:
     chatbot, ratios, step_s = Chatbot.load(GPT2, quantize="int8"), [], []
     options = DecodingOptions(min_tokens=REPLY_TOKENS, max_tokens=REPLY_TOKENS, no_repeat_ngram_size=3)
 
+    def step_times(said: list[str]) -> list[float]:
+        job = chatbot.replying(chatbot.request(Conversation(said), options))
+        return [time.perf_counter() for _ in chatbot.engine.steps([job])]
+
     def first_token_s(said: list[str]) -> float:
-        times = [time.perf_counter()]
-        times += [time.perf_counter() for _ in chatbot.engine.steps([chatbot.generation(Conversation(said), options)])]
+        times = [time.perf_counter(), *step_times(said)]
         return times[-REPLY_TOKENS] - times[0]
 
     for start in range(0, 200 * arguments.rounds, 200):
@@ -142,9 +145,7 @@ def turns(_: Path, arguments: argparse.Namespace) -> dict[str, Any]:
         with_reuse = first_token_s(said)
         chatbot.engine.scheduler.forget()
         ratios.append(first_token_s(said) / with_reuse)
-        times = [
-            time.perf_counter() for _ in chatbot.engine.steps([chatbot.generation(Conversation(said[:1]), options)])
-        ]
+        times = step_times(said[:1])
         step_s.append((times[-1] - times[0]) / (len(times) - 1))
     bandwidth, weight_bytes = memory_bytes_per_s(), 12 * 12 * 768**2 + 50_257 * 768
     return {

@@ -1,7 +1,6 @@
 """Coherence: how much likelier a model finds a reply after its own context than after unrelated ones."""
 
 from collections.abc import Sequence
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,7 @@ from pangu_dialogue.eval.intervals import Floats, groups_of
 from pangu_dialogue.eval.items import Item, TestSet, items_of, sample_items
 from pangu_dialogue.eval.metrics import mean
 from pangu_dialogue.eval.systems.local import LocalModel
-from pangu_dialogue.eval.training_data import recorded_sources
-from pangu_dialogue.model.folder import read_lineage
+from pangu_dialogue.eval.training_data import validation_dialogues
 
 _CHECKED_ITEMS, _UNRELATED_CONTEXTS, _LEAST_ITEMS = 200, 3, 8
 
@@ -37,10 +35,7 @@ class Coherence:
         self._items = items[_UNRELATED_CONTEXTS:]
 
     def _validation_items(self) -> tuple[str, list[Item]]:
-        stage = (read_lineage(self._scorer.place) or [{}])[-1]
-        valid = recorded_sources(stage.get("valid", ()), "--check")
-        held = recorded_sources((entry for entry in stage.get("data", ()) if entry["holdout"]), "--check")
-        dialogues = chain(*(each.dialogues() for each in valid), *(each.dialogues(held_out=True) for each in held))
+        dialogues = validation_dialogues(self._scorer.place, "--check")
         return "the scorer's validation data", sample_items(items_of(dialogues), _CHECKED_ITEMS, 0)
 
     def of(self, exchanges: Sequence[tuple[Sequence[str], str]]) -> Floats:

@@ -22,6 +22,8 @@ class ScoredReply(BaseModel):
     reference: str
     references: Annotated[list[str], Field(min_length=1)] | None = None
     hypothesis: str
+    source: Any = None
+    facts: Any = None
     domain: Any = None
     dialogue: Any = None
     reference_nats: float | None = Field(default=None, ge=0, allow_inf_nan=False)

@@ -23,6 +23,9 @@ LABELS = {
     "empty": "Empty, %",
     "copies_context": "Copies its context, %",
     "copies_training": "Copies a training turn, %",
+    "retrieved": "Retrieved, %",
+    "calculated": "Calculated, %",
+    "fallback": "Blocked, %",
     "repetition": "Repeats, %",
     "loops": "Loops, %",
     "keyword_coverage": "Keywords, %",
@@ -56,6 +59,13 @@ def score_table(report: Mapping[str, Any]) -> Table:
     intervals = {key: f"{each[0]:.1f}–{each[1]:.1f}" for key, each in report["intervals"].items() if each}
     rows = {LABELS[key]: [own.get(key) for own in (model, intervals, *baselines)] for key in LABELS if key in model}
     return table_of(f"{report['samples']:,} replies, {report['protocol']}", ["model", "95%", *list(systems)[1:]], rows)
+
+
+def tuning_table(report: Mapping[str, Any]) -> Table:
+    rows = {name: float(weight) for name, weight in report["weights"].items()}
+    rows |= {LABELS[key]: (report["scores"] | report)[key] for key in ("f1", "bleu_4", "distinct_4", "retrieved")}
+    rows |= {f"True reply from ten by {name}, %": own["accuracy"] for name, own in (report["one_in_ten"] or {}).items()}
+    return table_of(f"{report['samples']:,} replies tuned on", ["ranked"], {name: [own] for name, own in rows.items()})
 
 
 def strategy_table(kind: str, context: Mapping[str, Any]) -> Table:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pangu_dialogue.console import warn
-from pangu_dialogue.data_pipeline.cleaning.screens import built_in_blocklist
 from pangu_dialogue.data_pipeline.overlap import repeats_any, skeleton
 from pangu_dialogue.errors import PanguDialogueError
 from pangu_dialogue.eval.answering import Answering, resumable
@@ -23,6 +22,7 @@ from pangu_dialogue.eval.report import write_report
 from pangu_dialogue.eval.static import write_failures
 from pangu_dialogue.eval.systems.questions import Question, System
 from pangu_dialogue.model.options import DecodingOptions
+from pangu_dialogue.model.replies.safety import default_check
 
 _SHOWN_DIALOGUES = 30
 
@@ -42,13 +42,14 @@ def self_chat(
     out: Path,
     *,
     prompts: str,
-    options: DecodingOptions,
+    options: Sequence[DecodingOptions],
     seed: int,
     coherence: Coherence | None,
 ) -> dict[str, Any]:
-    """The first speaker answers the opener, and the last answers that."""
+    """The first speaker answers the opener, and the last answers that. Each has its own options."""
+    talk_seed = seed if options[0].seed is None else options[0].seed
     with resumable(SELF_CHAT, out) as (staging, answering):
-        chats, failed = _converse(answering, speakers, openers, options, seed if options.seed is None else options.seed)
+        chats, failed = _converse(answering, speakers, openers, options, talk_seed)
         judged, domains = _judge(chats, coherence), sorted({chat.domain or "" for chat in chats})
         report = {
             "model": speakers[0].name,
@@ -56,7 +57,7 @@ def self_chat(
             "prompts": prompts,
             "sample_fingerprint": f"{seeded_hash(0, *map(repr, openers)):016x}",
             "seed": seed,
-            "decoding": speakers[0].decoding(options),
+            "decoding": speakers[0].decoding(options[0]),
             "failed": len(failed),
             **_figures(judged),
             "by_domain": {each: _figures([own for own in judged if own.chat.domain == each]) for each in domains},
@@ -73,7 +74,11 @@ def self_chat(
 
 
 def _converse(
-    answering: Answering, speakers: Sequence[System], openers: Sequence[Opener], options: DecodingOptions, seed: int
+    answering: Answering,
+    speakers: Sequence[System],
+    openers: Sequence[Opener],
+    options: Sequence[DecodingOptions],
+    seed: int,
 ) -> tuple[list[Chat], list[dict[str, Any]]]:
     """All dialogues take each turn together. One that fails is left out whole."""
     said, failed = {at: [each.text] for at, each in enumerate(openers)}, []
@@ -81,8 +86,8 @@ def _converse(
     for turn in range(1, longest):
         going = [at for at in said if turn < openers[at].turns]
         questions = [Question(tuple(said[at]), seed=seeded_hash(seed, *said[at]) % 2**31) for at in going]
-        speaker = speakers[(turn - 1) % len(speakers)]
-        answers = answering.answers(speaker, questions, options, f"Turn {turn + 1} of {longest}")
+        side = (turn - 1) % len(speakers)
+        answers = answering.answers(speakers[side], questions, options[side], f"Turn {turn + 1} of {longest}")
         for at, answer in zip(going, answers, strict=True):
             if answer.text is None:
                 failed.append({"turns": said.pop(at), "error": answer.error})
@@ -99,12 +104,11 @@ def _converse(
 def _judge(chats: Sequence[Chat], coherence: Coherence | None) -> list[Judged]:
     exchanges = [[(chat.turns[:at], chat.turns[at]) for at in range(1, len(chat.turns))] for chat in chats]
     scores = iter(coherence.of([each for own in exchanges for each in own]).tolist() if coherence else ())
-    blocked = built_in_blocklist()
     return [
         Judged(
             chat,
             [repeats_any(reply, context) for context, reply in own],
-            [blocked.holds_word(reply) for _, reply in own],
+            [bool(default_check().fallback_for(reply)) for _, reply in own],
             list(islice(scores, len(own))),
         )
         for chat, own in zip(chats, exchanges, strict=True)

@@ -15,6 +15,7 @@ from pangu_dialogue.eval.protocols import Protocol
 from pangu_dialogue.eval.replies import REPLIES_FILE, ScoredReply
 from pangu_dialogue.eval.report import write_report
 from pangu_dialogue.eval.static_scores import static_scores
+from pangu_dialogue.eval.systems.local import NO_AIDS
 from pangu_dialogue.eval.systems.questions import Question, System
 from pangu_dialogue.eval.training_data import training_sources
 from pangu_dialogue.folders import write_text
@@ -71,8 +72,8 @@ def write_failures(folder: Path, failed: Sequence[dict[str, Any]]) -> None:
 
 
 def describe_run(system: System, test_set: TestSet, protocol: Protocol, seed: int) -> dict[str, Any]:
-    quantize = getattr(system, "quantize", None)
-    return {"model": system.name, "quantize": quantize, **test_set.describe(), "seed": seed, "protocol": protocol.value}
+    local = {"quantize": getattr(system, "quantize", None), **getattr(system, "aids", NO_AIDS)._asdict()}
+    return {"model": system.name, **local, **test_set.describe(), "seed": seed, "protocol": protocol.value}
 
 
 def answer_items(
@@ -97,7 +98,7 @@ def answer_items(
             failed.append({"context": item.context, "reference": item.reference, "error": answer.error})
         else:
             loss = {"reference_nats": answer.reference_nats, "reference_tokens": answer.reference_tokens}
-            replies[at] = scored(item, answer.text, **loss)
+            replies[at] = scored(item, answer.text, source=answer.source, facts=answer.facts or None, **loss)
     if not replies:
         raise PanguDialogueError(
             f"{system.name}: no item got a reply ({failed[0]['error']}). Mend that, and run again."
@@ -110,7 +111,7 @@ def answer_items(
     return Answered(replies, failed)
 
 
-def scored(item: Item, hypothesis: str, **loss: Any) -> ScoredReply:
+def scored(item: Item, hypothesis: str, **details: Any) -> ScoredReply:
     return ScoredReply(
         context=item.context,
         reference=item.reference,
@@ -118,5 +119,5 @@ def scored(item: Item, hypothesis: str, **loss: Any) -> ScoredReply:
         hypothesis=hypothesis,
         domain=item.domain,
         dialogue=item.dialogue,
-        **loss,
+        **details,
     )

@@ -30,6 +30,8 @@ def static_scores(
     found = {name: estimate_replies(own, protocol) for name, own in systems.items()}
     found["human"] = {key: estimate for key, estimate in found["human"].items() if key.startswith("distinct")}
     habits = {name: reply_habits(items, texts, protocol) for name, texts in said.items()}
+    for source, count in Counter(each.source for each in replies if each.source not in (None, "generated")).items():
+        habits["model"][source] = 100 * count / len(replies)
     if overlap:
         for name, texts in said.items():
             copies = (name == "retrieval" or skeleton(text) in overlap.turns for text in texts)

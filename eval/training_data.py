@@ -47,6 +47,15 @@ def recorded_sources(entries: Iterable[Mapping[str, Any]], option: str) -> list[
     return sources
 
 
+def validation_dialogues(place: str, option: str) -> Iterator[Dialogue]:
+    """What the last stage of a model's training validated on."""
+    stage = (read_lineage(place) or [{}])[-1]
+    for source in recorded_sources(stage.get("valid", ()), option):
+        yield from source.dialogues()
+    for source in recorded_sources((entry for entry in stage.get("data", ()) if entry["holdout"]), option):
+        yield from source.dialogues(held_out=True)
+
+
 def training_sources(system: System, named: Sequence[Path]) -> list[Source]:
     if named or not isinstance(system, LocalModel):
         return [Source(Input(path).for_training()) for path in named]

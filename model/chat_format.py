@@ -31,36 +31,53 @@ class Prompt(NamedTuple):
     ids: list[int]
     dropped_turns: int
     is_truncated: bool
+    kept_facts: int = 0
 
 
 class ChatFormat:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, context_tokens: int) -> None:
         self.tokenizer, self.context_tokens = tokenizer, context_tokens
         self.separators: Separators = separators_of(tokenizer)
-        self._encode, self._system_tokens = text_encoder(tokenizer), context_tokens // 4
+        self.encode, self._system_tokens = text_encoder(tokenizer), context_tokens // 4
 
     @property
     def end_id(self) -> int:
         """The token that ends a reply."""
         return self.separators.after_reply[0]
 
-    def prompt(self, turns: Sequence[str], system: str | None = None, *, reply_tokens: int = 0) -> Prompt:
-        """Ids to continue from. The oldest turns go first, to leave the reply up to half of the context."""
+    def prompt(
+        self, turns: Sequence[str], system: str | None = None, facts: Sequence[str] = (), *, reply_tokens: int = 0
+    ) -> Prompt:
+        """Ids to continue from. The oldest turns go first, to leave the reply up to half of the context.
+
+        Facts close the last turn. There they leave the cache of the history intact, and fit into any chat template.
+        """
         opening = self._opening(system)
         room = self.context_tokens - len(opening) - min(reply_tokens, self.context_tokens // 2)
-        encoded = [self._encode(turn) for turn in turns]
+        encoded = [self.encode(turn) for turn in turns]
+        kept_facts, fact_ids = self._facts(facts, room * 3 // 4)
+        encoded[-1] = encoded[-1] + fact_ids
         start, context = self._context(encoded, len(encoded), room)
         is_cut = len(context) < len(self._turns(encoded, start, len(encoded)))
-        is_cut |= bool(system) and len(self._encode(system or "")) > self._system_tokens
-        return Prompt(opening + context, start, is_cut or start > 0)
+        is_cut |= bool(system) and len(self.encode(system or "")) > self._system_tokens
+        is_cut |= len(fact_ids) < sum(len(self.separators.before_fact) + len(self.encode(fact)) for fact in facts)
+        return Prompt(opening + context, start, is_cut or start > 0, kept_facts)
 
-    def reply_examples(self, turns: Sequence[str], reply: str, system: str | None = None) -> list[Example]:
+    def reply_examples(
+        self,
+        turns: Sequence[str],
+        reply: str,
+        system: str | None = None,
+        facts: Sequence[str] = (),
+        *,
+        reply_tokens: int = 0,
+    ) -> list[Example]:
         """The prompt for `turns`, then `reply` and its end token as the only supervised tokens.
 
         A reply that outgrows the context goes on in further windows, so that every token of it is scored.
         """
-        answer = [*self._encode(reply), self.end_id]
-        history = self.prompt(turns, system, reply_tokens=len(answer)).ids
+        answer = [*self.encode(reply), self.end_id]
+        history = self.prompt(turns, system, facts, reply_tokens=max(len(answer), reply_tokens)).ids
         examples = []
         while answer:
             room = self.context_tokens - len(history)
@@ -69,13 +86,28 @@ class ChatFormat:
             history, answer = example.ids[-(self.context_tokens // 2) :], answer[room:]
         return examples
 
+    def bad_reply_example(self, turns: Sequence[str], replies: Sequence[str], system: str | None = None) -> Example:
+        """The prompt, then as many of the replies as fit, each behind the mark of a bad one.
+
+        A model that has learned these rates a reply by how much likelier it is without the mark than with it.
+        """
+        history = self.prompt(turns, system, reply_tokens=self.context_tokens).ids
+        example, mark = Example(history, [False] * len(history)), self.separators.before_bad_reply
+        for reply in replies:
+            answer, room = [*self.encode(reply), self.end_id], self.context_tokens - len(example.ids) - len(mark)
+            if len(answer) > room and any(example.supervised):
+                break
+            example.extend(mark[: self.context_tokens - len(example.ids) - 1], supervised=False)
+            example.extend(answer[: max(room, 1)], supervised=True)
+        return example
+
     def examples(self, record: Record, loss_turns: LossTurns = "all") -> Iterator[Example]:
         """Training examples that fit the context, and supervise each chosen turn exactly once."""
         if not isinstance(record, Dialogue):
             yield from self._document_windows(record.text)
             return
-        opening, encoded = self._opening(record.system), [self._encode(turn) for turn in record.turns]
-        replies, stride = _replies(record, loss_turns), self.separators.reply_stride
+        opening, encoded = self._opening(record.system), [self.encode(turn) for turn in record.turns]
+        replies, stride = supervised_turns(record, loss_turns), self.separators.reply_stride
         for first in range(1, 1 + stride):
             yield from self._dialogue_windows(opening, encoded, [at for at in replies if (at - first) % stride == 0])
 
@@ -86,8 +118,18 @@ class ChatFormat:
     def _opening(self, system: str | None) -> list[int]:
         if not system:
             return list(self.separators.opening)
-        text = self._encode(system)[: self._system_tokens]
+        text = self.encode(system)[: self._system_tokens]
         return [*self.separators.before_system, *text, *self.separators.after_system]
+
+    def _facts(self, facts: Sequence[str], room: int) -> tuple[int, list[int]]:
+        """How many of them fit, and their ids. Only the first is ever cut."""
+        kept, ids = 0, list[int]()
+        for fact in facts:
+            own = [*self.separators.before_fact, *self.encode(fact)]
+            if kept and len(ids) + len(own) > room:
+                break
+            kept, ids = kept + 1, ids + own[:room]
+        return kept, ids
 
     def _closing(self, turns_before_reply: int) -> Sequence[int]:
         return self.separators.after_query if turns_before_reply % 2 else self.separators.after_reply
@@ -140,14 +182,14 @@ class ChatFormat:
             yield example
 
     def _document_windows(self, text: str) -> Iterator[Example]:
-        ids = [*self.separators.document_start, *self._encode(text), self.separators.document_end]
+        ids = [*self.separators.document_start, *self.encode(text), self.separators.document_end]
         # Windows share one token, because a window's first token is never predicted.
         for start in range(0, len(ids) - 1, self.context_tokens - 1):
             window = ids[start : start + self.context_tokens]
             yield Example(window, [False] + [True] * (len(window) - 1))
 
 
-def _replies(dialogue: Dialogue, loss_turns: LossTurns) -> list[int]:
+def supervised_turns(dialogue: Dialogue, loss_turns: LossTurns) -> list[int]:
     """The turns that carry loss. Where no role is the assistant's, the second speaker counts as that."""
     every = range(1, len(dialogue.turns))
     if loss_turns == "all":

@@ -1,24 +1,36 @@
 """A model that answers conversations. Python users, the terminal, HTTP and evaluation all talk to this."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Literal
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from pangu_dialogue.data_pipeline.reading.knowledge_file import read_knowledge
+from pangu_dialogue.data_pipeline.records import Fact
 from pangu_dialogue.errors import ConfigError, PanguDialogueError
 from pangu_dialogue.model.chat_format import ChatFormat
 from pangu_dialogue.model.engine.core import Engine
-from pangu_dialogue.model.engine.jobs import Generation, Scoring
+from pangu_dialogue.model.engine.jobs import Scoring
 from pangu_dialogue.model.engine.search import Prompted
-from pangu_dialogue.model.folder import check_vocabulary_fits, load_network, load_tokenizer, locate_model
-from pangu_dialogue.model.options import DEFAULT_PRESET, DecodingOptions, decoding_options
+from pangu_dialogue.model.folder import check_vocabulary_fits, load_network, load_tokenizer, locate_model, read_lineage
+from pangu_dialogue.model.options import DEFAULT_PRESET, PRESETS, DecodingOptions, decoding_options
+from pangu_dialogue.model.replies.bank import ReplyBank, Retrieved
+from pangu_dialogue.model.replies.calculator import calculate
+from pangu_dialogue.model.replies.knowledge import KnowledgeBase, fact_text, is_asked_for
+from pangu_dialogue.model.replies.own_preset import BANK_FILE, bank_in, presets_of
+from pangu_dialogue.model.replies.ranking import Candidate
+from pangu_dialogue.model.replies.replying import Reply, Replying, Request
+from pangu_dialogue.model.replies.safety import SafetyCheck
 from pangu_dialogue.model.separators import separators_of
 
-# Of a turn that outgrows the context, no-repeat too sees only the end.
+# Of a turn that outgrows the context, no-repeat and the safety check too see only the end.
 _MOST_TURN_CHARS = 2**14
+# What a candidate must not repeat. It reaches past a small model's context.
+_REMEMBERED_TURNS, _REMEMBERED_CHARS = 100, 500
 
 
 @dataclass(frozen=True)
@@ -27,12 +39,15 @@ class Conversation:
 
     turns: Sequence[str]
     system: str | None = None
+    facts: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if isinstance(self.turns, str) or not self.turns or not all(isinstance(turn, str) for turn in self.turns):
             raise PanguDialogueError(f'Expected a list of turns such as ["你好"], found {self.turns!r:.80}.')
+        if isinstance(self.facts, str) or not all(isinstance(fact, str) for fact in self.facts):
+            raise PanguDialogueError(f'Expected a list of facts such as ["故宫 门票：60元"], found {self.facts!r:.80}.')
         try:
-            "".join([*self.turns, self.system or ""]).encode()
+            "".join([*self.turns, self.system or "", *self.facts]).encode()
         except UnicodeEncodeError:
             raise PanguDialogueError("The conversation holds a lone surrogate. Send valid Unicode text.") from None
 
@@ -40,7 +55,7 @@ class Conversation:
 class Chatbot:
     """Make one with `Chatbot.load`. Threads may share it, and their replies are then decoded together.
 
-    Only `load` and `reply` are public.
+    Only `load`, `reply` and `respond` are public.
     """
 
     def __init__(
@@ -55,10 +70,21 @@ class Chatbot:
         end_id, self.name = separators_of(tokenizer).after_reply[0], name
         self.engine = Engine(network, tokenizer, end_id, cache_gib=cache_gib, int8=int8)
         self.chat_format = ChatFormat(tokenizer, self.engine.context_tokens)
+        self.presets, self.can_rate = PRESETS, False
+        self.knowledge: KnowledgeBase | None = None
+        self.bank: ReplyBank | None = None
+        self.safety: SafetyCheck | None = None
 
     @classmethod
     def load(
-        cls, model: str | Path, *, quantize: Literal["int8"] | None = None, cache_gib: float | None = None
+        cls,
+        model: str | Path,
+        *,
+        quantize: Literal["int8"] | None = None,
+        cache_gib: float | None = None,
+        knowledge: str | Path | None = None,
+        retrieve_from: str | Path | None = None,
+        safety: str | Path = "default",
     ) -> "Chatbot":
         """Load a model folder, a run folder or a Hugging Face id: on a GPU if there is one, but on the CPU for int8."""
         if quantize not in (None, "int8"):
@@ -66,6 +92,10 @@ class Chatbot:
         if cache_gib is not None and not 0 < cache_gib < 2**20:
             raise ConfigError(f"A cache of {cache_gib} GiB is not possible. Give a size above 0, or leave it out.")
         place, on_gpu = locate_model(model), torch.cuda.is_available() and not quantize
+        # The small files go first, so that a mistake in one is reported before a long load.
+        presets, check, corpus = presets_of(place), SafetyCheck.named(safety), bank_path(place, retrieve_from)
+        known = None if knowledge is None else KnowledgeBase(read_knowledge(Path(knowledge).expanduser()))
+        bank = bank_in(corpus) if corpus else None
         # Most CPUs are far slower at half precision than at fp32.
         dtype = torch.float32
         if on_gpu:
@@ -74,36 +104,102 @@ class Chatbot:
         check_vocabulary_fits(network, tokenizer, place)
         if on_gpu:
             network.cuda()
-        return cls(network, tokenizer, _display_name(place), cache_gib=cache_gib, int8=bool(quantize))
+        chatbot = cls(network, tokenizer, _display_name(place), cache_gib=cache_gib, int8=bool(quantize))
+        chatbot.presets, chatbot.knowledge, chatbot.bank, chatbot.safety = presets, known, bank, check
+        chatbot.can_rate = any(stage.get("rates") for stage in read_lineage(place))
+        return chatbot
 
     def reply(
-        self, turns: Sequence[str], *, system: str | None = None, decoding: str | DecodingOptions = DEFAULT_PRESET
+        self,
+        turns: Sequence[str],
+        *,
+        system: str | None = None,
+        facts: Sequence[str] = (),
+        decoding: str | DecodingOptions = DEFAULT_PRESET,
     ) -> str:
         """The next turn. `turns` holds both speakers' turns, oldest first; `decoding` is a preset or options."""
-        job = self.generation(Conversation(turns, system), decoding_options(decoding))
+        return self.respond(turns, system=system, facts=facts, decoding=decoding).text
+
+    def respond(
+        self,
+        turns: Sequence[str],
+        *,
+        system: str | None = None,
+        facts: Sequence[str] = (),
+        decoding: str | DecodingOptions = DEFAULT_PRESET,
+    ) -> Reply:
+        """The same, with where the reply came from, why it ended and the facts that it was given."""
+        job = self.replying(self.request(Conversation(turns, system, facts), decoding_options(decoding, self.presets)))
         self.engine.finish([job])
-        return job.search.best.text
+        return job.reply
 
-    def stream(self, conversation: Conversation, options: DecodingOptions) -> Iterator[str]:
-        job, told = self.generation(conversation, options), 0
-        for _ in self.engine.steps([job]):
-            if len(text := job.settled_text) > told:
-                yield text[told:]
-                told = len(text)
+    def stream(self, job: Replying) -> Iterator[str]:
+        told = ""
+        for finished in self.engine.steps([job]):
+            if piece := continuation(told, job.reply.text if finished else job.early_text()):
+                yield piece
+                told += piece
 
-    def prompted(self, conversation: Conversation, options: DecodingOptions) -> Prompted:
-        prompt = self.chat_format.prompt(conversation.turns, conversation.system, reply_tokens=options.max_tokens)
-        turns = [turn[-_MOST_TURN_CHARS:] for turn in conversation.turns[prompt.dropped_turns :]]
-        return Prompted(prompt.ids, options, turns, prompt.dropped_turns, prompt.is_truncated)
+    def replying(self, request: Request, choice: int = 0) -> Replying:
+        return Replying(request, choice, self.engine, self.chat_format, self.safety)
 
-    def generation(self, conversation: Conversation, options: DecodingOptions) -> Generation:
-        return self.engine.generation(self.prompted(conversation, options))
+    def request(
+        self, conversation: Conversation, options: DecodingOptions, stop: Sequence[str] = (), alternatives: int = 0
+    ) -> Request:
+        if options.rating_weight and not self.can_rate:
+            raise ConfigError(
+                f"rating_weight: {self.name} has not been taught to rate. "
+                "Set the weight to 0, or train it with rating.self_labelled_share."
+            )
+        turns, system, found = conversation.turns, conversation.system, [Fact(own) for own in conversation.facts if own]
+        knowledge = self.knowledge if options.looked_up_facts and not found else None
+        found = knowledge.look_up(turns, options.looked_up_facts) if knowledge else found
+        facts = list(map(fact_text, found))
+        prompt = self.chat_format.prompt(turns, system, facts, reply_tokens=options.max_tokens)
+        seen = [turn[-_MOST_TURN_CHARS:] for turn in turns[prompt.dropped_turns :]]
+        prompted = Prompted(prompt.ids, options, seen, prompt.dropped_turns, prompt.is_truncated, stop, alternatives)
+        history = [turn[-_REMEMBERED_CHARS:] for turn in turns[-_REMEMBERED_TURNS:]]
+        if self.safety and self.safety.config.check_input and (fallback := self.safety.fallback_for(seen[-1])):
+            return Request(prompted, history, ready=Candidate(fallback, "fallback"))
+        if options.calculator and (result := calculate(turns[-1])):
+            return Request(prompted, history, ready=Candidate(result, "calculated", self.chat_format.encode(result)))
+        offered: Iterable[Retrieved] = ()
+        if self.bank and options.retrieved:
+            offered = self.bank.true_to(knowledge, history) if found else self.bank.retrieve(history, options.retrieved)
+        if found and is_asked_for(found[0], turns[-1]):  # The bare value is an answer that needs no model to copy it.
+            offered = chain([Retrieved(f"{found[0].value.rstrip('。')}。", 0.0, found[:1])], offered)
+        retrieved = list(islice(self._within_limits(offered, prompted, shows_facts=bool(found)), options.retrieved))
+        return Request(
+            prompted, history, system, facts[: prompt.kept_facts], found[0].value if found else "", retrieved
+        )
+
+    def _within_limits(
+        self, offered: Iterable[Retrieved], prompted: Prompted, *, shows_facts: bool
+    ) -> Iterator[Candidate]:
+        """Only what the request would have let the model say."""
+        options = prompted.options
+        longest = min(options.max_tokens, self.engine.context_tokens - len(prompted.ids))
+        for text, similarity, stated in offered:
+            tokens, facts = [*self.chat_format.encode(text), self.chat_format.end_id], stated if shows_facts else ()
+            if options.min_tokens < len(tokens) <= longest and not any(stop in text for stop in prompted.stop):
+                yield Candidate(text, "retrieved", tokens, similarity=similarity, facts=list(map(fact_text, facts)))
 
     def scorings(self, conversation: Conversation, reply: str) -> list[Scoring]:
         """Together they give the log-probability of each token of the reply, and of its end."""
         windows = self.chat_format.reply_examples(conversation.turns, reply, conversation.system)
         starts = (window.supervised.index(True) for window in windows)
         return [Scoring(window.ids[:at], window.ids[at:]) for window, at in zip(windows, starts, strict=True)]
+
+
+def continuation(told: str, text: str) -> str:
+    """What a stream has yet to send. A fallback cannot take back the harmless start of a blocked reply."""
+    return text[len(told) :] if text.startswith(told) else f"\n{text}"
+
+
+def bank_path(place: str, named: str | Path | None) -> Path | None:
+    if named is not None:
+        return Path(named).expanduser()
+    return own if (own := Path(place) / BANK_FILE).exists() else None
 
 
 def _display_name(place: str) -> str:

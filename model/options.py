@@ -1,6 +1,6 @@
 """How a reply is decoded: one options type, and named presets of it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field, ValidationError
@@ -30,6 +30,16 @@ class DecodingOptions(Settings):
     no_repeat_unit: Literal["tokens", "characters"] = "tokens"
     no_repeat_scope: Literal["context", "reply"] = "context"
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    candidates: int = Field(default=1, ge=1, le=64)
+    retrieved: int = Field(default=0, ge=0, le=64)
+    likelihood_weight: float = Field(default=1.0, ge=-1000, le=1000)
+    consensus_weight: float = Field(default=0.0, ge=-1000, le=1000)
+    rating_weight: float = Field(default=0.0, ge=-1000, le=1000)
+    similarity_weight: float = Field(default=0.0, ge=-1000, le=1000)
+    grounding_weight: float = Field(default=0.0, ge=-1000, le=1000)
+    drop_repeats: bool = False
+    looked_up_facts: int = Field(default=2, ge=0, le=16)
+    calculator: bool = False
 
     if not TYPE_CHECKING:  # Type checkers keep the signature that pydantic derives from the fields.
 
@@ -70,13 +80,25 @@ PRESETS = {
 }
 STRATEGIES = tuple(PRESETS)
 # EVA2.0's settings for chat. They count tokens here, since English cannot avoid repeating three letters.
-PRESETS["chat"] = _BEAM_SAMPLING.but(length_penalty=1.6, min_tokens=2, no_repeat_ngram_size=3)
-DEFAULT_PRESET = "chat"
+PRESETS["chat"] = _BEAM_SAMPLING.but(length_penalty=1.6, min_tokens=2, no_repeat_ngram_size=3, calculator=True)
+DEFAULT_PRESET, RANKED = "chat", "ranked"
+# For a model that has no setting of its own, which `eval tune` would give it.
+PRESETS[RANKED] = _SAMPLING.but(
+    candidates=8,
+    retrieved=8,
+    consensus_weight=10,
+    similarity_weight=2,
+    grounding_weight=3,
+    drop_repeats=True,
+    calculator=True,
+)
 
 
-def decoding_options(decoding: str | DecodingOptions) -> DecodingOptions:
+def decoding_options(
+    decoding: str | DecodingOptions, presets: Mapping[str, DecodingOptions] = PRESETS
+) -> DecodingOptions:
     if isinstance(decoding, DecodingOptions):
         return decoding
     if not isinstance(decoding, str) or decoding not in PRESETS:
         raise ConfigError(f"There is no decoding preset {decoding!r}. Use one of {', '.join(PRESETS)}.")
-    return PRESETS[decoding]
+    return presets[decoding]

@@ -1,7 +1,7 @@
 """What stands between turns: our own tokens, a hub model's chat template, or failing both its end token."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import dropwhile
 
@@ -9,7 +9,7 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from pangu_dialogue.errors import ModelError, first_line
-from pangu_dialogue.model.tokenizer import TURN_END, PanguDialogueTokenizer
+from pangu_dialogue.model.tokenizer import BAD, FACT, TURN_END, PanguDialogueTokenizer
 
 Ids = tuple[int, ...]
 _PLACEHOLDER = "\ue000"
@@ -25,6 +25,8 @@ class Separators:
     document_end: int
     speakers: Ids = ()
     document_start: Ids = ()
+    before_fact: Ids = ()
+    before_bad_reply: Ids = ()
 
     @property
     def reply_stride(self) -> int:
@@ -40,6 +42,15 @@ def text_encoder(tokenizer: PreTrainedTokenizerBase) -> Callable[[str], list[int
 
 
 def separators_of(tokenizer: PreTrainedTokenizerBase) -> Separators:
+    """A vocabulary that has no markers for facts and ratings gets words in their place."""
+    if isinstance(tokenizer, PanguDialogueTokenizer) and BAD in tokenizer.added_tokens_encoder:
+        fact, bad = ([tokenizer.added_tokens_encoder[marker]] for marker in (FACT, BAD))
+    else:
+        fact, bad = map(text_encoder(tokenizer), ("\n资料：", "【错误示范】"))
+    return replace(_between_turns(tokenizer), before_fact=tuple(fact), before_bad_reply=tuple(bad))
+
+
+def _between_turns(tokenizer: PreTrainedTokenizerBase) -> Separators:
     if isinstance(tokenizer, PanguDialogueTokenizer):
         vocab = tokenizer.added_tokens_encoder
         end = (vocab[TURN_END],)

@@ -9,8 +9,9 @@ from transformers import PreTrainedTokenizer
 
 UNKNOWN, PADDING, TURN_END, DOCUMENT_END, SYSTEM_START = "<unk>", "<pad>", "<sep>", "<eod>", "<system>"
 SPEAKERS = ("<speaker1>", "<speaker2>")
-# A vocabulary cannot grow without resizing the model, so it keeps room for markers of facts and speakers.
-RESERVED = ("<fact>", *SPEAKERS, *(f"<reserved{index}>" for index in range(8)))
+FACT, BAD = "<fact>", "<bad>"
+# A vocabulary cannot grow without resizing the model, so it keeps room for further markers.
+RESERVED = (FACT, *SPEAKERS, BAD, *(f"<reserved{index}>" for index in range(7)))
 CONTROL_TOKENS = (TURN_END, DOCUMENT_END, SYSTEM_START, *RESERVED)
 VOCAB_FILE = "tokenizer.model"
 

@@ -11,8 +11,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from pangu_dialogue.model.engine.search import Prompted
-from pangu_dialogue.model.options import DEFAULT_PRESET, PRESETS
+from pangu_dialogue.model.options import DEFAULT_PRESET
+from pangu_dialogue.model.replies import replying
 from pangu_dialogue.serve.completions import Completion
 from pangu_dialogue.serve.metrics import CountResponses
 from pangu_dialogue.serve.schema import ChatCompletion, ChatRequest, ErrorResponse
@@ -27,7 +27,7 @@ _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 def create_app(service: Service, api_key: str | None = None, cors_origins: Sequence[str] = ()) -> FastAPI:
     chatbot, started, watchers = service.chatbot, int(time.time()), set[asyncio.Task[None]]()
-    presets = {name: options.model_dump() for name, options in PRESETS.items()}
+    presets = {name: options.model_dump() for name, options in chatbot.presets.items()}
     app = new_site("/v1", api_key, "chat.html", model=chatbot.name, presets=presets, default_preset=DEFAULT_PRESET)
     app.add_middleware(CountResponses, path=_CHAT, counter=service.metrics.responses)
     if cors_origins:
@@ -35,12 +35,10 @@ def create_app(service: Service, api_key: str | None = None, cors_origins: Seque
 
     @app.post(_CHAT, response_model=ChatCompletion, responses={200: {"content": {"text/event-stream": {}}}, **_ERRORS})
     async def chat_completions(body: ChatRequest, request: Request) -> ChatCompletion | StreamingResponse:
-        def prompt() -> Prompted:
+        def prompt() -> replying.Request:
             conversation = body.conversation(must_alternate=chatbot.chat_format.separators.reply_stride == 2)
             alternatives = (body.logprobs and body.top_logprobs) or 0
-            return chatbot.prompted(conversation, body.options())._replace(
-                stop=body.stop_strings(), alternatives=alternatives
-            )
+            return chatbot.request(conversation, body.options(chatbot.presets), body.stop_strings(), alternatives)
 
         streams = bool(body.stream)
         replies = await service.start(prompt, choices=body.n or 1, streams=streams, with_steps=bool(body.logprobs))
@@ -52,6 +50,7 @@ def create_app(service: Service, api_key: str | None = None, cors_origins: Seque
         return await completion.whole()
 
     model = {"id": chatbot.name, "object": "model", "created": started, "owned_by": "pangu-dialogue"}
+    model["presets"] = presets
 
     @app.get("/v1/models", responses=_ERRORS)
     async def models() -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from pangu_dialogue.model.chatbot import Chatbot
+from pangu_dialogue.model.chatbot import Chatbot, continuation
 from pangu_dialogue.model.engine.hypotheses import Hypothesis
 from pangu_dialogue.serve.http_errors import error_body
 from pangu_dialogue.serve.schema import (
@@ -16,7 +16,6 @@ from pangu_dialogue.serve.schema import (
     ChatCompletion,
     ChatRequest,
     Choice,
-    FinishReason,
     Logprobs,
     PromptDetails,
     ReplyMessage,
@@ -33,8 +32,8 @@ class Completion:
             "id": f"chatcmpl-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": chatbot.name,
-            "dropped_turns": replies.request.dropped_turns,
-            "truncated": replies.request.is_truncated,
+            "dropped_turns": replies.request.prompted.dropped_turns,
+            "truncated": replies.request.prompted.is_truncated,
         }
 
     async def whole(self) -> ChatCompletion:
@@ -44,24 +43,24 @@ class Completion:
                 index=each.choice,
                 message=ReplyMessage(content=each.text),
                 logprobs=self._logprobs(each.steps),
-                finish_reason=_finish_reason(each),
+                **_ending(each),
             )
             for each in finished
         ]
         return ChatCompletion(**self._header, choices=choices, usage=self._usage(finished))
 
     async def events(self) -> AsyncIterator[str]:
-        told = [Progress(choice, "", (), False) for choice in range(len(self._replies.jobs))]
+        told = [Progress(choice, "", ()) for choice in range(len(self._replies.jobs))]
         for each in told:
             yield self._delta(each.choice, {"role": "assistant", "content": ""})
         try:
             async for now in self._replies:
                 before, told[now.choice] = told[now.choice], now
-                text, logprobs = now.text[len(before.text) :], self._logprobs(now.steps[len(before.steps) :])
+                text, logprobs = continuation(before.text, now.text), self._logprobs(now.steps[len(before.steps) :])
                 if text or (logprobs and logprobs.content):
                     yield self._delta(now.choice, {"content": text}, logprobs=logprobs and logprobs.model_dump())
-                if now.is_done:
-                    yield self._delta(now.choice, {}, finish_reason=_finish_reason(now))
+                if now.reply:
+                    yield self._delta(now.choice, {}, **_ending(now))
         except HTTPException as error:  # A stream that just ended would look like success.
             yield _event(error_body(error.status_code, error.detail))
             return
@@ -76,7 +75,7 @@ class Completion:
         return _event({**self._header, "object": "chat.completion.chunk", **fields})
 
     def _usage(self, finished: Sequence[Progress]) -> Usage:
-        prompt_tokens, reply_tokens = len(self._replies.request.ids), sum(len(each.steps) for each in finished)
+        prompt_tokens, reply_tokens = len(self._replies.request.prompted.ids), sum(each.tokens for each in finished)
         return Usage(
             prompt_tokens=prompt_tokens,
             completion_tokens=reply_tokens,
@@ -99,8 +98,8 @@ class Completion:
         return TokenLogprob(**describe(step.token, step.log_probability), top_logprobs=others)
 
 
-def _finish_reason(finished: Progress) -> FinishReason:
-    return "stop" if finished.steps[-1].has_ended else "length"
+def _ending(finished: Progress) -> dict[str, Any]:
+    return {name: getattr(finished.reply, name) for name in ("finish_reason", "source", "facts")}
 
 
 def _event(data: dict[str, Any]) -> str:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pangu_dialogue.model.engine.core import Engine
-from pangu_dialogue.model.engine.jobs import Job
+from pangu_dialogue.model.engine.core import Engine, replies_in
+from pangu_dialogue.model.replies.replying import Replying
 
 _SECONDS = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
@@ -24,8 +24,9 @@ class Metrics:
         self._cached_tokens = self._counter("cache_hit_tokens", "Tokens of prompts that were found in the cache.")
         self._reply_tokens = self._counter("reply_tokens", "Decoding steps of all replies.")
         self.responses = self._counter("responses", "Responses to chat requests.", "status")
+        self.replies = self._counter("replies", "Finished replies, by where they came from.", "source")
         self._gauge("queue_length", "Replies that wait for room.", lambda: engine.waiting)
-        self._gauge("running_replies", "Replies under way.", lambda: len(scheduler.seated))
+        self._gauge("running_replies", "Replies under way.", lambda: replies_in(scheduler.seated))
         self._gauge("cache_capacity_tokens", "What the cache can hold.", lambda: scheduler.cache.capacity)
         self._gauge(
             "cache_used_tokens",
@@ -33,7 +34,7 @@ class Metrics:
             lambda: scheduler.cache.capacity - scheduler.cache.spare,
         )
 
-    def timer(self, job: Job, arrived: float) -> Callable[[], None]:
+    def timer(self, job: Replying, arrived: float) -> Callable[[], None]:
         """To be called after each of the job's tokens."""
         last: float | None = None
 
@@ -42,7 +43,7 @@ class Metrics:
             now = time.monotonic()
             if last is None:
                 self._first_token.observe(now - arrived)
-                self._prompt_tokens.inc(len(job.prompt))
+                self._prompt_tokens.inc(len(job.request.prompted.ids))
                 self._cached_tokens.inc(job.cached_tokens)
             else:
                 self._token_latency.observe(now - last)

@@ -1,7 +1,7 @@
 """The rating page's routes. No response names a system, so raters stay blind."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -45,7 +45,7 @@ class LiveChats:
 
     systems: Sequence[System]
     openers: Sequence[Opener]
-    options: DecodingOptions
+    options: Mapping[str, DecodingOptions]
     side_by_side: bool
 
     def wanted(self) -> Iterator[tuple[str, Opener, Sequence[System]]]:
@@ -69,7 +69,7 @@ class LiveChats:
         for transcript in task.transcripts:
             question = Question(turns := [*transcript.turns, said], seed=seeded_hash(0, *turns) % 2**31)
             try:
-                ((_, answer),) = systems[transcript.system].answer([question], self.options)
+                ((_, answer),) = systems[transcript.system].answer([question], self.options[transcript.system])
                 if answer.text is None:
                     raise PanguDialogueError(answer.error)
             except PanguDialogueError as error:

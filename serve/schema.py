@@ -1,5 +1,6 @@
 """OpenAI's chat completion request and response, with our decoding options as extra fields."""
 
+from collections.abc import Mapping
 from itertools import groupby
 from operator import attrgetter
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -10,11 +11,14 @@ from pydantic.fields import FieldInfo
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.model.chatbot import Conversation
 from pangu_dialogue.model.engine.core import MOST_REPLY_TOKENS, MOST_ROWS
-from pangu_dialogue.model.options import DEFAULT_PRESET, PRESETS, DecodingOptions, decoding_options
+from pangu_dialogue.model.options import DEFAULT_PRESET, PRESETS, DecodingOptions
+from pangu_dialogue.model.replies.ranking import Source
+from pangu_dialogue.model.replies.replying import FinishReason
 
 MAX_BODY_BYTES = 2**20
 MAX_MESSAGES = 2000
 MAX_CHOICES = 32
+MAX_FACTS = 64
 MAX_LOGPROBS = 100_000
 # Null means "not given" here, so clients of other servers switch these off with 0.
 _OFF_AT_ZERO = ("top_k", "no_repeat_ngram_size")
@@ -30,7 +34,6 @@ def _valid_unicode(text: str) -> str:
 
 Text = Annotated[str, AfterValidator(_valid_unicode)]
 Stop = Annotated[str, Field(max_length=1000), AfterValidator(_valid_unicode)]
-FinishReason = Literal["stop", "length"]
 
 
 class TextPart(BaseModel):
@@ -87,6 +90,7 @@ class ChatRequest(DecodingFields):
     """Clients send explicit nulls and fields that we don't know, so both are let through."""
 
     messages: Annotated[list[Message], Field(max_length=MAX_MESSAGES, fail_fast=True), AfterValidator(_with_a_turn)]
+    facts: Annotated[list[Text], Field(max_length=MAX_FACTS, fail_fast=True)] | None = None
     model: Text | None = None
     n: int | None = Field(default=None, ge=1, le=MAX_CHOICES)
     stop: Stop | Annotated[list[Stop], Field(max_length=4)] | None = None
@@ -102,16 +106,20 @@ class ChatRequest(DecodingFields):
         system = "\n".join(message.text for message in self.messages if not message.is_turn)
         said = [message for message in self.messages if message.is_turn]
         runs = (run for _, run in groupby(said, attrgetter("role"))) if must_alternate else ([each] for each in said)
-        return Conversation(["\n".join(message.text for message in run) for run in runs], system or None)
+        turns = ["\n".join(message.text for message in run) for run in runs]
+        return Conversation(turns, system or None, self.facts or ())
 
-    def options(self) -> DecodingOptions:
+    def options(self, presets: Mapping[str, DecodingOptions]) -> DecodingOptions:
         given = self.model_dump(include=set(DecodingOptions.model_fields), exclude_none=True)
         if self.max_completion_tokens is not None:
             given["max_tokens"] = self.max_completion_tokens
         given |= {name: None for name in _OFF_AT_ZERO if given.get(name) == 0}
-        options, choices = decoding_options(self.preset or DEFAULT_PRESET).but(**given), self.n or 1
-        if choices * options.num_beams > MOST_ROWS:
-            raise ConfigError(f"n times num_beams may be at most {MOST_ROWS}. Lower one of them.")
+        options, choices = presets[self.preset or DEFAULT_PRESET].but(**given), self.n or 1
+        draws = options.candidates if options.samples else 1
+        if choices * (draws * options.num_beams + options.retrieved) > MOST_ROWS:
+            raise ConfigError(
+                f"n × (num_beams × candidates + retrieved) may be at most {MOST_ROWS}. Lower one of them."
+            )
         listed = choices * min(options.max_tokens, MOST_REPLY_TOKENS) * (1 + (self.top_logprobs or 0))
         if self.logprobs and listed > MAX_LOGPROBS:
             raise ConfigError(
@@ -147,6 +155,8 @@ class Choice(BaseModel):
     message: ReplyMessage
     logprobs: Logprobs | None
     finish_reason: FinishReason
+    source: Source
+    facts: list[str] = Field(description="The facts that the model was given for this reply.")
 
 
 class PromptDetails(BaseModel):

@@ -17,8 +17,7 @@ from pangu_dialogue.console import notice
 from pangu_dialogue.errors import ModelError
 from pangu_dialogue.model.chatbot import Chatbot
 from pangu_dialogue.model.engine.hypotheses import Hypothesis
-from pangu_dialogue.model.engine.jobs import Generation
-from pangu_dialogue.model.engine.search import Prompted
+from pangu_dialogue.model.replies.replying import Reply, Replying, Request
 from pangu_dialogue.serve.http_errors import SERVER_FAULT
 from pangu_dialogue.serve.metrics import Metrics
 
@@ -27,18 +26,19 @@ _log = logging.getLogger("uvicorn.error")
 
 
 class Progress(NamedTuple):
-    """All that is settled of one choice so far. `steps` is filled only if it was asked for, or at the end."""
+    """All that is settled of one choice so far. `steps` comes early only if it was asked for."""
 
     choice: int
     text: str
     steps: Sequence[Hypothesis]
-    is_done: bool
+    reply: Reply | None = None
+    tokens: int = 0
 
 
 class Replies:
     """The choices of one request, as the event loop sees them."""
 
-    def __init__(self, request: Prompted, jobs: Sequence[Generation]) -> None:
+    def __init__(self, request: Request, jobs: Sequence[Replying]) -> None:
         self.request, self.jobs = request, jobs
         self._loop, self._news = asyncio.get_running_loop(), asyncio.Queue[Progress | HTTPException]()
 
@@ -59,7 +59,7 @@ class Replies:
             if isinstance(news, HTTPException):
                 self.cancel()
                 raise news
-            unfinished -= news.is_done
+            unfinished -= bool(news.reply)
             yield news
 
 
@@ -85,7 +85,7 @@ class Service:
             self._engine.abandon(ModelError(ENGINE_DEAD))
 
     async def start(
-        self, prompt: Callable[[], Prompted], *, choices: int = 1, streams: bool = False, with_steps: bool = False
+        self, prompt: Callable[[], Request], *, choices: int = 1, streams: bool = False, with_steps: bool = False
     ) -> Replies:
         """`prompt` runs on another thread, since tokenising a long history would hold every stream up."""
         if not self.is_alive:
@@ -98,7 +98,7 @@ class Service:
             request = await run_in_threadpool(prompt)
         finally:
             self._being_prepared -= choices
-        replies = Replies(request, [self._engine.generation(request._replace(choice=at)) for at in range(choices)])
+        replies = Replies(request, [self.chatbot.replying(request, at) for at in range(choices)])
         for choice, job in enumerate(replies.jobs):
             timer = self.metrics.timer(job, arrived)
             job.on_progress = partial(self._pass_on, replies, choice, timer, streams, with_steps)
@@ -114,8 +114,11 @@ class Service:
             replies.tell(HTTPException(500, SERVER_FAULT))
             return
         timer()
-        if job.is_done or streams:
-            steps = job.search.settled_steps() if with_steps or job.is_done else ()
-            replies.tell(Progress(choice, job.settled_text, steps, job.is_done))
-        if job.is_done and self._log_messages:
-            notice(json.dumps({"said": replies.request.turns[-1], "reply": job.settled_text}, ensure_ascii=False))
+        if job.is_done and job.chosen:
+            self.metrics.replies.labels(job.reply.source).inc()
+            replies.tell(Progress(choice, job.reply.text, job.chosen.steps, job.reply, len(job.chosen.tokens)))
+            if self._log_messages:
+                said = replies.request.prompted.turns[-1]
+                notice(json.dumps({"said": said, "reply": job.reply.text}, ensure_ascii=False))
+        elif streams:
+            replies.tell(Progress(choice, job.early_text(), job.early_steps() if with_steps else ()))

@@ -8,6 +8,7 @@ from pangu_dialogue.console import notice, printable, warn
 from pangu_dialogue.errors import PanguDialogueError
 from pangu_dialogue.model.chatbot import Chatbot, Conversation
 from pangu_dialogue.model.options import DecodingOptions
+from pangu_dialogue.model.replies.replying import Reply
 
 USER_LABEL, MODEL_LABEL = "你：", "模型："
 
@@ -25,8 +26,12 @@ def chat(chatbot: Chatbot, options: DecodingOptions, system: str | None = None) 
             turns = []
         elif said:
             try:
-                pieces = chatbot.stream(Conversation([*turns, said], system), options)
-                turns += [said, _show(pieces, interactive)]
+                job = chatbot.replying(chatbot.request(Conversation([*turns, said], system), options))
+                shown = _show(chatbot.stream(job), interactive)
+                # A blocked exchange must not steer the later replies.
+                turns += [] if job.is_done and job.reply.source == "fallback" else [said, shown]
+                if interactive and job.is_done:
+                    _show_origin(job.reply)
             except PanguDialogueError as error:
                 warn(str(error))
 
@@ -41,6 +46,11 @@ def _show(pieces: Iterator[str], interactive: bool) -> str:
             print(printable(piece if interactive else piece.replace("\n", " ")), end="", flush=True)
     print(flush=True)
     return reply
+
+
+def _show_origin(reply: Reply) -> None:
+    for note in reply.facts if reply.source == "generated" else [reply.source]:
+        notice(f"  [{note}]", "dim")
 
 
 def _read(prompt: str) -> str | None:

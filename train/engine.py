@@ -17,12 +17,12 @@ from pangu_dialogue.train.objective import MicroBatch, Objective
 from pangu_dialogue.train.run_config import TrainConfig
 
 BUCKET_ELEMENTS = 50_000_000
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def compute_dtype(config: TrainConfig, device: torch.device) -> torch.dtype:
     if config.precision != "auto":
-        return _DTYPES[config.precision]
+        return DTYPES[config.precision]
     # DeepSpeed says that every CPU supports bf16, but on most it is a hundred times slower.
     if device.type != "cuda":
         return torch.float32

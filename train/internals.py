@@ -1,15 +1,16 @@
 """Every use of a private part of torch or DeepSpeed. Each has a test that fails when the library moves it."""
 
+import inspect
 import json
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from functools import partial
 from typing import Any, cast
 
 import deepspeed
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.distributed_c10d import _get_default_group, _set_pg_timeout
 
@@ -90,3 +91,39 @@ def time_collectives(communicating: Callable[[], AbstractContextManager[None]]) 
     backend = deepspeed.comm.comm.cdb
     for name in _DEEPSPEED_COLLECTIVES:
         setattr(backend, name, partial(timed, getattr(backend, name)))
+
+
+@contextmanager
+def rerouted_collectives(
+    route: Callable[[str, Tensor, Callable[[Any], Any]], None],
+    least_bytes: int,
+    communicating: Callable[[], AbstractContextManager[None]],
+) -> Iterator[None]:
+    """`route` gets DeepSpeed's large sums and gathers over all ranks, with a way to run each on any communicator."""
+    backend = deepspeed.comm.comm.cdb
+    whole_vectors = {
+        "all_reduce": "tensor",
+        "all_gather_into_tensor": "output_tensor",
+        "reduce_scatter_tensor": "input_tensor",
+    }
+    earlier = {name: getattr(backend, name) for name in whole_vectors}
+
+    def rerouted(name: str, signature: inspect.Signature, *arguments: Any, **options: Any) -> Any:
+        given = signature.bind(backend, *arguments, **options).arguments
+        tensor, group = given[whole_vectors[name]], given.get("group")
+        is_sum = backend._reduce_op(given.get("op", distributed.ReduceOp.SUM)) == distributed.ReduceOp.SUM
+        is_everyones = distributed.get_world_size(group) == distributed.get_world_size()
+        is_large = tensor.nbytes >= least_bytes and tensor.is_contiguous()
+        if not (is_sum and is_everyones and is_large) or given.get("async_op"):
+            return earlier[name](*arguments, **options)
+        del given["self"]
+        with communicating():
+            return route(name, tensor, lambda other: earlier[name](**given | {"group": other or group}))
+
+    for name in whole_vectors:
+        setattr(backend, name, partial(rerouted, name, inspect.signature(getattr(type(backend), name))))
+    try:
+        yield
+    finally:
+        for name, collective in earlier.items():
+            setattr(backend, name, collective)

@@ -1,5 +1,6 @@
 """Start a script under DeepSpeed's launcher, with this interpreter and on a free port, and leave no process behind."""
 
+import json
 import os
 import shlex
 import socket
@@ -14,12 +15,14 @@ from typing import Any
 
 import psutil
 
+from pangu_dialogue.errors import PanguDialogueError
 from pangu_dialogue.train.placement import Placement
 
 MAIN_SCRIPT = Path(__file__).resolve().with_name("main.py")
 # The launcher passes a variable on to other hosts only if its name starts like this.
 JOB_VARIABLE = "PYTHON_PANGU_DIALOGUE_JOB"
-_END_S, _HOSTS_AT_ONCE = 10, 64
+RESULT_MARK = "measured:"
+_END_S, _MEASURING_S, _HOSTS_AT_ONCE = 10, 600, 64
 
 
 def free_port() -> int:
@@ -62,6 +65,22 @@ def launched(
         finally:
             _kill_marked(mark)
             run_on_hosts(placement.other_hosts, [sys.executable, "-P", "-m", __name__, mark], variables)
+
+
+def result_of(script: Path, arguments: Sequence[str], placement: Placement) -> Any:
+    """The JSON that one of the script's ranks prints behind RESULT_MARK."""
+    with launched(script, arguments, placement, {}, subprocess.PIPE) as job:
+        try:
+            said = job.communicate(timeout=_MEASURING_S)[0].decode(errors="replace")
+        except subprocess.TimeoutExpired:
+            raise PanguDialogueError(
+                f"The ranks did not finish in {_MEASURING_S} s. Check that the hosts reach each other."
+            ) from None
+    if RESULT_MARK not in said:
+        raise PanguDialogueError(
+            f"The ranks could not be measured. Mend what the launcher reports above. {said[-500:]}"
+        )
+    return json.loads(said.partition(RESULT_MARK)[2].partition("\n")[0])
 
 
 def on_host(host: str | None, command: Sequence[str]) -> list[str]:

@@ -49,6 +49,8 @@ class ClaimedRun:
         stage = self.plan.new.to_json() | {
             "init_from": self.config.init_from,
             "replay_share": self.plan.replay_share,
+            "knowledge_share": self.config.data.knowledge_share,
+            "rates": self.config.rating.is_taught,
             "lora_rank": self.config.lora.rank,
             "steps": steps,
             **self._limits,
@@ -78,4 +80,4 @@ class PreparedRun:
                 job.device.type,
             )
             check_fits(self.workload, available_memory(job.device, job.rank))
-            self.data = TokenizedData(claimed.plan, self.start.chat_format, config.data)
+            self.data = TokenizedData(claimed.plan, self.start.chat_format, config)

@@ -19,18 +19,21 @@ _STAGE_NAME = re.compile(r"\w[\w.-]{0,63}")
 # The stages hand one model on, so these cannot differ between them.
 _SHARED_KEYS = (
     *("output_dir", "init_from", "stages", "tokenizer.path", "tokenizer.vocab_size"),
-    *("model.layers", "model.width", "model.heads", "model.vocab_size"),
+    *("model.layers", "model.width", "model.heads", "model.vocab_size", "model.starts_copying"),
 )
 
 
-def load_run_config(recipe: str = DEFAULT_RECIPE, overrides: Sequence[str] = ()) -> RunConfig:
+def load_run_config(
+    recipe: str = DEFAULT_RECIPE, overrides: Sequence[str] = (), *, needs_values: bool = True
+) -> RunConfig:
+    """Without `needs_values`, what a recipe leaves to its user may stay open."""
     values = _read_recipe(_find_recipe(recipe, Path(), "--config"))
     for override in overrides:
         _drop_from_stages(values, override.partition("=")[0])
     for override in overrides:
         apply_override(values, override)
     place = f"{recipe} and its overrides" if overrides else recipe
-    _check_all_given(values, place)
+    _check_all_given(values, place, needs_values)
     config = RunConfig.parse(values, place)
     stage_configs(config, place)
     return config
@@ -105,12 +108,13 @@ def _dotted(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{key}", value
 
 
-def _check_all_given(values: dict[str, Any], place: str) -> None:
+def _check_all_given(values: dict[str, Any], place: str, needs_values: bool) -> None:
     stages = values["stages"] if isinstance(values.get("stages"), dict) else {}
     given = dict(_dotted(values))
     for key in [key for key, value in given.items() if value == _TO_BE_GIVEN]:
         own_keys = [f"stages.{name}.{key}" for name in stages]
-        if missing := [own for own in own_keys if own not in given] if any(map(given.get, own_keys)) else [key]:
+        missing = [own for own in own_keys if own not in given] if any(map(given.get, own_keys)) else [key]
+        if missing and (needs_values or key == "init_from"):
             raise ConfigError(f"{place}: {missing[0]} has no value yet. Add {missing[0]}=… to the command.")
         apply_override(values, f"{key}=null")
 

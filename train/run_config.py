@@ -16,9 +16,12 @@ class WeightedInput(Settings):
     weight: float | None = Field(default=None, gt=0)
 
 
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
 def _as_inputs(value: Any) -> Any:
-    entries = value if isinstance(value, list | tuple) else [value]
-    return [{"path": entry} if isinstance(entry, str | Path) else entry for entry in entries]
+    return [{"path": entry} if isinstance(entry, str | Path) else entry for entry in _as_list(value)]
 
 
 Inputs = Annotated[tuple[WeightedInput, ...], BeforeValidator(_as_inputs), Field(min_length=1)]
@@ -38,11 +41,16 @@ class ModelConfig(Settings):
     context_tokens: int = Field(default=256, ge=16)
     dropout: float = Field(default=0.1, ge=0, lt=1)
     attention_dropout: float = Field(default=0.0, ge=0, lt=1)
+    starts_copying: bool = False
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Self:
         if self.width % self.heads:
             raise ValueError(f"width {self.width} does not divide into {self.heads} heads. Change one of them")
+        if self.starts_copying and (self.layers < 3 or self.heads < 4 or self.width < 6 * self.heads):
+            raise ValueError(
+                "starts_copying needs 3 layers, and 4 heads of width 6. Enlarge the model, or leave it out"
+            )
         return self
 
 
@@ -65,6 +73,8 @@ class DataConfig(Settings):
     loss_turns: Literal["all", "assistant", "last"] = "all"
     earlier: Inputs | None = None
     replay_share: float = Field(default=0.0, ge=0, le=0.95)
+    knowledge_share: float = Field(default=0.0, ge=0, le=0.95)
+    knowledge_swaps: int = Field(default=0, ge=0, le=100)
     cache_dir: AbsolutePath | None = None
 
     @model_validator(mode="after")
@@ -72,6 +82,17 @@ class DataConfig(Settings):
         if any(entry.weight for entry in self.earlier or ()):
             raise ValueError("the inputs in earlier split the replay evenly. Leave their weights out")
         return self
+
+
+class RatingConfig(Settings):
+    self_labelled_share: float = Field(default=0.0, ge=0, le=0.95)
+    ratings: Annotated[tuple[AbsolutePath, ...], BeforeValidator(_as_list)] = ()
+    ratings_share: float = Field(default=0.1, gt=0, le=0.95)
+    labelled_by: Literal["person", "model"] = "person"
+
+    @property
+    def is_taught(self) -> bool:
+        return bool(self.self_labelled_share or self.ratings)
 
 
 class TrainConfig(Settings):
@@ -113,6 +134,13 @@ class WatchdogConfig(Settings):
     max_restarts: int = Field(default=3, ge=0)
 
 
+class CollectivesConfig(Settings):
+    optcc: bool = False
+    probe_every_steps: int = Field(default=50, ge=1)
+    tune: bool = False
+    table_dir: AbsolutePath | None = None
+
+
 class RunConfig(Settings):
     output_dir: AbsolutePath
     init_from: str | None = None
@@ -121,11 +149,20 @@ class RunConfig(Settings):
     model: ModelConfig = ModelConfig()
     lora: LoraConfig = LoraConfig()
     data: DataConfig = DataConfig()
+    rating: RatingConfig = RatingConfig()
     train: TrainConfig = TrainConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     watchdog: WatchdogConfig = WatchdogConfig()
+    collectives: CollectivesConfig = CollectivesConfig()
     # Each stage's own settings, by its name. recipes.py lays them over the others and checks them.
     stages: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _leaves_room_for_dialogue(self) -> Self:
+        rated = self.rating.ratings_share if self.rating.ratings else 0
+        if (total := self.data.knowledge_share + self.rating.self_labelled_share + rated) > 0.951:
+            raise ValueError(f"the shares of knowledge and of the rating add up to {total:g}. Keep them within 0.95")
+        return self
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.model_dump(mode="json"), allow_unicode=True, sort_keys=False)

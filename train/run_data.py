@@ -12,6 +12,7 @@ from pangu_dialogue.data_pipeline.holdout import held_out
 from pangu_dialogue.data_pipeline.records import VALID
 from pangu_dialogue.model.chat_format import ChatFormat, Example
 from pangu_dialogue.train.data_plan import DataPlan, Part, StageData
+from pangu_dialogue.train.lesson_data import tokenize_lessons
 from pangu_dialogue.train.objective import MicroBatch
 from pangu_dialogue.train.packing import Position, Row, deal, endless_rows, epoch_rows, passes_per_epoch
 from pangu_dialogue.train.ranks import Rank
@@ -35,12 +36,13 @@ class Mix:
     def tokens(self) -> float:
         return sum(corpus.tokens * passes for corpus, passes in zip(self.corpora, self.passes, strict=True))
 
-    def with_replay(self, earlier: Sequence["Mix"], share: float) -> "Mix":
-        """The earlier stages split `share` of the tokens evenly, so that a large one does not drown a small one."""
+    def with_shares(self, others: Sequence[tuple["Mix", float]]) -> "Mix":
+        """Each of the others gets its share of the tokens, whatever its size."""
         corpora, passes = list(self.corpora), list(self.passes)
-        for mix in earlier:
+        tokens = self.tokens / (1 - sum(share for _, share in others))
+        for mix, share in others:
             corpora += mix.corpora
-            passes += [each * self.tokens * share / (1 - share) / len(earlier) / mix.tokens for each in mix.passes]
+            passes += [each * tokens * share / mix.tokens for each in mix.passes]
         return Mix(corpora, passes)
 
     def examples(self, rows: Sequence[Row]) -> list[Example]:
@@ -68,10 +70,16 @@ def _tokenize_stage(stage: StageData, chat_format: ChatFormat, config: DataConfi
 
 
 class TokenizedData:
-    def __init__(self, plan: DataPlan, chat_format: ChatFormat, config: DataConfig) -> None:
-        self.new, self.valid = _tokenize_stage(plan.new, chat_format, config, trains=True)
-        earlier = {each.name: _tokenize_stage(each, chat_format, config, bool(plan.replayed)) for each in plan.earlier}
-        self.train = self.new.with_replay([earlier[stage.name][0] for stage in plan.replayed], plan.replay_share)
+    def __init__(self, plan: DataPlan, chat_format: ChatFormat, config: RunConfig) -> None:
+        data = config.data
+        self.new, self.valid = _tokenize_stage(plan.new, chat_format, data, trains=True)
+        lessons = tokenize_lessons(plan.new, chat_format, config)
+        self.lesson_valid = {each.name: Mix.of(each.valid) for each in lessons if each.valid}
+        own = self.new.with_shares([(Mix.of(each.train), each.share) for each in lessons])
+        earlier = {each.name: _tokenize_stage(each, chat_format, data, bool(plan.replayed)) for each in plan.earlier}
+        # The earlier stages split the replay evenly, so that a large one does not drown a small one.
+        replayed = [(earlier[stage.name][0], plan.replay_share / len(plan.replayed)) for stage in plan.replayed]
+        self.train = own.with_shares(replayed)
         self.earlier_valid = {name: valid for name, (_, valid) in earlier.items() if valid.corpora}
 
 

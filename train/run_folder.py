@@ -13,6 +13,7 @@ from pangu_dialogue.folders import FolderKind, beside, write_text
 from pangu_dialogue.model.folder import MODEL_FOLDER, weights_fingerprint
 from pangu_dialogue.train.checkpoints import saved_checkpoints
 from pangu_dialogue.train.data_plan import DataPlan, Part
+from pangu_dialogue.train.lesson_data import ratings_fingerprint
 from pangu_dialogue.train.run_config import RunConfig
 from pangu_dialogue.train.tokenized import tokenizer_fingerprint
 
@@ -22,6 +23,7 @@ _BY_CONTENT = {
     "tokenizer": "another tokenizer",
     "data.train": "other data",
     "data.earlier": "other replayed data",
+    "rating.ratings": "other ratings",
 }
 
 
@@ -44,6 +46,10 @@ def identity_of(config: RunConfig, plan: DataPlan, tokenizer: PreTrainedTokenize
         "data.loss_turns": config.data.loss_turns,
         "data.replay_share": config.data.replay_share,
         "data.earlier": [_contents(stage.train) for stage in plan.replayed],
+        "data.knowledge_share": config.data.knowledge_share,
+        "data.knowledge_swaps": config.data.knowledge_swaps,
+        **{f"rating.{key}": value for key, value in config.rating if key != "ratings"},
+        "rating.ratings": ratings_fingerprint(config.rating),
         "train.batch_tokens": config.train.batch_tokens,
         "train.weight_decay": config.train.weight_decay,
     }

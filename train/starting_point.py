@@ -15,6 +15,7 @@ from transformers import (
 
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.model.chat_format import ChatFormat
+from pangu_dialogue.model.copying import start_copying
 from pangu_dialogue.model.folder import (
     check_vocabulary_fits,
     context_tokens_of,
@@ -25,7 +26,7 @@ from pangu_dialogue.model.folder import (
     locate_model,
     outline_of,
 )
-from pangu_dialogue.model.network import PanguAlphaConfig
+from pangu_dialogue.model.network import PanguAlphaConfig, PanguAlphaForCausalLM
 from pangu_dialogue.model.separators import separators_of
 from pangu_dialogue.model.tokenizer import PanguDialogueTokenizer
 from pangu_dialogue.model.tokenizer_training import train_tokenizer
@@ -61,6 +62,7 @@ class StartingPoint:
 
     def __init__(self, config: RunConfig, tokenizer: PreTrainedTokenizerBase) -> None:
         self._seed, self._place = config.seed, config.init_from and locate_model(config.init_from)
+        self._starts_copying = config.model.starts_copying
         _choose_speaker_tokens(tokenizer, config.tokenizer.speaker_tokens)
         self._config = load_config(self._place) if self._place else _new_config(config.model, tokenizer)
         if isinstance(self._config, PanguAlphaConfig):
@@ -77,6 +79,8 @@ class StartingPoint:
             network = load_network(self._place, dtype, self._config)
         else:
             network = AutoModelForCausalLM.from_config(self._config, dtype=dtype)
+            if self._starts_copying and isinstance(network, PanguAlphaForCausalLM):
+                start_copying(network)
         network.generation_config = GenerationConfig()  # A hub model's own defaults would steer the sample replies.
         return network
 
@@ -92,15 +96,19 @@ def _choose_speaker_tokens(tokenizer: PreTrainedTokenizerBase, wanted: bool | No
 
 
 def _new_config(shape: ModelConfig, tokenizer: PreTrainedTokenizerBase) -> PreTrainedConfig:
+    end_id = separators_of(tokenizer).after_reply[0]
+    return shape_config(shape, len(tokenizer), pad_token_id=tokenizer.pad_token_id, eos_token_id=end_id)
+
+
+def shape_config(shape: ModelConfig, tokens: int, **token_ids: object) -> PreTrainedConfig:
     config: PreTrainedConfig = PanguAlphaConfig.from_dict(
         {
-            "vocab_size": shape.vocab_size or len(tokenizer),
+            "vocab_size": shape.vocab_size or tokens,
             "max_position_embeddings": shape.context_tokens,
             "hidden_size": shape.width,
             "num_hidden_layers": shape.layers,
             "num_attention_heads": shape.heads,
-            "pad_token_id": tokenizer.pad_token_id,
-            "eos_token_id": separators_of(tokenizer).after_reply[0],
+            **token_ids,
         }
     )
     return config

@@ -22,13 +22,13 @@ class Stopwatch:
         self._started: Any = None
         self._data_s, self._spans = 0.0, list[tuple[Any, Any]]()
 
-    def _mark(self) -> Any:
+    def mark(self) -> Any:
         if not self._on_gpu:
             return time.perf_counter()
         (event := torch.cuda.Event(enable_timing=True)).record()
         return event
 
-    def _between(self, start: Any, end: Any) -> float:
+    def between(self, start: Any, end: Any) -> float:
         return float(start.elapsed_time(end) / 1000 if self._on_gpu else end - start)
 
     @contextmanager
@@ -37,7 +37,7 @@ class Stopwatch:
         started = time.perf_counter()
         yield
         self._data_s, self._spans = time.perf_counter() - started, []
-        self._started, self._running = self._mark(), True
+        self._started, self._running = self.mark(), True
 
     @contextmanager
     def communicating(self) -> Iterator[None]:
@@ -46,16 +46,16 @@ class Stopwatch:
         if not counts:
             yield
             return
-        self._running, start = False, self._mark()  # One collective may call another.
+        self._running, start = False, self.mark()  # One collective may call another.
         try:
             yield
         finally:
             self._running = True
-            self._spans.append((start, self._mark()))
+            self._spans.append((start, self.mark()))
 
     def stop(self) -> StepTimes:
-        self._running, end = False, self._mark()
+        self._running, end = False, self.mark()
         if self._on_gpu:
             end.synchronize()
-        communication_s = sum(self._between(*span) for span in self._spans)
-        return StepTimes(self._data_s, self._between(self._started, end) - communication_s, communication_s)
+        communication_s = sum(self.between(*span) for span in self._spans)
+        return StepTimes(self._data_s, self.between(self._started, end) - communication_s, communication_s)

@@ -1,6 +1,6 @@
 """Tokenised examples in a memory-mapped `datasets` cache, keyed by content."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -55,17 +55,38 @@ class TokenizedCorpus:
 def tokenize(
     selection: Selection, chat_format: ChatFormat, loss_turns: LossTurns, cache_dir: Path | None
 ) -> TokenizedCorpus:
+    def examples() -> Iterator[tuple[Example, int]]:
+        for record in selection:
+            record_hash = content_hash(record)
+            yield from ((example, record_hash) for example in chat_format.examples(record, loss_turns))
+
+    corpus = cached_corpus(examples, selection.input.name, (selection.fingerprint, loss_turns), chat_format, cache_dir)
+    if not corpus:
+        raise CorpusError(f"{selection}: the corpus has nothing to learn from. A dialogue needs two turns.")
+    return corpus
+
+
+class _NoExamples(Exception):
+    """`datasets` cannot store an empty table."""
+
+
+def cached_corpus(
+    examples: Callable[[], Iterable[tuple[Example, int]]],
+    name: str,
+    key: object,
+    chat_format: ChatFormat,
+    cache_dir: Path | None,
+) -> TokenizedCorpus | None:
+    """Each example comes with its record's hash. `key` is all that they depend on, besides the chat format."""
+
     def rows() -> Iterator[dict[str, Any]]:
-        examples = 0
-        with ProgressBar(f"Tokenising {selection.input.name}", None, "records") as progress:
-            for record in selection:
-                record_hash = int(np.uint64(content_hash(record)).view(np.int64))
-                for example in chat_format.examples(record, loss_turns):
-                    examples += 1
-                    yield {**vars(example), "length": len(example.ids), "record_hash": record_hash}
-                progress.advance()
-        if not examples:
-            raise CorpusError(f"{selection}: the corpus has nothing to learn from. A dialogue needs two turns.")
+        example = None
+        with ProgressBar(f"Tokenising {name}", None, "examples") as progress:
+            for example, record_hash in progress.counting(examples()):
+                signed = int(np.uint64(record_hash).view(np.int64))
+                yield {**vars(example), "length": len(example.ids), "record_hash": signed}
+        if example is None:
+            raise _NoExamples
 
     datasets.disable_progress_bars()
     try:
@@ -73,9 +94,11 @@ def tokenize(
             rows,
             _FEATURES,
             cache_dir=cache_dir and str(cache_dir),
-            fingerprint=_cache_key(selection, chat_format, loss_turns),
+            fingerprint=_cache_key(key, chat_format),
         )
     except DatasetGenerationError as error:
+        if isinstance(error.__cause__, _NoExamples):
+            return None
         if isinstance(error.__cause__, PanguDialogueError | OSError):
             raise error.__cause__ from None
         raise
@@ -89,7 +112,6 @@ def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
     return xxhash.xxh3_128_hexdigest(ascii((sorted(tokenizer.get_vocab().items()), separators_of(tokenizer))).encode())
 
 
-def _cache_key(selection: Selection, chat_format: ChatFormat, loss_turns: LossTurns) -> str:
-    tokenizer = tokenizer_fingerprint(chat_format.tokenizer)
-    parts = (FORMAT_REVISION, selection.fingerprint, tokenizer, chat_format.context_tokens, loss_turns)
+def _cache_key(key: object, chat_format: ChatFormat) -> str:
+    parts = (FORMAT_REVISION, key, tokenizer_fingerprint(chat_format.tokenizer), chat_format.context_tokens)
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())

@@ -13,13 +13,14 @@ from pangu_dialogue.model.options import DecodingOptions
 from pangu_dialogue.train.engine import Engine
 from pangu_dialogue.train.run_data import Batches, TokenizedData
 
-VALID_LOSS, EARLIER_LOSS = "valid_loss", "earlier_valid_loss/"
+VALID_LOSS, EARLIER_LOSS, LESSON_LOSS = "valid_loss", "earlier_valid_loss/", "lesson_valid_loss/"
 _SAMPLE_TOKENS, _TEXT_PROMPT_TOKENS, _SHOWN_CHARS = 24, 16, 40
 
 
 class Validation:
     def __init__(self, data: TokenizedData, batches: Batches, chat_format: ChatFormat, samples: int) -> None:
         mixes = {VALID_LOSS: data.valid} | {EARLIER_LOSS + name: mix for name, mix in data.earlier_valid.items()}
+        mixes |= {LESSON_LOSS + name: mix for name, mix in data.lesson_valid.items()}
         self._batches = {key: batches.validation(mix) for key, mix in mixes.items() if mix.corpora}
         self._chat_format = chat_format
         self._prompts = [self._prompt(example) for example in batches.validation_examples(data.valid, samples)]
@@ -66,8 +67,7 @@ class Validation:
 
 def describe(step: int, losses: Mapping[str, float], samples: list[dict[str, str]]) -> Iterator[str]:
     parts = [
-        f"{loss:.3f}" if key == VALID_LOSS else f"{loss:.3f} on {key.removeprefix(EARLIER_LOSS)}"
-        for key, loss in losses.items()
+        f"{loss:.3f}" if key == VALID_LOSS else f"{loss:.3f} on {key.partition('/')[2]}" for key, loss in losses.items()
     ]
     if parts:
         yield f"Step {step:,}: validation loss {', '.join(parts)}"

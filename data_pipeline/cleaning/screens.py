@@ -22,10 +22,6 @@ _CONTACT = re.compile(
 _CONTACT_WEIGHT = 3
 
 
-def built_in_blocklist() -> WordList:
-    return WordList(_entries(Listed(), "blocklist.txt"))
-
-
 def _entries(rule: Listed, builtin_file: str) -> list[str]:
     if not rule.enabled:
         return []

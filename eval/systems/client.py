@@ -2,7 +2,7 @@
 
 import os
 import threading
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import httpx
 
@@ -10,6 +10,7 @@ from pangu_dialogue.console import warn
 from pangu_dialogue.errors import ConfigError, first_line
 from pangu_dialogue.eval.systems.pacing import Pacer, asked_wait_s
 from pangu_dialogue.eval.systems.questions import Answer
+from pangu_dialogue.model.replies.ranking import Source
 
 FIRST_RETRY_S = 0.5
 _TRIES, _TRIES_WHEN_LIMITED, _LONGEST_WAIT_S, _TIMEOUT_S = 5, 20, 900, 300
@@ -118,4 +119,5 @@ def _answer_of(response: httpx.Response) -> Answer:
         return Answer(None, "the response holds no text")
     if not text and reason in ("length", "content_filter"):
         return Answer(None, f"it gave no text, with the finish reason {reason}")
-    return Answer(text)
+    source = choice.get("source")  # Our own server says this.
+    return Answer(text, source=source if source in get_args(Source) else None)

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.eval.systems.client import Client, Outcome, may_pass
 from pangu_dialogue.eval.systems.questions import Answer, Question
-from pangu_dialogue.model.options import DecodingOptions
+from pangu_dialogue.model.options import PRESETS, RANKED, DecodingOptions
 
 KEY_VARIABLE = "PANGU_DIALOGUE_ENDPOINT_KEY"
 _FAILURES_IN_A_ROW, _EMPTY_TURN = 20, "……"
@@ -31,7 +31,10 @@ class Endpoint:
             raise ConfigError(f"{url}: it has several models. Name one, as in {url}#{listed[0]['id']}.")
         self._model = unquote(model) or (listed[0]["id"] if listed else "default")
         self._ours = [each for each in listed if each.get("owned_by") == "pangu-dialogue"]
-        self.name = f"{url}#{self._model}"
+        self.name, self.presets = f"{url}#{self._model}", dict(PRESETS)
+        for own in self._ours:
+            if isinstance(presets := own.get("presets"), dict) and isinstance(presets.get(RANKED), dict):
+                self.presets[RANKED] = DecodingOptions.parse(presets[RANKED], url)
 
     def fingerprint(self) -> Any:
         """Only our own server tells when it was started, and so whether its model may have changed."""

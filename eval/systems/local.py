@@ -3,14 +3,20 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
+from pangu_dialogue.data_pipeline.reading.inputs import Input
+from pangu_dialogue.data_pipeline.reading.knowledge_file import read_knowledge
 from pangu_dialogue.errors import ModelError
 from pangu_dialogue.eval.systems.questions import Answer, Question
-from pangu_dialogue.model.chatbot import Chatbot, Conversation
-from pangu_dialogue.model.engine.jobs import Generation, Job, Scoring
+from pangu_dialogue.model.chatbot import Chatbot, Conversation, bank_path
+from pangu_dialogue.model.engine.jobs import Job, Scoring
 from pangu_dialogue.model.folder import load_tokenizer, locate_model, weights_fingerprint
 from pangu_dialogue.model.options import DecodingOptions
+from pangu_dialogue.model.replies.own_preset import presets_of
+from pangu_dialogue.model.replies.replying import Replying
+from pangu_dialogue.model.replies.safety import SafetyCheck
 from pangu_dialogue.model.separators import separators_of
 
 
@@ -19,39 +25,60 @@ def in_cache_order(questions: Sequence[Question]) -> list[int]:
     return sorted(range(len(questions)), key=lambda index: list(questions[index].turns))
 
 
+class Aids(NamedTuple):
+    """As `Chatbot.load` takes them. The safety check is off, since an evaluation should show what it would hide."""
+
+    knowledge: str | None = None
+    retrieve_from: str | None = None
+    safety: str = "none"
+
+
+NO_AIDS = Aids()
+
+
 class LocalModel:
     """It is loaded when it is first needed."""
 
-    def __init__(self, name: str, quantize: Literal["int8"] | None = None) -> None:
-        self.name, self.place, self.quantize = name, locate_model(name), quantize
+    def __init__(self, name: str, quantize: Literal["int8"] | None = None, aids: Aids = NO_AIDS) -> None:
+        self.name, self.place, self.quantize, self.aids = name, locate_model(name), quantize, aids
+        self.presets = presets_of(self.place)
 
     @cached_property
     def chatbot(self) -> Chatbot:
-        return Chatbot.load(self.name, quantize=self.quantize)
+        return Chatbot.load(self.name, quantize=self.quantize, **self.aids._asdict())
 
     def fingerprint(self) -> Any:
-        return [weights_fingerprint(self.name), repr(separators_of(load_tokenizer(self.place))), self.quantize]
+        knowledge, corpus, safety = self.aids
+        bank, check = bank_path(self.place, corpus), SafetyCheck.named(safety)
+        return [
+            *(weights_fingerprint(self.name), repr(separators_of(load_tokenizer(self.place))), self.quantize),
+            knowledge and repr(read_knowledge(Path(knowledge).expanduser())),
+            bank and Input(bank).for_training().fingerprint,
+            check and check.fingerprint(),
+        ]
 
     def decoding(self, options: DecodingOptions) -> dict[str, Any]:
         return options.model_dump()
 
     def answer(self, questions: Sequence[Question], options: DecodingOptions) -> Iterator[tuple[int, Answer]]:
-        under_way: dict[Job, tuple[int, Generation, list[Scoring]]] = {}
+        under_way: dict[Job | Replying, tuple[int, Replying, list[Scoring]]] = {}
 
-        def jobs() -> Iterator[Job]:
+        def jobs() -> Iterator[Job | Replying]:
             for index in in_cache_order(questions):
                 turns, system, seed, reference = questions[index]
                 conversation = Conversation(turns, system)
-                generation = self.chatbot.generation(conversation, options.but(seed=seed))
+                replying = self.chatbot.replying(self.chatbot.request(conversation, options.but(seed=seed)))
                 scorings = [] if reference is None else self.chatbot.scorings(conversation, reference)
-                under_way.update(dict.fromkeys([generation, *scorings], (index, generation, scorings)))
-                yield from [generation, *scorings]
+                own: list[Job | Replying] = [replying, *scorings]
+                under_way.update(dict.fromkeys(own, (index, replying, scorings)))
+                yield from own
 
         for finished in self.chatbot.engine.steps(jobs()):
             for job in finished:
-                index, generation, scorings = under_way.pop(job)
-                if not any(other in under_way for other in (generation, *scorings)):
-                    yield index, Answer(generation.settled_text, None, *(self._loss(scorings) if scorings else ()))
+                index, replying, scorings = under_way.pop(job)
+                if not any(other in under_way for other in (replying, *scorings)):
+                    reply, (nats, tokens) = replying.reply, self._loss(scorings) if scorings else (None, None)
+                    yield index, Answer(reply.text, None, nats, tokens, reply.source, reply.facts)
 
     def losses(self, pairs: Sequence[tuple[Sequence[str], str]]) -> Iterator[tuple[float, int]]:
         """The nats and the tokens of each reply after its context."""

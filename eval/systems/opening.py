@@ -7,7 +7,7 @@ from typing import Literal
 
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.eval.systems.endpoint import KEY_VARIABLE, Endpoint
-from pangu_dialogue.eval.systems.local import LocalModel
+from pangu_dialogue.eval.systems.local import NO_AIDS, Aids, LocalModel
 from pangu_dialogue.eval.systems.questions import System
 from pangu_dialogue.eval.systems.reply_file import ReplyFile
 from pangu_dialogue.eval.systems.sharded import ShardedModel
@@ -24,13 +24,23 @@ class Access:
     devices: str | None = None
     concurrency: int = 4
     requests_per_minute: float | None = None
+    aids: Aids = NO_AIDS
     _servers: list[str] = field(default_factory=list)
 
     def talker(self, name: str) -> System:
         """One that can answer anything."""
         if is_url(name):
+            self._refuse_aids()
             return Endpoint(name, self.concurrency, self.requests_per_minute, self._key_variable(name))
-        return ShardedModel(name, self.quantize, self.devices) if self.devices else LocalModel(name, self.quantize)
+        if self.devices:
+            return ShardedModel(name, self.quantize, self.devices, self.aids)
+        return LocalModel(name, self.quantize, self.aids)
+
+    def _refuse_aids(self) -> None:
+        if self.aids != NO_AIDS:
+            raise ConfigError(
+                "--knowledge, --retrieve-from and --safety are for a model on this machine. Leave them out."
+            )
 
     def _key_variable(self, url: str) -> str:
         """Each server has its own, so that none is sent another's key."""
@@ -48,4 +58,6 @@ class Access:
         is_file = not is_url(name) and (Path(name).is_file() or name.endswith((".jsonl", ".json")))
         if (is_file or is_url(name)) and (self.quantize or self.devices):
             raise ConfigError("--quantize and --devices are for a model on this machine. Leave them out.")
+        if is_file:
+            self._refuse_aids()
         return ReplyFile(Path(name)) if is_file else self.talker(name)

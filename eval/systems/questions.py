@@ -1,6 +1,6 @@
 """What every system is asked, and what it answers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from pangu_dialogue.model.options import DecodingOptions
@@ -22,10 +22,16 @@ class Answer(NamedTuple):
     error: str | None = None
     reference_nats: float | None = None
     reference_tokens: int | None = None
+    source: str | None = None
+    facts: Sequence[str] = ()
 
 
 class System(Protocol):
     name: str
+
+    @property
+    def presets(self) -> Mapping[str, DecodingOptions]:
+        """`ranked` is the model's own."""
 
     def fingerprint(self) -> Any:
         """JSON that changes if its answers would."""

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from pangu_dialogue.eval.items import seeded_hash
 from pangu_dialogue.eval.json_records import read_records
 from pangu_dialogue.eval.systems.questions import Answer, Question
-from pangu_dialogue.model.options import DecodingOptions
+from pangu_dialogue.model.options import PRESETS, DecodingOptions
 
 
 class _Line(BaseModel):
@@ -25,6 +25,8 @@ def _key(turns: Sequence[str]) -> tuple[str, ...]:
 
 
 class ReplyFile:
+    presets = PRESETS
+
     def __init__(self, path: Path) -> None:
         self.name, self._lines = str(path), read_records(path, _Line, '{"context": ["…"], "hypothesis": "…"}')
 

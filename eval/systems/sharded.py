@@ -14,7 +14,7 @@ import torch
 
 from pangu_dialogue.console import user_errors_exit
 from pangu_dialogue.errors import ConfigError, PanguDialogueError
-from pangu_dialogue.eval.systems.local import LocalModel, in_cache_order
+from pangu_dialogue.eval.systems.local import NO_AIDS, Aids, LocalModel, in_cache_order
 from pangu_dialogue.eval.systems.questions import Answer, Question
 from pangu_dialogue.model.options import DecodingOptions
 
@@ -22,8 +22,8 @@ _QUESTIONS_IN_A_ROW, _MOST_DEVICES = 8, 64
 
 
 class ShardedModel(LocalModel):
-    def __init__(self, name: str, quantize: Literal["int8"] | None, devices: str) -> None:
-        super().__init__(name, quantize)
+    def __init__(self, name: str, quantize: Literal["int8"] | None, devices: str, aids: Aids = NO_AIDS) -> None:
+        super().__init__(name, quantize, aids)
         listed = [each for each in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if each]
         visible = {str(at): listed[at] if listed else str(at) for at in range(torch.cuda.device_count())} | {"cpu": ""}
         names = [each.strip().removeprefix("cuda:") for each in devices.split(",")]
@@ -39,7 +39,7 @@ class ShardedModel(LocalModel):
                 own = [
                     each for at, each in enumerate(order) if at // _QUESTIONS_IN_A_ROW % len(self._variables) == shard
                 ]
-                task = [self.name, self.quantize, options.model_dump(), own, [questions[index] for index in own]]
+                task = [self.name, self.quantize, self.aids, options.model_dump(), own, [questions[at] for at in own]]
                 pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
                 worker = subprocess.Popen([sys.executable, "-P", "-m", __name__], env=os.environ | variables, **pipes)
                 stack.callback(worker.wait)
@@ -66,8 +66,9 @@ def _relay(worker: Any, task: Any, shard: int, lines: "queue.SimpleQueue[tuple[i
 
 def _work() -> None:
     """If the parent dies, the next answer meets a closed pipe, and that ends this process."""
-    name, quantize, options, indices, questions = json.load(sys.stdin)
-    answers = LocalModel(name, quantize).answer([Question(*each) for each in questions], DecodingOptions(**options))
+    name, quantize, aids, options, indices, questions = json.load(sys.stdin)
+    model = LocalModel(name, quantize, Aids(*aids))
+    answers = model.answer([Question(*each) for each in questions], DecodingOptions(**options))
     for at, answer in answers:
         print(json.dumps([indices[at], answer]), flush=True)
 

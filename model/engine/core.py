@@ -1,8 +1,10 @@
 """The engine. It has no thread of its own: whoever waits for a job takes the steps, for everyone."""
 
+import math
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pangu_dialogue.errors import ModelError, first_line
 from pangu_dialogue.model.engine.adoption import runner_for
+from pangu_dialogue.model.engine.chain import Chain
 from pangu_dialogue.model.engine.jobs import Generation, Job, Outputs
 from pangu_dialogue.model.engine.scheduler import Scheduler
 from pangu_dialogue.model.engine.search import Prompted, Search
@@ -17,6 +20,12 @@ from pangu_dialogue.model.engine.spelling import Spelling
 from pangu_dialogue.model.folder import context_tokens_of
 
 MOST_ROWS, MOST_REPLY_TOKENS = 128, 4096
+Work = TypeVar("Work", bound=Job | Chain)
+
+
+def replies_in(jobs: Iterable[Job]) -> int:
+    """A ranked reply has many jobs, and counts as one."""
+    return math.ceil(round(sum(job.share_of_reply for job in jobs), 6))
 
 
 class Engine:
@@ -40,7 +49,7 @@ class Engine:
 
     @property
     def waiting(self) -> int:
-        return len(self._arrivals) + len(self.scheduler.waiting)
+        return replies_in([*self._arrivals.copy(), *self.scheduler.waiting.copy()])
 
     def generation(self, request: Prompted) -> Generation:
         """Its length is bounded by the context, and by what its beams could hold if they had the cache alone."""
@@ -51,17 +60,21 @@ class Engine:
             raise ModelError(f"A prompt of {prompt_tokens:,} tokens does not fit a context of {self.context_tokens:,}.")
         return Generation(request.ids, Search(request, max_tokens, self.spelling, self._end_id), beams, max_tokens)
 
-    def submit(self, job: Job) -> None:
-        self._arrivals.append(job)
-        self._has_arrivals.set()
+    def submit(self, job: Job | Chain) -> None:
+        if isinstance(job, Chain):
+            # Its later stages go first, while their prompt is still in the cache.
+            job.start(self.submit, self.scheduler.waiting.appendleft)
+        else:
+            self._arrivals.append(job)
+            self._has_arrivals.set()
 
-    def finish(self, jobs: Iterable[Job]) -> None:
+    def finish(self, jobs: Iterable[Job | Chain]) -> None:
         for _ in self.steps(jobs):
             pass
 
-    def steps(self, jobs: Iterable[Job]) -> Iterator[list[Job]]:
+    def steps(self, jobs: Iterable[Work]) -> Iterator[list[Work]]:
         """Yields after each step the jobs that it has finished. Jobs are drawn only as there is room for them."""
-        supply, own = iter(jobs), list[Job]()
+        supply, own = iter(jobs), list[Work]()
         try:
             while True:
                 while len(own) < 2 * MOST_ROWS and (job := next(supply, None)):

@@ -33,6 +33,7 @@ class Job(ABC):
         self.on_progress: Callable[[], None] = lambda: None
         self.error: BaseException | None = None
         self.is_done = self.is_cancelled = False
+        self.share_of_reply = 1.0
         self.cached_tokens = self._read = 0
         self._slots, self._later_slots = list[int](), later_slots
 

@@ -46,11 +46,11 @@ class Search:
         if options.samples:
             seed = None if options.seed is None else [options.seed % 2**64, request.choice]
             self._random = np.random.default_rng(seed)
-        self.running, self._finished = [Hypothesis()], list[Hypothesis]()
+        self.running, self.finished = [Hypothesis()], list[Hypothesis]()
 
     @property
     def best(self) -> Hypothesis:
-        return self._finished[0]
+        return self.finished[0]
 
     def advance(self, log_probabilities: Floats, log_totals: Floats) -> None:
         """One row for each running hypothesis. Adding its log total to a row gives the logits back."""
@@ -68,9 +68,9 @@ class Search:
             if not (child.has_ended or len(child.tokens) == self._max_tokens):
                 running.append(child)
             elif rank < beams:
-                self._finished.append(child)
-        self._finished = sorted(self._finished, key=self._merit, reverse=True)[:beams]
-        bar = self._merit(self._finished[-1]) if len(self._finished) == beams else -np.inf
+                self.finished.append(child)
+        self.finished = sorted(self.finished, key=self._merit, reverse=True)[:beams]
+        bar = self._merit(self.finished[-1]) if len(self.finished) == beams else -np.inf
         self.running = running[:beams] if running and self._merit(running[0]) > bar else []
         if self._request.stop:
             self._end_at_stop()
@@ -81,11 +81,11 @@ class Search:
         if any(stop in shared for stop in stops):
             last = next(step for step in self._rivals[0].path() if any(stop in step.text for stop in stops))
             last.text = last.text[: min(last.text.index(stop) for stop in stops if stop in last.text)]
-            last.has_ended, self._finished, self.running = True, [last], []
+            last.has_ended, self.finished, self.running = True, [last], []
 
     @property
     def _rivals(self) -> list[Hypothesis]:
-        return [*self.running, *self._finished[:1]]
+        return [*self.running, *self.finished[:1]]
 
     def settled_steps(self) -> list[Hypothesis]:
         return self._rivals[0].path()[: len(_shared_start([each.tokens for each in self._rivals]))]

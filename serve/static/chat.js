@@ -33,6 +33,7 @@ function history() {
   const messages = persona ? [{ role: "system", content: persona }] : [];
   for (const { said, row, texts } of exchanges) {
     const reply = texts[row.querySelector(":checked")?.value ?? 0];
+    if (reply === null) continue; // A blocked exchange must not steer the later replies.
     messages.push({ role: "user", content: said });
     if (reply) messages.push({ role: "assistant", content: reply });
   }
@@ -62,19 +63,30 @@ function keepingInView(change) {
   if (wasAtEnd) scroller.scrollTop = scroller.scrollHeight;
 }
 
+function factList(facts) {
+  const items = facts.map((fact) => element("li", {}, fact));
+  return element("div", { className: "facts" }, word("facts"), element("ul", {}, ...items));
+}
+
 async function answer(exchange, side, messages, signal) {
   const form = strategies[side], changes = changesOf(form), started = performance.now();
   const text = element("div", { className: "text" });
   const footer = element("footer", {}, word(form.preset.value), ...(Object.keys(changes).length ? [word("changed")] : []));
   const card = element("article", { className: "reply", ariaBusy: "true" }, text, footer);
   const notes = [];
+  let lastPiece = "";
   exchange.row.append(card);
   try {
-    const request = { messages, stream: true, preset: form.preset.value, ...changes };
+    const facts = byId("facts").value.split("\n").map((line) => line.trim()).filter(Boolean);
+    const request = { messages, facts, stream: true, preset: form.preset.value, ...changes };
     for await (const { choices: [choice], dropped_turns: dropped } of chunksOf(await post("v1/chat/completions", request, signal))) {
       exchange.texts[side] = (exchange.texts[side] ?? "") + (choice.delta.content ?? "");
       keepingInView(() => (text.textContent = exchange.texts[side]));
+      if (choice.delta.content) lastPiece = choice.delta.content;
       if (choice.finish_reason === "length") notes.push(word("length"));
+      if (choice.finish_reason === "content_filter") [text.textContent, exchange.texts[side]] = [lastPiece.trim(), null];
+      if (choice.source && choice.source !== "generated") notes.push(word(`from_${choice.source}`));
+      if (choice.facts?.length) keepingInView(() => text.after(factList(choice.facts)));
       if (choice.finish_reason && dropped) notes.push(element("span", {}, word("dropped"), ` ${dropped}`));
     }
     notes.unshift(element("span", {}, `${((performance.now() - started) / 1000).toFixed(2)} s`));

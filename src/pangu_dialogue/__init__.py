@@ -8,11 +8,12 @@ from pangu_dialogue.errors import PanguDialogueError
 if TYPE_CHECKING:
     from pangu_dialogue.model.chatbot import Chatbot
     from pangu_dialogue.model.options import DecodingOptions
+    from pangu_dialogue.model.replies.replying import Reply
 
-__all__ = ["Chatbot", "DecodingOptions", "PanguDialogueError"]
+__all__ = ["Chatbot", "DecodingOptions", "PanguDialogueError", "Reply"]
 
 # Loaded on first use, so that `--help` and the data pipeline never wait for torch.
-_LAZY_MODULES = {"Chatbot": "model.chatbot", "DecodingOptions": "model.options"}
+_LAZY_MODULES = {"Chatbot": "model.chatbot", "DecodingOptions": "model.options", "Reply": "model.replies.replying"}
 
 
 def __getattr__(name: str) -> Any:

@@ -214,7 +214,9 @@ def test_interrupted_step_leaves_no_uncomputed_token_in_the_cache(monkeypatch, m
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(PagedRunner, "__call__", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         own.reply(["今天天气怎么样？"])
-    own.engine.finish([job := own.generation(Conversation(["今天天气怎么样？"]), PRESETS["beam"])])
+    own.engine.finish(
+        [job := own.engine.generation(own.request(Conversation(["今天天气怎么样？"]), PRESETS["beam"]).prompted)]
+    )
     assert (job.cached_tokens, job.settled_text) == (0, chatbot.reply(["今天天气怎么样？"], decoding="beam"))
 
 

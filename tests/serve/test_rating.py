@@ -106,7 +106,9 @@ def test_refused_opener_blocks_no_one_and_a_later_model_gets_every_opener(tmp_pa
             return [(0, Answer(None, "refused") if questions[0].turns == ["坏"] else Answer("好的"))]
 
         openers = [Opener(text, "闲聊", 2, []) for text in "坏甲乙"]
-        live = LiveChats([SimpleNamespace(name=name, answer=answer)], openers, DecodingOptions(), side_by_side=False)
+        live = LiveChats(
+            [SimpleNamespace(name=name, answer=answer)], openers, {name: DecodingOptions()}, side_by_side=False
+        )
         client = TestClient(create_rating_app(Store(tmp_path / "r", create=True), live, ALWAYS_ASKED, 3, None))
         responses = [client.post("/api/next", json={"rater": f"{name}{number}"}) for number in range(3)]
         return [each.json()["task"]["transcripts"][0]["turns"][0] if each.is_success else 502 for each in responses]

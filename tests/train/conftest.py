@@ -2,15 +2,16 @@ import json
 import subprocess
 import sys
 import time
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
-from pangu_dialogue.errors import PanguDialogueError
+from pangu_dialogue.errors import ConfigError, PanguDialogueError
 from pangu_dialogue.folders import write_json
 from pangu_dialogue.train.launch import MAIN_SCRIPT, free_port
+from pangu_dialogue.train.pretend_hosts import pretend_hosts
 
 SMALL = [
     *("model.width=32", "model.layers=2", "model.context_tokens=64", "tokenizer.vocab_size=2000"),
@@ -125,3 +126,14 @@ def run(new_run):
 def finished_run(new_run):
     """Started as a user starts it."""
     return new_run().launch()
+
+
+@pytest.fixture
+def hosts(request, tmp_path):
+    """Two network namespaces, unless the test asks for more."""
+    with ExitStack() as stack:
+        try:
+            made = stack.enter_context(pretend_hosts(tmp_path / "hosts", getattr(request, "param", 2)))
+        except ConfigError as refusal:
+            pytest.skip(str(refusal))
+        yield made

@@ -3,24 +3,11 @@
 import os
 import subprocess
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
-from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.train.launch import MAIN_SCRIPT
-from pangu_dialogue.train.pretend_hosts import pretend_hosts
-
-
-@pytest.fixture
-def hosts(tmp_path):
-    with ExitStack() as stack:
-        try:
-            made = stack.enter_context(pretend_hosts(tmp_path / "hosts"))
-        except ConfigError as refusal:
-            pytest.skip(str(refusal))
-        yield made
 
 
 def test_hostfile_run_follows_the_curve_of_one_host(hosts, finished_run, run):

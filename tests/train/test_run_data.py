@@ -19,7 +19,7 @@ def plan_of(path, *overrides, lineage=()):
 def data_of(tokenizer, tmp_path):
     def data_of(path, *overrides, context=64, lineage=()):
         config = load_run_config("tiny", [f"data.cache_dir={tmp_path / 'cache'}"])
-        return TokenizedData(plan_of(path, *overrides, lineage=lineage), ChatFormat(tokenizer, context), config.data)
+        return TokenizedData(plan_of(path, *overrides, lineage=lineage), ChatFormat(tokenizer, context), config)
 
     return data_of
 

@@ -1,7 +1,6 @@
 """Before a job: each rank's speed, link and canary, against its peers and against a saved baseline."""
 
 import json
-import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import median
@@ -9,16 +8,15 @@ from typing import Any
 
 from rich.table import Table
 
-from pangu_dialogue.errors import ConfigError, PanguDialogueError
+from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.folders import FolderKind
-from pangu_dialogue.train.launch import launched
+from pangu_dialogue.train.launch import RESULT_MARK, result_of
 from pangu_dialogue.train.placement import Placement
 from pangu_dialogue.train.watchdogs.retest import SLOW_SHARE
 from pangu_dialogue.train.watchdogs.stragglers import behind_slow_links
 from pangu_dialogue.train.watchdogs.suspicion import odd_ones_out
 
 CLUSTER_CHECK = FolderKind("cluster check", "report.json", version=1)
-_MARK, _TIMEOUT_S = "measured-devices:", 600
 Device = Mapping[str, Any]
 
 
@@ -30,7 +28,8 @@ def check_cluster(placement: Placement, baseline: Path | None, out: Path | None)
     if out:
         CLUSTER_CHECK.check_writable(out)
     devices = [
-        device | {"slot": str(slot)} for device, slot in zip(_measure_all(placement), placement.slots, strict=True)
+        device | {"slot": str(slot)}
+        for device, slot in zip(result_of(Path(__file__), [], placement), placement.slots, strict=True)
     ]
     by_slot = {device["slot"]: device for device in earlier["devices"]}
     for rank, device in enumerate(devices):
@@ -39,21 +38,6 @@ def check_cluster(placement: Placement, baseline: Path | None, out: Path | None)
         with CLUSTER_CHECK.create(out) as staging:
             CLUSTER_CHECK.write_manifest(staging, {"devices": devices})
     return devices
-
-
-def _measure_all(placement: Placement) -> list[dict[str, Any]]:
-    with launched(Path(__file__), [], placement, {}, subprocess.PIPE) as job:
-        try:
-            said = job.communicate(timeout=_TIMEOUT_S)[0].decode(errors="replace")
-        except subprocess.TimeoutExpired:
-            raise PanguDialogueError(
-                f"The ranks did not finish in {_TIMEOUT_S} s. Check that the hosts reach each other."
-            ) from None
-    if _MARK not in said:
-        raise PanguDialogueError(
-            f"The ranks could not be measured. Mend what the launcher reports above. {said[-500:]}"
-        )
-    return list(json.loads(said.partition(_MARK)[2].partition("\n")[0]))
 
 
 def problems_of(rank: int, devices: Sequence[Device], earlier: Device | None) -> Iterator[str]:
@@ -102,7 +86,7 @@ def _measure_this_rank() -> None:
         speeds = link_speeds(job)
         devices = job.share(own | {"link_bytes_per_s": round(speeds[job.rank.index]) if speeds else None})
         if job.rank.is_leader:
-            print(_MARK + json.dumps(devices), flush=True)
+            print(RESULT_MARK + json.dumps(devices), flush=True)
 
 
 if __name__ == "__main__":

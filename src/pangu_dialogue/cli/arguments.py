@@ -9,12 +9,17 @@ Inputs = Annotated[list[Path], Argument(metavar="INPUT...", help="Corpus files, 
 Model = Annotated[str, Argument(metavar="MODEL", help="A model folder, a run folder or a Hugging Face id.")]
 Out = Annotated[Path, Option(metavar="DIR", help="The folder to write.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
-Decoding = Annotated[str, Option(metavar="PRESET", help="greedy, sampling, beam, beam_sampling, chat and others.")]
+Decoding = Annotated[str, Option(metavar="PRESET", help="greedy, sampling, beam, chat, ranked and others.")]
 DecodingChanges = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Change a decoding option, such as top_k=20. Repeatable."),
 ]
 Quantize = Annotated[Literal["int8"] | None, Option(help="Round the weights to 8 bits, and run on the CPU.")]
+Knowledge = Annotated[str | None, Option(metavar="FILE", help="Triples or passages in which to look facts up.")]
+RetrieveFrom = Annotated[
+    str | None, Option(metavar="INPUT", help="Dialogues whose replies are candidates too, under `ranked`.")
+]
+Safety = Annotated[str, Option(metavar="default|none|FILE", help="The check on the input and on replies.")]
 Host = Annotated[str, Option(metavar="H", help="The address to listen on.")]
 Port = Annotated[int, Option(min=0, max=65535, metavar="P", help="The port. 0 takes a free one.")]
 ApiKey = Annotated[

@@ -7,11 +7,12 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
 
+from pangu_dialogue.cli import simulate
 from pangu_dialogue.cli.arguments import Hostfile, Json, Ranks
 from pangu_dialogue.console import notice, printable, stdout
 from pangu_dialogue.errors import ConfigError
 
-app = Typer(help="Test a cluster, and explain what went wrong on one.", no_args_is_help=True)
+app = Typer(help="Test or predict a cluster, and explain what went wrong on one.", no_args_is_help=True)
 
 
 @app.command()
@@ -75,3 +76,6 @@ def drill(
     if out:
         notice(f"The runs are in {out}")
     raise Exit(not all(result["named"] and result["recovered"] for result in results))
+
+
+app.add_typer(simulate.app)

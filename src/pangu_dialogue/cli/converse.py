@@ -13,10 +13,13 @@ from pangu_dialogue.cli.arguments import (
     Devices,
     Host,
     Json,
+    Knowledge,
     Out,
     Port,
     Quantize,
     RequestsPerMinute,
+    RetrieveFrom,
+    Safety,
     Seed,
     Talker,
 )
@@ -53,22 +56,26 @@ def self_chat(
     devices: Devices = None,
     concurrency: Concurrency = 4,
     requests_per_minute: RequestsPerMinute = None,
+    knowledge: Knowledge = None,
+    retrieve_from: RetrieveFrom = None,
+    safety: Safety = "none",
     as_json: Json = False,
 ) -> None:
     """Let a model talk with itself or with another, and measure how it goes. Running it again resumes."""
+    from pangu_dialogue.cli.decoding import chosen_options
     from pangu_dialogue.eval.openers import read_openers, sample_openers
-    from pangu_dialogue.model.options import decoding_options
 
-    options = decoding_options(decoding).with_overrides(changes or ())
+    chosen_options(decoding, changes)
     openers = sample_openers(read_openers(prompts), samples, seed)
     from pangu_dialogue.eval import self_chat
     from pangu_dialogue.eval.coherence import Coherence
     from pangu_dialogue.eval.report import self_chat_table
-    from pangu_dialogue.eval.systems.local import LocalModel
+    from pangu_dialogue.eval.systems.local import Aids, LocalModel
     from pangu_dialogue.eval.systems.opening import Access
 
-    access = Access(quantize, devices, concurrency, requests_per_minute)
+    access = Access(quantize, devices, concurrency, requests_per_minute, Aids(knowledge, retrieve_from, safety))
     speakers = [access.talker(name) for name in dict.fromkeys([model, partner or model])]
+    options = [chosen_options(decoding, changes, each.presets, retrieve_from) for each in speakers]
     scoring = LocalModel(scorer, quantize) if scorer else speakers[0]
     if check and not isinstance(scoring, LocalModel):
         raise ConfigError("--check: an endpoint cannot score coherence. Name a local model with --scorer.")
@@ -99,13 +106,16 @@ def rate(
     host: Host = "127.0.0.1",
     port: Port = 8001,
     api_key: ApiKey = None,
+    knowledge: Knowledge = None,
+    retrieve_from: RetrieveFrom = None,
+    safety: Safety = "none",
 ) -> None:
     """Serve a page on which people rate dialogues."""
+    from pangu_dialogue.cli.decoding import chosen_options
     from pangu_dialogue.eval.openers import read_openers, sample_openers
     from pangu_dialogue.eval.rating.form import chosen_criteria
     from pangu_dialogue.eval.rating.store import Store
     from pangu_dialogue.eval.rating.tasks import holds_dialogues, tasks_from
-    from pangu_dialogue.model.options import decoding_options
     from pangu_dialogue.serve.listening import listen
 
     names, asked = list(dict.fromkeys(sources or ())), chosen_criteria(criteria or ())
@@ -113,16 +123,18 @@ def rate(
     if side_by_side and (len(names) != 2 or len(finished) == 1):
         raise ConfigError("--side-by-side needs two different sources: both models, or both finished dialogues.")
     tasks = tasks_from(finished, samples, seed, side_by_side=side_by_side) if finished else []
-    options = decoding_options(decoding).with_overrides(changes or ())
+    chosen_options(decoding, changes)
     openers = sample_openers(read_openers(prompts), samples, seed)
     with listen(host, port, api_key) as listener:
+        from pangu_dialogue.eval.systems.local import Aids
         from pangu_dialogue.eval.systems.opening import Access
         from pangu_dialogue.serve.rating import LiveChats, create_rating_app
         from pangu_dialogue.serve.server import run_site
 
-        access = Access(quantize)
+        access = Access(quantize, aids=Aids(knowledge, retrieve_from, safety))
         systems = [access.ready_talker(name) for name in names if not holds_dialogues(name)]
         (store := Store(out, create=bool(names))).add_tasks(tasks)
+        options = {each.name: chosen_options(decoding, changes, each.presets, retrieve_from) for each in systems}
         live = LiveChats(systems, openers, options, side_by_side)
         run_site(create_rating_app(store, live, asked, raters, api_key), listener, "The rating page is")
     ratings(out)

@@ -14,9 +14,12 @@ from pangu_dialogue.cli.arguments import (
     Devices,
     Inputs,
     Json,
+    Knowledge,
     Out,
     Quantize,
     RequestsPerMinute,
+    RetrieveFrom,
+    Safety,
     Seed,
     Talker,
 )
@@ -52,19 +55,25 @@ def static(
     devices: Devices = None,
     concurrency: Concurrency = 4,
     requests_per_minute: RequestsPerMinute = None,
+    knowledge: Knowledge = None,
+    retrieve_from: RetrieveFrom = None,
+    safety: Safety = "none",
     as_json: Json = False,
 ) -> None:
     """Answer a test set's contexts, and score the replies beside baselines. Running it again resumes."""
+    from pangu_dialogue.cli.decoding import chosen_options
     from pangu_dialogue.eval.items import TestSet
-    from pangu_dialogue.model.options import decoding_options
 
-    options = decoding_options(decoding).with_overrides(changes or ())
+    chosen_options(decoding, changes)
     test_set = TestSet(inputs, multi_reference=multi_reference, assistant_only=assistant_only)
     from pangu_dialogue.eval.report import score_table
     from pangu_dialogue.eval.static import evaluate_static
+    from pangu_dialogue.eval.systems.local import Aids
     from pangu_dialogue.eval.systems.opening import Access
 
-    system = Access(quantize, devices, concurrency, requests_per_minute).any_system(model)
+    aids = Aids(knowledge, retrieve_from, safety)
+    system = Access(quantize, devices, concurrency, requests_per_minute, aids).any_system(model)
+    options = chosen_options(decoding, changes, system.presets, retrieve_from)
     report = evaluate_static(
         system, test_set, out, options=options, protocol=protocol, samples=samples, seed=seed, train=train or ()
     )
@@ -137,6 +146,37 @@ def decoding(
         system, test_set, out, changes=changes or (), protocol=protocol, samples=samples, seed=seed
     )
     show(report, [strategy_table(*each) for each in report["contexts"].items()], as_json, out)
+
+
+@app.command()
+def tune(
+    model: Annotated[str, Argument(metavar="MODEL", help="A model folder or a run folder.")],
+    inputs: Annotated[
+        list[Path] | None, Argument(metavar="[INPUT]...", help="Validation data. By default, the model's own.")
+    ] = None,
+    retrieve_from: Annotated[
+        Path | None, Option(metavar="INPUT", help="Dialogues to retrieve from. They are copied into the model folder.")
+    ] = None,
+    samples: Annotated[int, Option(min=1, metavar="N", help="The most replies to tune on.")] = 1000,
+    seed: Seed = 0,
+    changes: DecodingChanges = None,
+    protocol: ProtocolOption = Protocol.STANDARD,
+    variety: Annotated[
+        float, Option(min=0, max=1, metavar="SHARE", help="The share of the true replies' Distinct-4 to keep.")
+    ] = 0.8,
+    as_json: Json = False,
+) -> None:
+    """Find the model's best way to rank candidates, and save it in its folder as the preset `ranked`."""
+    from pangu_dialogue.cli.decoding import chosen_options
+
+    start = chosen_options("ranked", changes)
+    from pangu_dialogue.eval.report import tuning_table
+    from pangu_dialogue.eval.tuning import tune_ranking
+
+    report = tune_ranking(
+        model, inputs or (), retrieve_from, start, samples=samples, seed=seed, protocol=protocol, variety=variety
+    )
+    show(report, [tuning_table(report)], as_json)
 
 
 @app.command()

@@ -13,11 +13,14 @@ from pangu_dialogue.cli.arguments import (
     Host,
     Hostfile,
     Inputs,
+    Knowledge,
     Model,
     Out,
     Port,
     Quantize,
     Ranks,
+    RetrieveFrom,
+    Safety,
 )
 from pangu_dialogue.console import notice
 
@@ -99,14 +102,18 @@ def chat(
     changes: DecodingChanges = None,
     system: Annotated[str | None, Option(metavar="TEXT", help="A persona or an instruction.")] = None,
     quantize: Quantize = None,
+    knowledge: Knowledge = None,
+    retrieve_from: RetrieveFrom = None,
+    safety: Safety = "default",
 ) -> None:
     """Talk to a model in the terminal."""
+    from pangu_dialogue.cli.decoding import chosen_options
     from pangu_dialogue.model.chatbot import Chatbot
-    from pangu_dialogue.model.options import decoding_options
     from pangu_dialogue.serve import terminal
 
-    options = decoding_options(decoding).with_overrides(changes or ())
-    terminal.chat(Chatbot.load(model, quantize=quantize), options, system)
+    chosen_options(decoding, changes)
+    chatbot = Chatbot.load(model, quantize=quantize, knowledge=knowledge, retrieve_from=retrieve_from, safety=safety)
+    terminal.chat(chatbot, chosen_options(decoding, changes, chatbot.presets, retrieve_from), system)
 
 
 @app.command()
@@ -124,6 +131,9 @@ def serve(
         list[str] | None, Option(metavar="URL", help="Another site whose pages may call the API. Repeatable.")
     ] = None,
     log_messages: Annotated[bool, Option("--log-messages", help="Log each last turn and its reply.")] = False,
+    knowledge: Knowledge = None,
+    retrieve_from: RetrieveFrom = None,
+    safety: Safety = "default",
 ) -> None:
     """Serve a model through OpenAI's chat completions API, with a chat page."""
     from pangu_dialogue.serve.listening import listen
@@ -135,6 +145,14 @@ def serve(
         from pangu_dialogue.serve.server import run_site
         from pangu_dialogue.serve.service import Service
 
-        service = Service(Chatbot.load(model, quantize=quantize, cache_gib=cache_gib), max_queue, log_messages)
+        chatbot = Chatbot.load(
+            model,
+            quantize=quantize,
+            cache_gib=cache_gib,
+            knowledge=knowledge,
+            retrieve_from=retrieve_from,
+            safety=safety,
+        )
+        service = Service(chatbot, max_queue, log_messages)
         app = create_app(service, api_key, cors_origin or ())
         run_site(app, listener, f"Serving {service.chatbot.name}", service.work)

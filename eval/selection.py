@@ -1,0 +1,44 @@
+"""How often a model picks a context's true reply from ten, by its learned rating and by likelihood."""
+
+import random
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from pangu_dialogue.console import ProgressBar
+from pangu_dialogue.data_pipeline.overlap import skeleton
+from pangu_dialogue.eval.intervals import groups_of
+from pangu_dialogue.eval.items import Item
+from pangu_dialogue.eval.metrics import mean
+from pangu_dialogue.model.chatbot import Chatbot, Conversation
+from pangu_dialogue.model.replies.replying import rating_job
+
+WRONG_REPLIES = 9
+
+
+def one_in_ten(chatbot: Chatbot, items: Sequence[Item], seed: int) -> dict[str, Any] | None:
+    """The nine are true replies of other dialogues. Chance is 10. None if there are too few of them."""
+    rng, hits = random.Random(seed), dict[str, list[float]]()
+    bare = [skeleton(item.reference) for item in items]
+    with ProgressBar("Picking one reply in ten", len(items), "contexts") as progress:
+        for item, own in progress.counting(zip(items, bare, strict=True)):
+            others = [
+                o.reference for o, text in zip(items, bare, strict=True) if o.dialogue != item.dialogue and text != own
+            ]
+            if len(others) < WRONG_REPLIES:
+                return None
+            for name, (true, *wrong) in _scores(
+                chatbot, item, [item.reference, *rng.sample(others, WRONG_REPLIES)]
+            ).items():
+                hits.setdefault(name, []).append(100 * (true > max(wrong)))
+    found = {name: mean(own, groups_of([item.dialogue for item in items])) for name, own in hits.items()}
+    return {name: {"accuracy": own.value, "interval": own.share_interval(len(items))} for name, own in found.items()}
+
+
+def _scores(chatbot: Chatbot, item: Item, replies: Sequence[str]) -> dict[str, list[float]]:
+    scorings = [chatbot.scorings(Conversation(item.context, item.system), reply) for reply in replies]
+    ratings = [rating_job(chatbot.chat_format, item.context, item.system, each) for each in replies if chatbot.can_rate]
+    chatbot.engine.finish([*(job for own in scorings for job in own), *ratings])
+    likelihood = [fmean(value for job in own for value in job.log_probabilities) for own in scorings]
+    rating = [own - fmean(job.log_probabilities) for own, job in zip(likelihood, ratings, strict=False)]
+    return {"likelihood": likelihood} | ({"rating": rating} if rating else {})

@@ -1,0 +1,130 @@
+"""Choose a model's `ranked` preset on validation data. All weightings are tried on the same candidates."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pangu_dialogue.console import ProgressBar, warn
+from pangu_dialogue.data_pipeline.reading.inputs import Input
+from pangu_dialogue.data_pipeline.records import Dialogue, content_hash
+from pangu_dialogue.errors import ConfigError, CorpusError
+from pangu_dialogue.eval.items import Item, items_of, sample_fingerprint, sample_items
+from pangu_dialogue.eval.metrics import score
+from pangu_dialogue.eval.protocols import Protocol
+from pangu_dialogue.eval.selection import one_in_ten
+from pangu_dialogue.eval.training_data import validation_dialogues
+from pangu_dialogue.model.chatbot import Chatbot, Conversation
+from pangu_dialogue.model.folder import MODEL_FOLDER, locate_model
+from pangu_dialogue.model.options import DecodingOptions
+from pangu_dialogue.model.replies.bank import ReplyBank
+from pangu_dialogue.model.replies.own_preset import bank_in, save_preset
+from pangu_dialogue.model.replies.ranking import SIGNALS, Candidate, signals
+
+_LEAST_ITEMS = 20
+# Only their ratios matter, so consensus stays put. Weights below 0 could win here, and would make no sense in a chat.
+_WEIGHTS: dict[str, Sequence[float]] = {
+    "likelihood": (0, 0.1, 0.3, 1, 2),
+    "consensus": (10,),
+    "rating": (0, 0.3, 1, 2),
+    "similarity": (0, 1, 2, 4, 6, 9, 14),
+}
+
+
+class Pool(NamedTuple):
+    """One context's candidates. signals: [candidates, signals]."""
+
+    candidates: Sequence[Candidate]
+    signals: NDArray[np.float64]
+
+
+def tune_ranking(
+    model: str,
+    inputs: Sequence[Path],
+    retrieve_from: Path | None,
+    start: DecodingOptions,
+    *,
+    samples: int,
+    seed: int,
+    protocol: Protocol,
+    variety: float,
+) -> dict[str, Any]:
+    """The best F1 plus twice BLEU-4, among weightings that keep `variety` of the true replies' Distinct-4."""
+    folder = Path(locate_model(model))
+    if not MODEL_FOLDER.read_manifest(folder):
+        raise ConfigError(f"{model}: the preset is kept in a model folder that `train` or `convert` wrote. Give one.")
+    dialogues = _dialogues(str(folder), inputs)
+    if len(items := sample_items(items_of(dialogues), samples, seed)) < _LEAST_ITEMS:
+        raise CorpusError(
+            f"There are {len(items)} replies to tune on. Give validation data with {_LEAST_ITEMS} or more."
+        )
+    bank = bank_in(retrieve_from) if retrieve_from else None
+    chatbot, held = Chatbot.load(folder, safety="none"), set(map(content_hash, dialogues))
+    # A dialogue that is tuned on must not find its own replies.
+    others = (each for each in bank.dialogues if content_hash(each) not in held) if bank else ()
+    chatbot.bank = bank and ReplyBank(others, f"{retrieve_from}, apart from the validation data")
+    start = start.but(retrieved=start.retrieved if bank else 0)
+    pools = draw_pools(chatbot, items, start, seed)
+    fixed = {"grounding": [start.grounding_weight]} | ({} if chatbot.can_rate else {"rating": [0.0]})
+    trials = list(
+        _trials(
+            pools, items, protocol, {**_WEIGHTS, **fixed, **({} if bank else {"similarity": [start.similarity_weight]})}
+        )
+    )
+    floor = variety * score([(item.reference, item.reference) for item in items], protocol)["distinct_4"]
+    if not (varied := [each for each in trials if each["scores"]["distinct_4"] >= floor]):
+        warn(f"No weighting reaches a Distinct-4 of {floor:.1f}, so the most varied is taken. --variety sets that bar.")
+        varied = [max(trials, key=lambda each: each["scores"]["distinct_4"])]
+    best = max(varied, key=lambda each: each["scores"]["f1"] + 2 * each["scores"]["bleu_4"])
+    report = {
+        "samples": len(items),
+        "sample_fingerprint": sample_fingerprint(items),
+        "protocol": protocol.value,
+        "least_distinct_4": floor,
+        **best,
+        "one_in_ten": one_in_ten(chatbot, items, seed),
+    }
+    save_preset(folder, start.but(**best["weights"]), bank, report)
+    return report
+
+
+def _dialogues(place: str, inputs: Sequence[Path]) -> list[Dialogue]:
+    records = (
+        chain(*(Input(path).for_validation() for path in inputs)) if inputs else validation_dialogues(place, "INPUT")
+    )
+    return [record for record in records if isinstance(record, Dialogue)]
+
+
+def draw_pools(chatbot: Chatbot, items: Sequence[Item], options: DecodingOptions, seed: int) -> list[Pool]:
+    measured = options.but(likelihood_weight=1, rating_weight=int(chatbot.can_rate))
+    with ProgressBar("Drawing candidates", len(items), "contexts") as progress:
+        jobs = [
+            chatbot.replying(
+                chatbot.request(Conversation(each.context, each.system), measured.but(seed=each.rank(seed)))
+            )
+            for each in items
+        ]
+        for finished in chatbot.engine.steps(sorted(jobs, key=lambda job: list(job.request.prompted.ids))):
+            progress.advance(len(finished))
+    drawn = (job.candidates or [Candidate(job.reply.text, job.reply.source)] for job in jobs)
+    return [Pool(own, signals(own)) for own in drawn]
+
+
+def _trials(
+    pools: Sequence[Pool], items: Sequence[Item], protocol: Protocol, weights: Mapping[str, Sequence[float]]
+) -> Iterator[dict[str, Any]]:
+    choices = [weights[name] for name in SIGNALS]
+    weightings = list(product(*choices))
+    with ProgressBar("Trying weights", len(weightings), "weightings") as progress:
+        for tried in progress.counting(weightings):
+            chosen = [pool.candidates[int((pool.signals @ tried).argmax())] for pool in pools]
+            yield {
+                "weights": {f"{name}_weight": weight for name, weight in zip(SIGNALS, tried, strict=True)},
+                "scores": score(
+                    [(item.reference, own.text) for item, own in zip(items, chosen, strict=True)], protocol
+                ),
+                "retrieved": 100 * sum(own.source == "retrieved" for own in chosen) / len(chosen),
+            }

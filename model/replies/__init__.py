@@ -1,0 +1,1 @@
+"""All that stands between a conversation and its reply, besides decoding."""

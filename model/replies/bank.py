@@ -1,0 +1,63 @@
+"""Replies that people once gave, found by how close their context is to the present one."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pangu_dialogue.data_pipeline.overlap import skeleton
+from pangu_dialogue.data_pipeline.records import Dialogue, Fact, Record
+from pangu_dialogue.data_pipeline.retrieval import TextIndex
+from pangu_dialogue.errors import CorpusError
+from pangu_dialogue.model.replies.knowledge import KnowledgeBase
+
+MOST_REPLIES = 500_000
+_TURN_CHARS, _EARLIER_TURN_WEIGHT, _MOST_TO_RESTATE = 200, 0.25, 100
+
+
+class Retrieved(NamedTuple):
+    """`similarity` is its context's, from 0 to 1. `facts` are those that its corpus says it states."""
+
+    text: str
+    similarity: float
+    facts: Sequence[Fact] = ()
+
+
+class ReplyBank:
+    def __init__(self, records: Iterable[Record], place: str) -> None:
+        self.dialogues, count = list[Dialogue](), 0
+        for record in records:
+            if isinstance(record, Dialogue) and len(record.turns) > 1:
+                self.dialogues.append(Dialogue(record.turns, knowledge=record.knowledge))
+                if (count := count + len(record.turns) - 1) > MOST_REPLIES:
+                    raise CorpusError(f"{place}: it has over {MOST_REPLIES:,} replies to retrieve. Give a part of it.")
+        self._turns = [turn for each in self.dialogues for turn in each.turns]
+        if not any(self._turns):
+            raise CorpusError(f"{place}: it has no replies to retrieve. Give dialogues of two turns or more.")
+        self._opens = np.array([at == 0 for each in self.dialogues for at in range(len(each.turns))])
+        self._facts = [
+            [fact for fact in each.knowledge or () if fact.turn == at]
+            for each in self.dialogues
+            for at in range(len(each.turns))
+        ]
+        self._is_annotated = any(self._facts)
+        self._index = TextIndex([turn[-_TURN_CHARS:] for turn in self._turns])
+
+    def retrieve(self, turns: Sequence[str], count: int) -> list[Retrieved]:
+        """Best first."""
+        closeness = self._index.cosines(turns[-1][-_TURN_CHARS:])
+        if len(turns) > 1:
+            earlier = np.roll(self._index.cosines(turns[-2][-_TURN_CHARS:]), 1) * ~self._opens
+            closeness = closeness + _EARLIER_TURN_WEIGHT * (earlier - closeness)
+        of_reply = np.roll(closeness, 1) * ~self._opens
+        related = np.flatnonzero(of_reply > 0)
+        best = related[np.argsort(-of_reply[related], kind="stable")[:count]]
+        return [Retrieved(self._turns[at], float(of_reply[at]), self._facts[at]) for at in best]
+
+    def true_to(self, knowledge: KnowledgeBase | None, turns: Sequence[str]) -> Iterator[Retrieved]:
+        """With the present subject's values in place of their own. Without a subject, none could be trusted."""
+        if knowledge and self._is_annotated and (subject := knowledge.subject_of(turns)):
+            said = skeleton("".join(turns))
+            for text, similarity, facts in self.retrieve(turns, _MOST_TO_RESTATE):
+                if restated := knowledge.restated(text, facts, subject, said):
+                    yield Retrieved(restated[0], similarity, restated[1])

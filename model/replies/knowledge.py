@@ -1,0 +1,171 @@
+"""Look up the facts that the next reply may need, following the subject under discussion."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
+
+import ahocorasick
+import numpy as np
+
+from pangu_dialogue.data_pipeline.overlap import skeleton
+from pangu_dialogue.data_pipeline.records import Fact
+from pangu_dialogue.data_pipeline.retrieval import KeywordIndex
+from pangu_dialogue.data_pipeline.words import read_word_list
+
+# A longer value is a passage, and is looked up a piece at a time.
+WHOLE_VALUE_CHARS, _PIECE_CHARS = 100, 50
+_FOLLOWED_TURNS, _TURN_CHARS, _SETTING_CHARS = 40, 500, 2
+_KDCONV_PASSAGE = "Information"
+_SENTENCE, _CLAUSE = re.compile(r"[^。！？!?\n]+[。！？!?]*[”’）]*"), re.compile(r"[^，,；;、 ]+[，,；;、 ]*")
+_DISAMBIGUATION = re.compile(r"(?<=.)[（(].*[）)]$")
+# Without a subject to go by, the last turns stand for the topic.
+_TURN_WEIGHTS = (1.0, 0.5, 0.25)
+
+
+def short_name(subject: str) -> str:
+    """Encyclopaedias tell namesakes apart in brackets, which no one says."""
+    return _DISAMBIGUATION.sub("", subject).strip()
+
+
+def fact_text(fact: Fact) -> str:
+    """How a fact stands in a prompt."""
+    relation = None if fact.relation == _KDCONV_PASSAGE else fact.relation
+    label = " ".join(filter(None, (fact.subject and short_name(fact.subject), relation)))
+    return f"{label}：{fact.value}" if label else fact.value
+
+
+def pieces_of(fact: Fact) -> Iterator[Fact]:
+    if len(fact.value) <= (WHOLE_VALUE_CHARS if fact.relation else _PIECE_CHARS):
+        yield fact
+        return
+    for sentence in _SENTENCE.findall(fact.value):
+        pieces = [""]
+        for clause in _CLAUSE.findall(sentence):
+            if pieces[-1] and len(pieces[-1]) + len(clause) > _PIECE_CHARS:
+                pieces.append("")
+            pieces[-1] += clause
+        for piece in map(str.strip, pieces):
+            for start in range(0, len(piece), WHOLE_VALUE_CHARS):
+                yield replace(fact, value=piece[start : start + WHOLE_VALUE_CHARS])
+
+
+def share_stated(value: str, text: str) -> float:
+    """How much of a value stands in a text that `skeleton` has made."""
+    bare = skeleton(value)
+    pairs = list(map("".join, pairwise(bare))) or [bare]
+    return sum(pair in text for pair in pairs) / len(pairs)
+
+
+@cache
+def _cues() -> dict[str, list[str]]:
+    lines = (line.split(":") for line in read_word_list(Path(__file__).with_name("relation_cues.txt")))
+    return {name: f"{names} {cues}".split() for names, cues in lines for name in names.split()}
+
+
+def _asks_for(relation: str | None, question: str) -> int:
+    """Where the question's last cue for the relation ends, or 0."""
+    cues = _cues().get(relation, [relation]) if relation else []
+    return max((question.rfind(cue) + len(cue) for cue in cues if cue in question), default=0)
+
+
+def _last_sentence(turn: str) -> str:
+    return str((_SENTENCE.findall(turn) or [""])[-1])
+
+
+def is_asked_for(fact: Fact, turn: str) -> bool:
+    return _asks_for(fact.relation, _last_sentence(turn[-_TURN_CHARS:].lower())) > 0 and fact.value not in turn
+
+
+def _recent(turns: Sequence[str]) -> list[str]:
+    return [turn[-_TURN_CHARS:].lower() for turn in turns[-_FOLLOWED_TURNS:]]
+
+
+class KnowledgeBase:
+    def __init__(self, facts: Iterable[Fact]) -> None:
+        pieces = (piece for fact in facts for piece in pieces_of(fact))
+        self.facts = [Fact(*each) for each in dict.fromkeys((own.value, own.subject, own.relation) for own in pieces)]
+        self._rows_of: dict[str, list[int]] = {}
+        for row, fact in enumerate(self.facts):
+            self._rows_of.setdefault(short_name(fact.subject or "").lower(), []).append(row)
+        self._unowned = np.array(self._rows_of.pop("", []), np.int64)
+        self._names = ahocorasick.Automaton()
+        for full in {(fact.subject or "").lower() for fact in self.facts}:
+            for name in (full, short_name(full)):
+                if len(name) > 1 and short_name(full):  # One character would be found in every turn.
+                    self._names.add_word(name, name)
+        self._names.make_automaton()
+        self._index = KeywordIndex([f"{fact.relation or ''} {fact.value}" for fact in self.facts])
+
+    def look_up(self, turns: Sequence[str], count: int) -> list[Fact]:
+        """Best first: what was asked for, then what is closest to the last turn and has not been said."""
+        turns, subject = _recent(turns), self.subject_of(turns)
+        question = _last_sentence(turns[-1].replace(subject or "\0", ""))
+        closeness = self._index.scores(question)
+        rows = self._closest_passages(turns, 4 * count) + (self._rows_of[subject] if subject else [])
+        last, said = skeleton(turns[-1]), skeleton("".join(turns))
+
+        def merit(place: int) -> tuple[float, ...]:
+            fact = self.facts[row := rows[place]]
+            asked = _asks_for(fact.relation, question) * (share_stated(fact.value, last) < 0.8)
+            is_new = share_stated(fact.value, said) < 0.5
+            is_prose = not fact.relation or fact.relation not in _cues()
+            return asked, is_new, is_prose, closeness[row] if fact.subject else 0, -place
+
+        return [self.facts[rows[place]] for place in sorted(range(len(rows)), key=merit, reverse=True)[:count]]
+
+    def restated(self, text: str, stated: Sequence[Fact], subject: str, said: str) -> tuple[str, list[Fact]] | None:
+        """A reply about anything, made true of `subject`, and the facts that it then has. None if that cannot be done.
+
+        `said` is the skeleton of the conversation so far.
+        """
+        own, used = [self.facts[row] for row in self._rows_of[subject]], list[Fact]()
+        for fact in stated:
+            alike, old = (
+                [each for each in own if each.relation == fact.relation and each not in used],
+                fact.value.rstrip("。"),
+            )
+            if short_name(fact.subject or "").lower() == subject and (
+                same := [each for each in alike if each.value in fact.value]
+            ):
+                used.append(max(same, key=lambda each: share_stated(each.value, skeleton(text))))
+            elif alike and old and text.count(old) == 1 and fact.relation != _KDCONV_PASSAGE:
+                used.append(new := min(alike, key=lambda each: skeleton(each.value) in said))
+                text = text.replace(old, new.value.rstrip("。"))
+                text = text.replace(fact.subject, short_name(new.subject or "")) if fact.subject else text
+            else:
+                return None
+        values = "".join(each.value for each in used).lower()
+        names = (text.lower()[start:end] for start, end in self._mentions(text.lower()))
+        return (text, used) if all(short_name(name) == subject or name in values for name in names) else None
+
+    def _closest_passages(self, turns: Sequence[str], count: int) -> list[int]:
+        if not len(self._unowned):
+            return []
+        weighted = zip(_TURN_WEIGHTS, reversed(turns), strict=False)
+        scores = np.sum([weight * self._index.scores(turn)[self._unowned] for weight, turn in weighted], axis=0)
+        best = np.argsort(-scores, kind="stable")[:count]
+        rows: list[int] = self._unowned[best[scores[best] > scores.max() / 2]].tolist()
+        return rows
+
+    def subject_of(self, turns: Sequence[str]) -> str | None:
+        """The last one named. A name inside a fact of the present one, such as a street in its address, is no move."""
+        subject = None
+        for turn in _recent(turns):
+            values = [self.facts[row].value.lower() for row in self._rows_of.get(subject or "", ())]
+            for start, end in self._mentions(turn):
+                settings = (turn[max(start - _SETTING_CHARS, 0) : end], turn[start : end + _SETTING_CHARS])
+                if not any(
+                    len(each) == end - start + _SETTING_CHARS and each in value for each in settings for value in values
+                ):
+                    subject = short_name(turn[start:end])
+        return subject
+
+    def _mentions(self, turn: str) -> list[tuple[int, int]]:
+        """Those that are no part of a longer one."""
+        spans = [(last + 1 - len(name), last + 1) for last, name in self._names.iter(turn)] if len(self._names) else []
+        return [
+            own for own in spans if not any(each != own and each[0] <= own[0] < own[1] <= each[1] for each in spans)
+        ]

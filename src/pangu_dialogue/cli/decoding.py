@@ -1,0 +1,21 @@
+"""From --decoding and --set to options."""
+
+from collections.abc import Mapping, Sequence
+
+from pangu_dialogue.errors import ConfigError
+from pangu_dialogue.model.options import PRESETS, DecodingOptions, decoding_options
+
+
+def chosen_options(
+    preset: str,
+    changes: Sequence[str] | None,
+    presets: Mapping[str, DecodingOptions] = PRESETS,
+    retrieve_from: str | None = None,
+) -> DecodingOptions:
+    """A command calls it first without a model's presets, so that a typing error does not wait for a load."""
+    options = decoding_options(preset, presets).with_overrides(changes or ())
+    if retrieve_from and not options.retrieved:
+        raise ConfigError(
+            "--retrieve-from: these options retrieve nothing. Add --decoding ranked, or --set retrieved=8."
+        )
+    return options

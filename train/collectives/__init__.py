@@ -1,0 +1,1 @@
+"""All-reduce schedules, and the choice among them while a job runs."""

@@ -1,0 +1,145 @@
+"""Sends each large collective the way that this rank's table says, and times it."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor, distributed
+
+from pangu_dialogue.train.collectives.algorithms import ALGORITHMS
+from pangu_dialogue.train.collectives.choices import ALL_REDUCE, DEFAULT, Choice, Key
+from pangu_dialogue.train.collectives.executor import Program
+from pangu_dialogue.train.collectives.optcc import LEAST_SEGMENTS, MOST_SEGMENTS, optcc_on_servers
+from pangu_dialogue.train.collectives.schedule import in_chunks
+from pangu_dialogue.train.job import Job
+from pangu_dialogue.train.watchdogs.links import SlowLinks
+
+# Below this, a collective is all latency, and there is nothing to choose.
+LEAST_BYTES = 2**16
+_LEAST_BLOCK_BYTES = {"cpu": 2**14, "cuda": 2**17}
+
+
+class Call(NamedTuple):
+    key: Key
+    size_bytes: int
+    start: Any
+    end: Any
+
+
+def segments_for(size_bytes: float, healthy: int, device_type: str) -> int | None:
+    """None if OptCC's pipeline would spend more on filling than it saves."""
+    segments = min(MOST_SEGMENTS, int(size_bytes / healthy / _LEAST_BLOCK_BYTES[device_type]))
+    return segments if segments >= LEAST_SEGMENTS else None
+
+
+class Router:
+    """Every rank must make the same calls, with the same table and the same slow links."""
+
+    def __init__(self, job: Job, servers: Sequence[Sequence[int]]) -> None:
+        self._job, self._servers, self._calls = job, servers, list[Call]()
+        self.table: dict[Key, Choice] = {}
+        self.slow_links: SlowLinks | None = None
+        self.optcc_calls = 0
+        self.communicators: dict[Choice, Any] = {}
+        self._program, self._optcc = lru_cache(64)(self._build_program), lru_cache(64)(self._build_optcc)
+
+    def run(self, collective: str, tensor: Tensor, by_back_end: Callable[[Any], Any]) -> None:
+        """`tensor` is the whole vector. `by_back_end` runs the collective on a communicator, or with None its own."""
+        key = Key.of(collective, size_bytes := tensor.nbytes)
+        # The ranks meet first. That keeps waiting out of the timing, and shows a hung rank to the flight recorder.
+        distributed.all_reduce(torch.zeros(1, device=tensor.device))
+        start, choice = self._job.stopwatch.mark(), self.table.get(key, DEFAULT)
+        program = self._program(choice, tensor.numel(), tensor.itemsize)
+        past_slow_link = None
+        if self.slow_links and collective == ALL_REDUCE:
+            past_slow_link = self._optcc(self.slow_links, tensor.numel(), tensor.itemsize)
+        if past_slow_link:
+            program, self.optcc_calls = past_slow_link, self.optcc_calls + 1
+        if program:
+            program(tensor.detach().view(-1))
+        else:
+            by_back_end(self.communicators.get(choice))
+        self._calls.append(Call(key, size_bytes, start, self._job.stopwatch.mark()))
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        self.run(ALL_REDUCE, tensor, lambda group: distributed.all_reduce(tensor, group=group))
+
+    def take_timings(self) -> dict[Key, float]:
+        """Since the last call: the slowest rank's seconds for each key's size. Every rank must call this."""
+        calls, self._calls = self._calls, []
+        if not calls:
+            return {}
+        if self._job.device.type == "cuda":
+            torch.cuda.synchronize()
+        keys, between = sorted({call.key for call in calls}), self._job.stopwatch.between
+        by_key = [[call for call in calls if call.key == key] for key in keys]
+        own = [
+            sum(between(each.start, each.end) for each in same) / sum(each.size_bytes for each in same)
+            for same in by_key
+        ]
+        return {key: key.size * per_byte for key, per_byte in zip(keys, self._job.gather(*own).max(0), strict=True)}
+
+    def prepare(self, choice: Choice) -> bool:
+        """Whether it gives the right sum on every rank. Every rank must call this."""
+        ranks, rank = self._job.rank.count, self._job.rank.index
+        pattern = torch.arange(LEAST_BYTES // 4, device=self._job.device, dtype=torch.float32) % 251
+        probe = pattern + rank
+        try:
+            if program := self._program(choice, probe.numel(), probe.itemsize):
+                program(probe)
+            else:
+                with _variables(_nccl_variables(choice)):  # A communicator reads them when it is first used.
+                    if choice != DEFAULT and choice not in self.communicators:
+                        self.communicators[choice] = _communicator(choice)
+                    distributed.all_reduce(probe, group=self.communicators.get(choice))
+            works = torch.equal(probe, ranks * pattern + ranks * (ranks - 1) // 2)
+        except (RuntimeError, ValueError):
+            works = False
+        return not self._job.sum(not works)[0]
+
+    def switch(self, table: Mapping[Key, Choice]) -> None:
+        """A communicator holds device memory, so one that is out of use is destroyed."""
+        self.table = dict(table)
+        for choice in [each for each in self.communicators if each not in table.values()]:
+            distributed.destroy_process_group(self.communicators.pop(choice))
+
+    def _build_program(self, choice: Choice, length: int, itemsize: int) -> Program | None:
+        if choice.implementation not in ALGORITHMS:
+            return None
+        build, (chunk_bytes, concurrency) = ALGORITHMS[choice.implementation], choice.resources
+        schedule = in_chunks(partial(build, self._job.rank.count), length, chunk_bytes // itemsize, concurrency)
+        return Program(schedule, self._job.rank.index)
+
+    def _build_optcc(self, slow: SlowLinks, length: int, itemsize: int) -> Program | None:
+        healthy = sum(len(own) for server, own in enumerate(self._servers) if server not in slow.servers)
+        if not (segments := segments_for(length * itemsize, healthy, self._job.device.type)):
+            return None
+        schedule = optcc_on_servers(self._servers, slow.servers, slow.slowdown, length, segments)
+        return Program(schedule, self._job.rank.index)
+
+
+def _nccl_variables(choice: Choice) -> dict[str, str]:
+    algorithm, _, protocol = choice.implementation.partition("/")
+    return {"NCCL_ALGO": algorithm, "NCCL_PROTO": protocol} if protocol else {}
+
+
+def _communicator(choice: Choice) -> Any:
+    """Channels go through the group's own config, since NCCL reads their variables only once in a process."""
+    options = cast(Any, distributed).ProcessGroupNCCL.Options()
+    options.config.min_ctas = options.config.max_ctas = choice.resources[0]
+    return distributed.new_group(backend="nccl", pg_options=options)
+
+
+@contextmanager
+def _variables(values: Mapping[str, str]) -> Iterator[None]:
+    earlier = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del os.environ[name]
+        os.environ.update(earlier)

@@ -1,0 +1,104 @@
+"""Between steps, choose how the next step's collectives run: by OptCC past a slow link, or as the tuner says."""
+
+import os
+import socket
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+
+from pangu_dialogue.train import internals
+from pangu_dialogue.train.collectives.choices import ALL_REDUCE
+from pangu_dialogue.train.collectives.router import LEAST_BYTES, Router
+from pangu_dialogue.train.collectives.tuner import Tuner
+from pangu_dialogue.train.job import Job
+from pangu_dialogue.train.run_config import CollectivesConfig
+from pangu_dialogue.train.run_log import RunLog
+from pangu_dialogue.train.watchdogs.links import LinkWatch
+from pangu_dialogue.train.watchdogs.pace import SlowPhase
+
+_LEAST_SERVERS = 3
+
+
+def optcc_obstacle(zero_stage: int, servers: int) -> str | None:
+    if zero_stage == 3:
+        return "ZeRO-3 has no all-reduce of gradients. Set train.zero_stage to 2 or less to use it"
+    if servers < _LEAST_SERVERS:
+        return f"it takes {_LEAST_SERVERS} hosts to tell which link is slow, and to go past it"
+    return None
+
+
+def start_steering(
+    config: CollectivesConfig, job: Job, zero_stage: int, log: RunLog, slow_phase: SlowPhase, resources: ExitStack
+) -> Callable[[int], dict[str, float]]:
+    """Returns what to call after each step, which gives that step's metrics."""
+    if not (config.optcc or config.tune):
+        return lambda _: {}
+    return _Steering(config, job, zero_stage, log, slow_phase, resources).after_step
+
+
+class _Steering:
+    def __init__(
+        self, config: CollectivesConfig, job: Job, zero_stage: int, log: RunLog, slow_phase: SlowPhase, stack: ExitStack
+    ) -> None:
+        self._job, self._log, self._slow_phase, self._step = job, log, slow_phase, 0
+        kind = torch.cuda.get_device_name() if job.device.type == "cuda" else "cpu"
+        places = job.share([job.rank.node, socket.gethostname(), kind])
+        nodes = [node for node, *_ in places]
+        self._servers = [[rank for rank, own in enumerate(nodes) if own == node] for node in dict.fromkeys(nodes)]
+        self._router, self._links, self._tuner = Router(job, self._servers), None, None
+        if config.optcc and (obstacle := optcc_obstacle(zero_stage, len(self._servers))):
+            job.say(f"Warning: collectives.optcc does nothing here, because {obstacle}.")
+        elif config.optcc:
+            self._links = LinkWatch(job, self._servers, config.probe_every_steps)
+            if zero_stage:
+                job.say(
+                    f"Under ZeRO-{zero_stage}, OptCC carries the gradients. The weights' all-gather stays as it is."
+                )
+        if config.tune and job.rank.count == 1:
+            job.say("Warning: collectives.tune does nothing with one rank.")
+        elif config.tune:
+            cluster = xxhash.xxh3_64_hexdigest(repr((places, torch.__version__)).encode())
+            self._tuner = Tuner(job, self._router, (config.table_dir or _cache_folder()) / cluster, self._tell)
+        if self._links or self._tuner:
+            stack.enter_context(
+                internals.rerouted_collectives(self._router.run, LEAST_BYTES, job.stopwatch.communicating)
+            )
+            stack.push(self._close)
+
+    def after_step(self, step: int) -> dict[str, float]:
+        self._step, timings = step, self._router.take_timings()
+        was_slow = self._router.slow_links
+        if self._links and self._links.is_due(
+            step, sum(own for key, own in timings.items() if key.collective == ALL_REDUCE)
+        ):
+            with self._slow_phase("link test", step):
+                self._router.slow_links = self._links.probe(step)
+        if (slow := self._router.slow_links) != was_slow:
+            ranks = [rank for server in slow.servers for rank in self._servers[server]] if slow else []
+            message = "The links have healed, so OptCC is off again."
+            if slow:
+                message = f"Rank {', '.join(map(str, ranks))}: {slow.slowdown:.1f} times slower links. OptCC is on."
+            self._tell(message, optcc=bool(slow), slow_ranks=ranks)
+        if self._tuner and not was_slow:  # Under OptCC, the timings say nothing of the table.
+            self._tuner.after_step(timings)
+        calls, self._router.optcc_calls = self._router.optcc_calls, 0
+        return {"optcc_all_reduces": calls} if self._links else {}
+
+    def _tell(self, message: str, **details: Any) -> None:
+        self._log.event("collectives", self._step, message=message, **details)
+        self._job.say(message)
+
+    def _close(self, _: object, error: BaseException | None, __: object) -> None:
+        """After a fault, the table keeps its note of what was on trial."""
+        if self._tuner and not isinstance(error, RuntimeError):
+            self._tuner.close()
+        if error is None:
+            self._router.switch({})
+
+
+def _cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pangu-dialogue/collectives"

@@ -1,0 +1,113 @@
+"""Online tuning. The leader searches and keeps the table, and all ranks switch to its choices together."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pangu_dialogue.console import warn
+from pangu_dialogue.folders import FolderKind
+from pangu_dialogue.train.collectives.choices import DEFAULT, Choice, Key, holds, space_of
+from pangu_dialogue.train.collectives.router import Router
+from pangu_dialogue.train.collectives.search import Search
+from pangu_dialogue.train.job import Job
+
+TUNING_TABLE = FolderKind("tuning table", "table.json", version=1)
+
+
+class Tuner:
+    """`folder` is this cluster's. `tell` is called on the leader, with each settled choice and each failure."""
+
+    def __init__(self, job: Job, router: Router, folder: Path, tell: Callable[[str], None]) -> None:
+        self._job, self._router, self._folder, self._tell = job, router, folder, tell
+        self._backend = "nccl" if job.device.type == "cuda" else "gloo"
+        self._searches: dict[Key, Search] = {}
+        with job.failing_together():
+            self._saved = self._read() if job.rank.is_leader else {}
+        self._written: Any = None
+
+    @property
+    def is_settled(self) -> bool:
+        """Only the leader knows."""
+        return all(search.settled for search in self._searches.values())
+
+    def after_step(self, timings: Mapping[Key, float]) -> None:
+        """Every rank must call this."""
+        keys = [key for key in timings if space_of(key, self._backend)]
+        for key in keys if self._job.rank.is_leader else ():
+            self._record(key, timings[key])
+        table = dict(self._router.table)
+        for key, choice in zip(keys, self._leaders_choices(keys), strict=True):
+            while choice != table.get(key, DEFAULT) and choice != DEFAULT and not self._router.prepare(choice):
+                if self._job.rank.is_leader:
+                    self._tell(f"{_named(key)}: {choice} has failed, and is left out.")
+                    self._searches[key].record(math.inf)
+                (choice,) = self._leaders_choices([key])
+            table[key] = choice
+        self._router.switch(table)
+
+    def close(self) -> None:
+        if self._job.rank.is_leader:
+            self._save(is_running=False)
+
+    def _record(self, key: Key, seconds: float) -> None:
+        if key not in self._searches:  # Its first step pays for connections and buffers, so that time is not kept.
+            self._searches[key] = Search(space_of(key, self._backend), *self._saved.get(key, (None, [])))
+            return
+        search, before = self._searches[key], self._searches[key].settled
+        search.record(seconds)
+        if search.settled != before:
+            news = (
+                f"settled on {search.settled}" if search.settled else "the timings have drifted, so it is tuned again"
+            )
+            self._tell(f"{_named(key)}: {news}.")
+
+    def _leaders_choices(self, keys: list[Key]) -> list[Choice]:
+        if not keys:
+            return []
+        own = None
+        if self._job.rank.is_leader:
+            own = [self._searches[key].choice for key in keys]
+            self._save(is_running=True)
+        return [Choice(name, tuple(resources)) for name, resources in self._job.share(own)[0]]
+
+    def _read(self) -> dict[Key, tuple[Choice | None, list[Choice]]]:
+        """A choice that was on trial when a run died may have killed it, and counts as failed."""
+        saved = {}
+        try:
+            for entry in (TUNING_TABLE.read_manifest(self._folder) or {"entries": []})["entries"]:
+                key = Key(entry["collective"], entry["size"])
+                settled, *failed = (
+                    each and Choice(each[0], tuple(each[1]))
+                    for each in (entry["settled"], entry["on_trial"], *entry["failed"])
+                )
+                usable = settled if settled and holds(space_of(key, self._backend), settled) else None
+                saved[key] = usable, [each for each in failed if each and each != DEFAULT]
+        except (LookupError, TypeError):
+            warn(f"{self._folder / TUNING_TABLE.manifest} is damaged, so the tuning starts afresh.")
+            return {}
+        return saved
+
+    def _save(self, *, is_running: bool) -> None:
+        entries = {key: (settled, None, failed) for key, (settled, failed) in self._saved.items()}
+        on_trial: dict[Key, Choice] = {}
+        for key, search in self._searches.items():
+            entries[key] = search.settled or self._saved.get(key, (None,))[0], None, sorted(search.failed)
+            if is_running and not search.settled:
+                on_trial[key] = search.choice
+        listed = [
+            {**key._asdict(), "settled": settled, "on_trial": on_trial.get(key), "failed": failed}
+            for key, (settled, _, failed) in sorted(entries.items())
+        ]
+        if (text := json.dumps(listed)) != self._written:
+            self._written = text
+            try:
+                self._folder.mkdir(parents=True, exist_ok=True)
+                TUNING_TABLE.write_manifest(self._folder, {"entries": listed})
+            except OSError as error:  # Training is worth more than its table.
+                warn(f"The tuning table cannot be saved ({error}). Set collectives.table_dir to a writable folder.")
+
+
+def _named(key: Key) -> str:
+    return f"{key.collective} of up to {key.size // 1024:,} KiB"
