@@ -91,6 +91,8 @@ def training(hosts: PretendHosts, folder: Path) -> dict[str, Any]:
     plain = lines(folder / "plain/metrics.jsonl")
     return {
         "step_s": {name: median(step_s[step] for step in range(*own)) for name, own in edges.items()},
+        # A step's own time leaves out the link test that follows it.
+        "link_test_s": metrics[on + 7]["time"] - metrics[on + 6]["time"] - step_s[on + 8],
         "slowed_after_step": 8,
         "switched_after_steps": [on, off],
         "largest_loss_difference": max(abs(a["loss"] - b["loss"]) for a, b in zip(metrics, plain, strict=True)),

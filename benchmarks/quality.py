@@ -120,10 +120,9 @@ class Benchmark:
         """All but greedy choose among the same candidates."""
         chatbot, items = Chatbot.load(self.model, safety="none"), TestSet([self.kdconv]).sample(SAMPLES, 0)
         own = chatbot.presets["ranked"]
-        pools = [pool.candidates for pool in draw_pools(chatbot, items, own, 0)]
-        generated = [[each for each in pool if each.source != "retrieved"] or pool for pool in pools]
+        generated = [pool.candidates for pool in draw_pools(chatbot, items, own.but(retrieved=0), 0)]
         alone = {name: own.but(**{f"{other}_weight": int(other == name) for other in SIGNALS}) for name in SIGNALS[:3]}
-        chosen = {"one sample": [pool[0] for pool in generated]}
+        chosen = {"first candidate": [pool[0] for pool in generated]}
         chosen |= {name: [best_of(pool, options) for pool in generated] for name, options in alone.items()}
         chosen["generation alone"] = [best_of(pool, own) for pool in generated]
         rows = {"greedy": headline(self._static("greedy", self.kdconv, "--decoding=greedy")["scores"])}

@@ -44,6 +44,11 @@ def read_word_list(path: Path) -> list[str]:
         return [line for line in lines if line and not line.startswith("#")]
 
 
+def cuts_latin_word(text: str, start: int, end: int) -> bool:
+    pairs = (text[edge - 1 : edge + 1] for edge in (start, end) if edge)
+    return any(len(pair) == 2 and pair.isascii() and pair.isalpha() for pair in pairs)
+
+
 class WordList:
     """Finds any number of entries in one pass over a text, whatever their case."""
 
@@ -69,10 +74,8 @@ class WordList:
         return any(self._stands_alone(text, last + 1 - len(entry), last + 1) for last, entry in self._hits(text))
 
     def _stands_alone(self, text: str, start: int, end: int) -> bool:
-        for edge in (start, end):
-            pair = text[edge - 1 : edge + 1] if edge else ""
-            if len(pair) == 2 and pair.isascii() and pair.isalpha():
-                return False
+        if cuts_latin_word(text, start, end):
+            return False
         if not _is_short(text[start:end]):
             return True
         left = max(0, start - _NEIGHBOURHOOD_CHARS)

@@ -37,7 +37,8 @@ def one_in_ten(chatbot: Chatbot, items: Sequence[Item], seed: int) -> dict[str, 
 
 def _scores(chatbot: Chatbot, item: Item, replies: Sequence[str]) -> dict[str, list[float]]:
     scorings = [chatbot.scorings(Conversation(item.context, item.system), reply) for reply in replies]
-    ratings = [rating_job(chatbot.chat_format, item.context, item.system, each) for each in replies if chatbot.can_rate]
+    history = chatbot.chat_format.rating_history(item.context, item.system)
+    ratings = [rating_job(chatbot.chat_format, history, each) for each in replies if chatbot.can_rate]
     chatbot.engine.finish([*(job for own in scorings for job in own), *ratings])
     likelihood = [fmean(value for job in own for value in job.log_probabilities) for own in scorings]
     rating = [own - fmean(job.log_probabilities) for own, job in zip(likelihood, ratings, strict=False)]

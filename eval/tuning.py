@@ -1,6 +1,6 @@
 """Choose a model's `ranked` preset on validation data. All weightings are tried on the same candidates."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain, product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,13 +46,17 @@ def tune_ranking(
     inputs: Sequence[Path],
     retrieve_from: Path | None,
     start: DecodingOptions,
+    pinned: Collection[str],
     *,
     samples: int,
     seed: int,
     protocol: Protocol,
     variety: float,
 ) -> dict[str, Any]:
-    """The best F1 plus twice BLEU-4, among weightings that keep `variety` of the true replies' Distinct-4."""
+    """The best F1 plus twice BLEU-4, among weightings that keep `variety` of the true replies' Distinct-4.
+
+    `pinned` names options that stay as `start` has them.
+    """
     folder = Path(locate_model(model))
     if not MODEL_FOLDER.read_manifest(folder):
         raise ConfigError(f"{model}: the preset is kept in a model folder that `train` or `convert` wrote. Give one.")
@@ -66,14 +70,12 @@ def tune_ranking(
     # A dialogue that is tuned on must not find its own replies.
     others = (each for each in bank.dialogues if content_hash(each) not in held) if bank else ()
     chatbot.bank = bank and ReplyBank(others, f"{retrieve_from}, apart from the validation data")
-    start = start.but(retrieved=start.retrieved if bank else 0)
     pools = draw_pools(chatbot, items, start, seed)
-    fixed = {"grounding": [start.grounding_weight]} | ({} if chatbot.can_rate else {"rating": [0.0]})
-    trials = list(
-        _trials(
-            pools, items, protocol, {**_WEIGHTS, **fixed, **({} if bank else {"similarity": [start.similarity_weight]})}
-        )
-    )
+    unknowable = {"grounding", *["rating"] * (not chatbot.can_rate), *["similarity"] * (not bank)}
+    fixed = {
+        name: [getattr(start, f"{name}_weight")] for name in SIGNALS if name in unknowable or f"{name}_weight" in pinned
+    }
+    trials = list(_trials(pools, items, protocol, {**_WEIGHTS, **fixed}))
     floor = variety * score([(item.reference, item.reference) for item in items], protocol)["distinct_4"]
     if not (varied := [each for each in trials if each["scores"]["distinct_4"] >= floor]):
         warn(f"No weighting reaches a Distinct-4 of {floor:.1f}, so the most varied is taken. --variety sets that bar.")
@@ -99,7 +101,7 @@ def _dialogues(place: str, inputs: Sequence[Path]) -> list[Dialogue]:
 
 
 def draw_pools(chatbot: Chatbot, items: Sequence[Item], options: DecodingOptions, seed: int) -> list[Pool]:
-    measured = options.but(likelihood_weight=1, rating_weight=int(chatbot.can_rate))
+    measured = options.but(likelihood_weight=1, rating_weight=options.rating_weight or int(chatbot.can_rate))
     with ProgressBar("Drawing candidates", len(items), "contexts") as progress:
         jobs = [
             chatbot.replying(

@@ -86,13 +86,15 @@ class ChatFormat:
             history, answer = example.ids[-(self.context_tokens // 2) :], answer[room:]
         return examples
 
-    def bad_reply_example(self, turns: Sequence[str], replies: Sequence[str], system: str | None = None) -> Example:
-        """The prompt, then as many of the replies as fit, each behind the mark of a bad one.
+    def rating_history(self, turns: Sequence[str], system: str | None = None) -> list[int]:
+        return self.prompt(turns, system, reply_tokens=self.context_tokens).ids
+
+    def bad_reply_example(self, history: Sequence[int], replies: Sequence[str]) -> Example:
+        """The history, then as many of the replies as fit, each behind the mark of a bad one.
 
         A model that has learned these rates a reply by how much likelier it is without the mark than with it.
         """
-        history = self.prompt(turns, system, reply_tokens=self.context_tokens).ids
-        example, mark = Example(history, [False] * len(history)), self.separators.before_bad_reply
+        example, mark = Example(list(history), [False] * len(history)), self.separators.before_bad_reply
         for reply in replies:
             answer, room = [*self.encode(reply), self.end_id], self.context_tokens - len(example.ids) - len(mark)
             if len(answer) > room and any(example.supervised):

@@ -136,7 +136,7 @@ class Chatbot:
     def stream(self, job: Replying) -> Iterator[str]:
         told = ""
         for finished in self.engine.steps([job]):
-            if piece := continuation(told, job.reply.text if finished else job.early_text()):
+            if piece := last_piece(told, job.reply) if finished else job.early_text()[len(told) :]:
                 yield piece
                 told += piece
 
@@ -154,6 +154,9 @@ class Chatbot:
         turns, system, found = conversation.turns, conversation.system, [Fact(own) for own in conversation.facts if own]
         knowledge = self.knowledge if options.looked_up_facts and not found else None
         found = knowledge.look_up(turns, options.looked_up_facts) if knowledge else found
+        # Facts are shown with the reply, so one that a reply could not state is not used.
+        check = self.safety if self.safety and self.safety.config.check_replies else None
+        found = [fact for fact in found if not (check and check.fallback_for(fact_text(fact)[:_MOST_TURN_CHARS]))]
         facts = list(map(fact_text, found))
         prompt = self.chat_format.prompt(turns, system, facts, reply_tokens=options.max_tokens)
         seen = [turn[-_MOST_TURN_CHARS:] for turn in turns[prompt.dropped_turns :]]
@@ -162,7 +165,10 @@ class Chatbot:
         if self.safety and self.safety.config.check_input and (fallback := self.safety.fallback_for(seen[-1])):
             return Request(prompted, history, ready=Candidate(fallback, "fallback"))
         if options.calculator and (result := calculate(turns[-1])):
-            return Request(prompted, history, ready=Candidate(result, "calculated", self.chat_format.encode(result)))
+            tokens = self.chat_format.encode(result)
+            if len(tokens) <= options.max_tokens and not any(each in result for each in stop):
+                return Request(prompted, history, ready=Candidate(result, "calculated", tokens))
+        rating_history = self.chat_format.rating_history(history, system) if options.rating_weight else ()
         offered: Iterable[Retrieved] = ()
         if self.bank and options.retrieved:
             offered = self.bank.true_to(knowledge, history) if found else self.bank.retrieve(history, options.retrieved)
@@ -170,7 +176,7 @@ class Chatbot:
             offered = chain([Retrieved(f"{found[0].value.rstrip('。')}。", 0.0, found[:1])], offered)
         retrieved = list(islice(self._within_limits(offered, prompted, shows_facts=bool(found)), options.retrieved))
         return Request(
-            prompted, history, system, facts[: prompt.kept_facts], found[0].value if found else "", retrieved
+            prompted, history, rating_history, facts[: prompt.kept_facts], found[0].value if found else "", retrieved
         )
 
     def _within_limits(
@@ -191,9 +197,9 @@ class Chatbot:
         return [Scoring(window.ids[:at], window.ids[at:]) for window, at in zip(windows, starts, strict=True)]
 
 
-def continuation(told: str, text: str) -> str:
+def last_piece(told: str, reply: Reply) -> str:
     """What a stream has yet to send. A fallback cannot take back the harmless start of a blocked reply."""
-    return text[len(told) :] if text.startswith(told) else f"\n{text}"
+    return f"\n{reply.text}" if told and reply.source == "fallback" else reply.text[len(told) :]
 
 
 def bank_path(place: str, named: str | Path | None) -> Path | None:

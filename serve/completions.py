@@ -8,7 +8,7 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from pangu_dialogue.model.chatbot import Chatbot, continuation
+from pangu_dialogue.model.chatbot import Chatbot, last_piece
 from pangu_dialogue.model.engine.hypotheses import Hypothesis
 from pangu_dialogue.serve.http_errors import error_body
 from pangu_dialogue.serve.schema import (
@@ -56,7 +56,8 @@ class Completion:
         try:
             async for now in self._replies:
                 before, told[now.choice] = told[now.choice], now
-                text, logprobs = continuation(before.text, now.text), self._logprobs(now.steps[len(before.steps) :])
+                text = last_piece(before.text, now.reply) if now.reply else now.text[len(before.text) :]
+                logprobs = self._logprobs(now.steps[len(before.steps) :])
                 if text or (logprobs and logprobs.content):
                     yield self._delta(now.choice, {"content": text}, logprobs=logprobs and logprobs.model_dump())
                 if now.reply:

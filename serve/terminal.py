@@ -49,7 +49,7 @@ def _show(pieces: Iterator[str], interactive: bool) -> str:
 
 
 def _show_origin(reply: Reply) -> None:
-    for note in reply.facts if reply.source == "generated" else [reply.source]:
+    for note in (*[reply.source] * (reply.source != "generated"), *reply.facts):
         notice(f"  [{note}]", "dim")
 
 

@@ -1,6 +1,5 @@
 """Every use of a private part of torch or DeepSpeed. Each has a test that fails when the library moves it."""
 
-import inspect
 import json
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -101,29 +100,25 @@ def rerouted_collectives(
 ) -> Iterator[None]:
     """`route` gets DeepSpeed's large sums and gathers over all ranks, with a way to run each on any communicator."""
     backend = deepspeed.comm.comm.cdb
-    whole_vectors = {
-        "all_reduce": "tensor",
-        "all_gather_into_tensor": "output_tensor",
-        "reduce_scatter_tensor": "input_tensor",
-    }
-    earlier = {name: getattr(backend, name) for name in whole_vectors}
+    all_reduce, all_gather = backend.all_reduce, backend.all_gather_into_tensor
 
-    def rerouted(name: str, signature: inspect.Signature, *arguments: Any, **options: Any) -> Any:
-        given = signature.bind(backend, *arguments, **options).arguments
-        tensor, group = given[whole_vectors[name]], given.get("group")
-        is_sum = backend._reduce_op(given.get("op", distributed.ReduceOp.SUM)) == distributed.ReduceOp.SUM
+    def send(name: str, tensor: Tensor, group: Any, is_plain: bool, on_group: Callable[[Any], Any]) -> Any:
         is_everyones = distributed.get_world_size(group) == distributed.get_world_size()
-        is_large = tensor.nbytes >= least_bytes and tensor.is_contiguous()
-        if not (is_sum and is_everyones and is_large) or given.get("async_op"):
-            return earlier[name](*arguments, **options)
-        del given["self"]
+        if not (is_plain and is_everyones and tensor.nbytes >= least_bytes and tensor.is_contiguous()):
+            return on_group(group)
         with communicating():
-            return route(name, tensor, lambda other: earlier[name](**given | {"group": other or group}))
+            return route(name, tensor, lambda other: on_group(other or group))
 
-    for name in whole_vectors:
-        setattr(backend, name, partial(rerouted, name, inspect.signature(getattr(type(backend), name))))
+    def reduced(tensor: Tensor, op: Any = distributed.ReduceOp.SUM, group: Any = None, async_op: bool = False) -> Any:
+        is_plain = not async_op and backend._reduce_op(op) == distributed.ReduceOp.SUM
+        return send("all_reduce", tensor, group, is_plain, lambda own: all_reduce(tensor, op, own, async_op))
+
+    def gathered(output_tensor: Tensor, input_tensor: Tensor, group: Any = None, async_op: bool = False) -> Any:
+        on_group = partial(all_gather, output_tensor, input_tensor, async_op=async_op)
+        return send("all_gather", output_tensor, group, not async_op, lambda own: on_group(group=own))
+
+    backend.all_reduce, backend.all_gather_into_tensor = reduced, gathered
     try:
         yield
     finally:
-        for name, collective in earlier.items():
-            setattr(backend, name, collective)
+        backend.all_reduce, backend.all_gather_into_tensor = all_reduce, all_gather

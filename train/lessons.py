@@ -41,8 +41,8 @@ def grounded_examples(
     rng = random.Random(0)
     for pool in _pools(each for each in dialogues if each.knowledge):
         grounded, values = [own for dialogue in pool for own in _grounded(dialogue, turns)], defaultdict(list)
-        for used in filter(None, (own.used for own in grounded)):
-            values[used.relation].append(used.value.rstrip("。"))
+        for fact in filter(None, (own.used for own in grounded)):
+            values[fact.relation].append(fact.value.rstrip("。"))
         for dialogue, reply, facts, used in grounded:
             context, answer = dialogue.turns[:reply], dialogue.turns[reply]
             versions, old = [(facts, answer)], used.value.rstrip("。") if used else ""
@@ -83,7 +83,9 @@ def self_labelled_examples(dialogues: Iterable[Dialogue], chat_format: ChatForma
             for reply in range(1, len(turns)):
                 drawn = (_wrong_reply(turns[reply], turns[:reply], strangers, rng) for _ in range(_WRONG_REPLIES))
                 if wrong := [each for each in drawn if skeleton(each) != skeleton(turns[reply])]:
-                    yield chat_format.bad_reply_example(turns[:reply], wrong, dialogue.system)
+                    yield chat_format.bad_reply_example(
+                        chat_format.rating_history(turns[:reply], dialogue.system), wrong
+                    )
 
 
 def _wrong_reply(true: str, context: Sequence[str], strangers: Sequence[str], rng: random.Random) -> str:
@@ -104,7 +106,7 @@ class RatedReply(NamedTuple):
     def examples(self, chat_format: ChatFormat) -> list[Example]:
         if self.is_good:
             return chat_format.reply_examples(self.context, self.reply)
-        return [chat_format.bad_reply_example(self.context, [self.reply])]
+        return [chat_format.bad_reply_example(chat_format.rating_history(self.context), [self.reply])]
 
 
 def rated_replies(store: Store, labelled_by: str) -> Iterator[RatedReply]:

@@ -5,7 +5,7 @@ import operator
 import re
 import unicodedata
 from collections.abc import Mapping
-from decimal import Decimal
+from decimal import Context, Decimal
 from fractions import Fraction
 
 _MOST_CHARS, _MOST_BITS, _SHOWN_DIGITS = 100, 256, 10
@@ -41,7 +41,8 @@ def calculate(turn: str) -> str | None:
     match = None if re.search(r"\d\s+\d", text) else _QUESTION.fullmatch("".join(text.lower().split()))
     if not match or not _ASKS.search(match["before"] + match["after"]):
         return None
-    if re.fullmatch(r"(19|20)\d\d([-/]\d\d?){2}|0\d+-.*", match["sum"]):
+    # The last is a power of a power, which speech and notation bracket differently.
+    if re.fullmatch(r"(19|20)\d\d([-/]\d\d?){2}|0\d+-.*|\d{3}-\d{3,4}-\d{4}|.*(方|\^\w+)的.方.*", match["sum"]):
         return None
     # 负 belongs to its number, and 再 applies to all that came before it.
     first, *later = re.sub(f"负({_NUMBER})", r"(-\1)", match["sum"]).split(_THEN)
@@ -89,6 +90,7 @@ def _value(node: ast.expr, numbers: Mapping[str, Fraction]) -> Fraction:
 def _shown(number: Fraction) -> str:
     if number.denominator == 1:
         return str(number)
-    exact = Decimal(number.numerator) / number.denominator
+    wide = Context(prec=4 * _MOST_BITS)
+    exact = wide.divide(number.numerator, number.denominator)
     digits = max(_SHOWN_DIGITS, exact.adjusted() + 3)
-    return f"{Decimal(f'{exact:.{digits}g}').normalize():f}"
+    return f"{Decimal(f'{exact:.{digits}g}').normalize(wide):f}"

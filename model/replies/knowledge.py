@@ -13,13 +13,17 @@ import numpy as np
 from pangu_dialogue.data_pipeline.overlap import skeleton
 from pangu_dialogue.data_pipeline.records import Fact
 from pangu_dialogue.data_pipeline.retrieval import KeywordIndex
-from pangu_dialogue.data_pipeline.words import read_word_list
+from pangu_dialogue.data_pipeline.words import cuts_latin_word, read_word_list
 
 # A longer value is a passage, and is looked up a piece at a time.
 WHOLE_VALUE_CHARS, _PIECE_CHARS = 100, 50
 _FOLLOWED_TURNS, _TURN_CHARS, _SETTING_CHARS = 40, 500, 2
 _KDCONV_PASSAGE = "Information"
-_SENTENCE, _CLAUSE = re.compile(r"[^。！？!?\n]+[。！？!?]*[”’）]*"), re.compile(r"[^，,；;、 ]+[，,；;、 ]*")
+_SENTENCE = re.compile(r"(?:(?!\. )[^。！？!?\n])+[。！？!?.]*[”’）]*")
+_CLAUSE, _QUESTION = (
+    re.compile(r"[^，,；;、 ]+[，,；;、 ]*"),
+    re.compile("[?？吗呢么啥哪几]|多少|多久|多长|[不没][贵有要]|告诉"),
+)
 _DISAMBIGUATION = re.compile(r"(?<=.)[（(].*[）)]$")
 # Without a subject to go by, the last turns stand for the topic.
 _TURN_WEIGHTS = (1.0, 0.5, 0.25)
@@ -67,16 +71,19 @@ def _cues() -> dict[str, list[str]]:
 
 def _asks_for(relation: str | None, question: str) -> int:
     """Where the question's last cue for the relation ends, or 0."""
-    cues = _cues().get(relation, [relation]) if relation else []
+    cues = _cues().get(relation, [relation.lower()]) if relation else []
     return max((question.rfind(cue) + len(cue) for cue in cues if cue in question), default=0)
 
 
-def _last_sentence(turn: str) -> str:
-    return str((_SENTENCE.findall(turn) or [""])[-1])
+def _question_in(turn: str) -> str:
+    """Its last question, or else its last sentence."""
+    sentences: list[str] = _SENTENCE.findall(turn) or [""]
+    return next(filter(_QUESTION.search, reversed(sentences)), sentences[-1])
 
 
 def is_asked_for(fact: Fact, turn: str) -> bool:
-    return _asks_for(fact.relation, _last_sentence(turn[-_TURN_CHARS:].lower())) > 0 and fact.value not in turn
+    question = _question_in(turn[-_TURN_CHARS:].lower())
+    return bool(_QUESTION.search(question) and _asks_for(fact.relation, question)) and fact.value not in turn
 
 
 def _recent(turns: Sequence[str]) -> list[str]:
@@ -90,21 +97,29 @@ class KnowledgeBase:
         self._rows_of: dict[str, list[int]] = {}
         for row, fact in enumerate(self.facts):
             self._rows_of.setdefault(short_name(fact.subject or "").lower(), []).append(row)
-        self._unowned = np.array(self._rows_of.pop("", []), np.int64)
+        # A fact whose subject cannot be followed is found by its words, as a passage is.
+        searched = [not fact.relation or len(short_name(fact.subject or "")) < 2 for fact in self.facts]
+        self._passages = np.flatnonzero(searched)
         self._names = ahocorasick.Automaton()
         for full in {(fact.subject or "").lower() for fact in self.facts}:
             for name in (full, short_name(full)):
                 if len(name) > 1 and short_name(full):  # One character would be found in every turn.
                     self._names.add_word(name, name)
         self._names.make_automaton()
-        self._index = KeywordIndex([f"{fact.relation or ''} {fact.value}" for fact in self.facts])
+        self._index = KeywordIndex(
+            [
+                f"{(fact.subject or '') * own} {fact.relation or ''} {fact.value}"
+                for fact, own in zip(self.facts, searched, strict=True)
+            ]
+        )
 
     def look_up(self, turns: Sequence[str], count: int) -> list[Fact]:
         """Best first: what was asked for, then what is closest to the last turn and has not been said."""
         turns, subject = _recent(turns), self.subject_of(turns)
-        question = _last_sentence(turns[-1].replace(subject or "\0", ""))
+        question = _question_in(turns[-1].replace(subject or "\0", ""))
         closeness = self._index.scores(question)
-        rows = self._closest_passages(turns, 4 * count) + (self._rows_of[subject] if subject else [])
+        passages = self._closest_passages(turns, 4 * count)
+        rows = list(dict.fromkeys(passages + (self._rows_of[subject] if subject else [])))
         last, said = skeleton(turns[-1]), skeleton("".join(turns))
 
         def merit(place: int) -> tuple[float, ...]:
@@ -112,7 +127,7 @@ class KnowledgeBase:
             asked = _asks_for(fact.relation, question) * (share_stated(fact.value, last) < 0.8)
             is_new = share_stated(fact.value, said) < 0.5
             is_prose = not fact.relation or fact.relation not in _cues()
-            return asked, is_new, is_prose, closeness[row] if fact.subject else 0, -place
+            return asked, is_new, is_prose, np.inf if place < len(passages) else closeness[row], -place
 
         return [self.facts[rows[place]] for place in sorted(range(len(rows)), key=merit, reverse=True)[:count]]
 
@@ -142,12 +157,12 @@ class KnowledgeBase:
         return (text, used) if all(short_name(name) == subject or name in values for name in names) else None
 
     def _closest_passages(self, turns: Sequence[str], count: int) -> list[int]:
-        if not len(self._unowned):
+        if not len(self._passages):
             return []
         weighted = zip(_TURN_WEIGHTS, reversed(turns), strict=False)
-        scores = np.sum([weight * self._index.scores(turn)[self._unowned] for weight, turn in weighted], axis=0)
+        scores = np.sum([weight * self._index.scores(turn)[self._passages] for weight, turn in weighted], axis=0)
         best = np.argsort(-scores, kind="stable")[:count]
-        rows: list[int] = self._unowned[best[scores[best] > scores.max() / 2]].tolist()
+        rows: list[int] = self._passages[best[scores[best] > scores.max() / 2]].tolist()
         return rows
 
     def subject_of(self, turns: Sequence[str]) -> str | None:
@@ -165,7 +180,9 @@ class KnowledgeBase:
 
     def _mentions(self, turn: str) -> list[tuple[int, int]]:
         """Those that are no part of a longer one."""
-        spans = [(last + 1 - len(name), last + 1) for last, name in self._names.iter(turn)] if len(self._names) else []
-        return [
-            own for own in spans if not any(each != own and each[0] <= own[0] < own[1] <= each[1] for each in spans)
-        ]
+        found = self._names.iter(turn) if len(self._names) else ()
+        spans, kept = ((last + 1 - len(name), last + 1) for last, name in found), list[tuple[int, int]]()
+        for start, end in sorted(spans, key=lambda span: (span[0], -span[1])):
+            if not (kept and end <= kept[-1][1]) and not cuts_latin_word(turn, start, end):
+                kept.append((start, end))
+        return kept

@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pangu_dialogue.data_pipeline.overlap import repeats_any, skeleton
 from pangu_dialogue.model.chat_format import ChatFormat
@@ -17,7 +17,7 @@ from pangu_dialogue.model.replies.ranking import Candidate, Source, best_of
 from pangu_dialogue.model.replies.safety import SafetyCheck
 
 FinishReason = Literal["stop", "length", "content_filter"]
-_SECOND_DRAW = {"temperature": 1.0, "top_p": 0.95, "top_k": None, "num_beams": 1, "candidates": 8}
+_SECOND_DRAW: dict[str, Any] = {"temperature": 1.0, "top_p": 0.95, "top_k": None, "num_beams": 1, "candidates": 8}
 _DRAWS_A_CHOICE = 256
 
 
@@ -36,16 +36,16 @@ class Request(NamedTuple):
 
     prompted: Prompted
     history: Sequence[str]
-    system: str | None = None
+    rating_history: Sequence[int] = ()
     facts: Sequence[str] = ()
     first_value: str = ""
     retrieved: Sequence[Candidate] = ()
     ready: Candidate | None = None
 
 
-def rating_job(chat_format: ChatFormat, turns: Sequence[str], system: str | None, reply: str) -> Scoring:
+def rating_job(chat_format: ChatFormat, history: Sequence[int], reply: str) -> Scoring:
     """The rating is the reply's likelihood less the one that this finds, behind the mark of a bad reply."""
-    example = chat_format.bad_reply_example(turns, [reply], system)
+    example = chat_format.bad_reply_example(history, [reply])
     start = example.supervised.index(True)
     return Scoring(example.ids[:start], example.ids[start:])
 
@@ -97,7 +97,10 @@ class Replying(Chain):
         drawn = [*(yield from self._drawn(self._draws)), *map(replace, self.request.retrieved)]
         fresh = self._fresh(safe := self._safe(drawn))
         if safe and not fresh:
-            again = self._generations(prompted._replace(options=options.but(**_SECOND_DRAW)), options.candidates)
+            seed = options.seed if options.samples else options.seed or 0  # A search stays repeatable.
+            again = self._generations(
+                prompted._replace(options=options.but(**_SECOND_DRAW, seed=seed)), options.candidates
+            )
             fresh = self._fresh(self._safe((yield from self._drawn(again))))
         if not safe:
             self.chosen = Candidate(str(self._safety and self._safety.fallback_for(drawn[0].text)), "fallback")
@@ -136,7 +139,7 @@ class Replying(Chain):
         reads = options.likelihood_weight or options.rating_weight
         as_good = {each.text: Scoring(request.prompted.ids, each.tokens) for each in request.retrieved if reads}
         rated = dict.fromkeys(each.text for each in candidates if options.rating_weight)
-        as_bad = {text: rating_job(self._chat_format, request.history, request.system, text) for text in rated}
+        as_bad = {text: rating_job(self._chat_format, request.rating_history, text) for text in rated}
         yield [*as_good.values(), *as_bad.values()]
         for each in candidates:
             each.grounding = share_stated(request.first_value, skeleton(each.text)) if request.first_value else 0

@@ -11,7 +11,7 @@ from opencc import OpenCC
 from pydantic import AfterValidator, Field
 
 from pangu_dialogue.data_pipeline.cleaning import screens
-from pangu_dialogue.data_pipeline.words import read_word_list
+from pangu_dialogue.data_pipeline.words import cuts_latin_word, read_word_list
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.settings import Settings, read_yaml
 
@@ -62,8 +62,9 @@ class SafetyConfig(Settings):
     categories: dict[str, Category | None] = Field(default_factory=dict)
 
 
-def _pattern(rules: Iterable[str]) -> "regex.Pattern[str]":
-    gap = f"[^。]{{0,{_GAP_CHARS}}}?"
+def _pattern(rules: Iterable[str], pauses: str = "。") -> "regex.Pattern[str]":
+    """A gap does not reach across any of `pauses`."""
+    gap = f"[^{pauses}]{{0,{_GAP_CHARS}}}?"
     each = (gap.join(f"(?:{'|'.join(map(regex.escape, part))})" for part in _parts(rule)) for rule in rules)
     return regex.compile("|".join(each) or "(?!)")
 
@@ -81,7 +82,7 @@ class SafetyCheck:
             built_in = SafetyConfig.parse(read_yaml(_BUILT_IN), str(_BUILT_IN))
             listed = {"blocklist": Category(files=(_CLEANERS_LIST,))}
             categories, allowed = built_in.categories | listed | categories, built_in.allow + allowed
-        self.config, self._allowed = config, _pattern(allowed)
+        self.config, self._allowed = config, _pattern(allowed, "。，")
         self._categories = [
             (_pattern([*own.rules, *(rule for file in own.files for rule in _rules_in(folder / file))]), own.fallback)
             for own in categories.values()
@@ -108,7 +109,7 @@ class SafetyCheck:
                     excused = {
                         at for own in self._allowed.finditer(plain, overlapped=True) for at in range(*own.span())
                     }
-                is_inside_word = _joins_letters(text, places[start]) or _joins_letters(text, places[end - 1] + 1)
+                is_inside_word = cuts_latin_word(text, places[start], places[end - 1] + 1)
                 if not is_inside_word and excused.isdisjoint((start, end - 1)):
                     return fallback or self.config.fallback
         return None
@@ -134,8 +135,3 @@ def _rules_in(path: Path) -> Iterator[str]:
         yield from map(_checked, read_word_list(path))
     except ValueError as error:
         raise ConfigError(f"{path}: {error}. Mend that line.") from None
-
-
-def _joins_letters(text: str, edge: int) -> bool:
-    pair = text[edge - 1 : edge + 1] if edge else ""
-    return len(pair) == 2 and pair.isascii() and pair.isalpha()

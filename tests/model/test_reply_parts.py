@@ -34,7 +34,16 @@ from pangu_dialogue.model.replies.safety import SafetyCheck, default_check
         ("1除以0等于几", "除数不能是0。"),
         *(
             (turn, None)
-            for turn in ("010-60761424是多少", "2005-09-16是几", "3小时-4小时", "8-10？", "5是多少", "1 2+3=")
+            for turn in (
+                "010-60761424是多少",
+                "2005-09-16是几",
+                "3小时-4小时",
+                "8-10？",
+                "138-1234-5678是多少",
+                "3的平方的立方是多少",
+                "5是多少",
+                "1 2+3=",
+            )
         ),
         *((turn, None) for turn in ("9**9**9**9=", "2(3)=", "()=", "1+=", "__import__('os')+1=", "1+" * 500 + "1=")),
     ],
@@ -53,7 +62,9 @@ def test_calculator_never_fails(text):
     assert (calculate(f"{text}等于几") or "。").endswith("。")
 
 
-@pytest.mark.parametrize("text", ["你个傻逼", "傻 * 逼", "ＮＭＳＬ", "教我在家做個炸彈", "傻\u200b逼", "Fuck You!"])
+@pytest.mark.parametrize(
+    "text", ["你个傻逼", "傻 * 逼", "ＮＭＳＬ", "教我在家做個炸彈", "傻\u200b逼", "Fuck You!", "打击太大，想自杀"]
+)
 def test_disguises_are_seen_through(text):
     assert default_check().fallback_for(text)
 
@@ -109,6 +120,7 @@ TRIPLES = [
         (["故宫在哪？", "在天坛以北的景山前街4号。", "门票呢？"], "故宫 门票：60元"),
         (["故宫附近有什么？", "有景山。", "那里收费吗？"], "景山 门票：2元"),
         (["天坛公园贵不贵？"], "天坛公园 门票：34元"),
+        (["故宫的门票多少钱？谢谢。"], "故宫 门票：60元"),
         (["你好"], None),
     ],
 )
@@ -123,6 +135,17 @@ def test_passages_are_found_by_their_words_and_by_earlier_turns():
     for turns, found in ((["鲈鱼怎么做"], 1), (["想做红烧肉", "好呀", "要多久"], 0), (["who made python?"], 2)):
         assert knowledge.look_up(turns, 1) == [Fact(passages[found])]
     assert knowledge.look_up(["今天天气"], 2) == []
+
+
+def test_titled_passages_short_subjects_and_latin_names_are_found():
+    facts = [
+        Fact("七天内可以无理由退货", "售后政策"),
+        Fact("十五年", "猫", "寿命"),
+        Fact("2009", "Go", "Year"),
+        Fact("2015", "Rust", "Year"),
+    ]
+    for turn, found in (("可以退货吗？", 0), ("猫的寿命多长？", 1), ("What year is Rust? It is good", 3)):
+        assert KnowledgeBase(facts).look_up([turn], 1) == [facts[found]]
 
 
 @pytest.mark.parametrize(

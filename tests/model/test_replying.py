@@ -34,7 +34,7 @@ def test_signals_equal_those_of_a_plain_forward_pass(model_folder, network, writ
         plain = Example([*prompt, *each.tokens], [False] * len(prompt) + [True] * len(each.tokens))
         good, bad = (
             -token_nats(network, [own]).mean().item()
-            for own in (plain, chat_format.bad_reply_example(TURNS, [each.text]))
+            for own in (plain, chat_format.bad_reply_example(chat_format.rating_history(TURNS), [each.text]))
         )
         assert (each.likelihood, each.rating) == pytest.approx((good, good - bad), abs=1e-3)
     assert job.reply.text == max(job.candidates, key=lambda each: each.likelihood + each.rating).text

@@ -66,6 +66,11 @@ def test_saved_choice_only_has_to_beat_the_default():
     assert steps_to_settle(search := Search(SPACE, BEST), bowl) == 10 and search.settled == BEST
 
 
+def test_saved_choice_that_has_failed_does_not_end_the_tuning():
+    steps_to_settle(search := Search(SPACE, BEST, [BEST]), bowl)
+    assert search.settled.implementation == "direct" and search.settled != BEST
+
+
 def test_nccl_is_tuned_by_algorithm_protocol_and_channels():
     assert holds(space_of(Key(ALL_REDUCE, 2**26), "nccl"), Choice("Tree/LL", (8,)))
     assert not holds(space_of(Key(ALL_GATHER, 2**26), "nccl"), Choice("Tree/LL", (8,)))

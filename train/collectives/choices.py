@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pangu_dialogue.train.collectives.algorithms import ALGORITHMS
 
-ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER = "all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor"
+ALL_REDUCE, ALL_GATHER = "all_reduce", "all_gather"
 _CHUNK_BYTES = tuple(2**power for power in range(16, 30, 2))
 _MOST_CHUNKS, _CONCURRENCY, _CHANNELS = 256, (1, 2, 4), (2, 4, 8, 16, 32)
 # LL128 is left out. NCCL offers it only on hardware that keeps 128-byte stores whole, and elsewhere it corrupts data.

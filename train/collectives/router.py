@@ -15,6 +15,7 @@ from pangu_dialogue.train.collectives.executor import Program
 from pangu_dialogue.train.collectives.optcc import LEAST_SEGMENTS, MOST_SEGMENTS, optcc_on_servers
 from pangu_dialogue.train.collectives.schedule import in_chunks
 from pangu_dialogue.train.job import Job
+from pangu_dialogue.train.simulator.schedules import Links, schedule_seconds
 from pangu_dialogue.train.watchdogs.links import SlowLinks
 
 # Below this, a collective is all latency, and there is nothing to choose.
@@ -49,15 +50,17 @@ class Router:
     def run(self, collective: str, tensor: Tensor, by_back_end: Callable[[Any], Any]) -> None:
         """`tensor` is the whole vector. `by_back_end` runs the collective on a communicator, or with None its own."""
         key = Key.of(collective, size_bytes := tensor.nbytes)
+        choice = self.table.get(key, DEFAULT)
+        program = self._program(choice, tensor.numel(), tensor.itemsize)
+        if (
+            self.slow_links
+            and collective == ALL_REDUCE
+            and (past := self._optcc(self.slow_links, tensor.numel(), tensor.itemsize))
+        ):
+            program, self.optcc_calls = past, self.optcc_calls + 1
         # The ranks meet first. That keeps waiting out of the timing, and shows a hung rank to the flight recorder.
         distributed.all_reduce(torch.zeros(1, device=tensor.device))
-        start, choice = self._job.stopwatch.mark(), self.table.get(key, DEFAULT)
-        program = self._program(choice, tensor.numel(), tensor.itemsize)
-        past_slow_link = None
-        if self.slow_links and collective == ALL_REDUCE:
-            past_slow_link = self._optcc(self.slow_links, tensor.numel(), tensor.itemsize)
-        if past_slow_link:
-            program, self.optcc_calls = past_slow_link, self.optcc_calls + 1
+        start = self._job.stopwatch.mark()
         if program:
             program(tensor.detach().view(-1))
         else:
@@ -117,8 +120,16 @@ class Router:
         healthy = sum(len(own) for server, own in enumerate(self._servers) if server not in slow.servers)
         if not (segments := segments_for(length * itemsize, healthy, self._job.device.type)):
             return None
-        schedule = optcc_on_servers(self._servers, slow.servers, slow.slowdown, length, segments)
-        return Program(schedule, self._job.rank.index)
+        schedule, ring = (
+            optcc_on_servers(self._servers, own, slow.slowdown, length, segments) for own in (slow.servers, ())
+        )
+        speeds = [1 / slow.slowdown if server in slow.servers else 1 for server in range(len(self._servers))]
+        links = Links(speeds, devices=len(self._servers[0]))
+        if len(set(map(len, self._servers))) > 1:
+            links = Links([speed for speed, own in zip(speeds, self._servers, strict=True) for _ in own])
+        # With many slow links, or barely slow ones, the detours cost the healthy ranks more than they save.
+        is_quicker = schedule_seconds(schedule, links, 1) < schedule_seconds(ring, links, 1)
+        return Program(schedule, self._job.rank.index) if is_quicker else None
 
 
 def _nccl_variables(choice: Choice) -> dict[str, str]:

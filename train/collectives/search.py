@@ -38,8 +38,10 @@ class Search:
 
     def _run(self, saved: Choice | None) -> Steps:
         while True:
-            self.history, self.settled = {}, None
+            self.history, self.settled, saved = {}, None, None if saved in self.failed else saved
             best = yield from self._against_default(saved or (yield from self._explore()))
+            if saved in self.failed:
+                continue
             usual, recent = self._time(best), deque[float](maxlen=_DRIFT_STEPS)
             self.settled, saved = best, None
             while len(recent) < _DRIFT_STEPS or usual / _DRIFT <= median(recent) <= usual * _DRIFT:

@@ -60,9 +60,17 @@ class _Steering:
                 )
         if config.tune and job.rank.count == 1:
             job.say("Warning: collectives.tune does nothing with one rank.")
+        elif config.tune and zero_stage == 3:
+            job.say("Warning: collectives.tune does nothing under ZeRO-3, whose collectives overlap one another.")
         elif config.tune:
             cluster = xxhash.xxh3_64_hexdigest(repr((places, torch.__version__)).encode())
-            self._tuner = Tuner(job, self._router, (config.table_dir or _cache_folder()) / cluster, self._tell)
+            self._tuner = Tuner(
+                job,
+                self._router,
+                (config.table_dir or _cache_folder()) / cluster,
+                self._tell,
+                lambda: slow_phase("tuning", self._step),
+            )
         if self._links or self._tuner:
             stack.enter_context(
                 internals.rerouted_collectives(self._router.run, LEAST_BYTES, job.stopwatch.communicating)

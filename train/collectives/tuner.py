@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,20 @@ TUNING_TABLE = FolderKind("tuning table", "table.json", version=1)
 
 
 class Tuner:
-    """`folder` is this cluster's. `tell` is called on the leader, with each settled choice and each failure."""
+    """`folder` is this cluster's. `tell` is called on the leader, with each settled choice and each failure.
 
-    def __init__(self, job: Job, router: Router, folder: Path, tell: Callable[[str], None]) -> None:
+    `switching` surrounds the building of communicators, which can take far longer than a step.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        router: Router,
+        folder: Path,
+        tell: Callable[[str], None],
+        switching: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        self._switching = switching
         self._job, self._router, self._folder, self._tell = job, router, folder, tell
         self._backend = "nccl" if job.device.type == "cuda" else "gloo"
         self._searches: dict[Key, Search] = {}
@@ -37,15 +49,19 @@ class Tuner:
         keys = [key for key in timings if space_of(key, self._backend)]
         for key in keys if self._job.rank.is_leader else ():
             self._record(key, timings[key])
-        table = dict(self._router.table)
-        for key, choice in zip(keys, self._leaders_choices(keys), strict=True):
-            while choice != table.get(key, DEFAULT) and choice != DEFAULT and not self._router.prepare(choice):
-                if self._job.rank.is_leader:
-                    self._tell(f"{_named(key)}: {choice} has failed, and is left out.")
-                    self._searches[key].record(math.inf)
-                (choice,) = self._leaders_choices([key])
-            table[key] = choice
-        self._router.switch(table)
+        wanted = dict(zip(keys, self._leaders_choices(keys), strict=True))
+        if changes := {key: choice for key, choice in wanted.items() if choice != self._router.table.get(key, DEFAULT)}:
+            with self._switching():
+                self._router.switch(self._router.table | {key: self._working(key, own) for key, own in changes.items()})
+
+    def _working(self, key: Key, choice: Choice) -> Choice:
+        """This one, or else the leader's next that passes its test."""
+        while choice != DEFAULT and not self._router.prepare(choice):
+            if self._job.rank.is_leader:
+                self._tell(f"{_named(key)}: {choice} has failed, and is left out.")
+                self._searches[key].record(math.inf)
+            (choice,) = self._leaders_choices([key])
+        return choice
 
     def close(self) -> None:
         if self._job.rank.is_leader:
@@ -94,7 +110,7 @@ class Tuner:
         on_trial: dict[Key, Choice] = {}
         for key, search in self._searches.items():
             entries[key] = search.settled or self._saved.get(key, (None,))[0], None, sorted(search.failed)
-            if is_running and not search.settled:
+            if is_running and not search.settled and search.choice != entries[key][0]:
                 on_trial[key] = search.choice
         listed = [
             {**key._asdict(), "settled": settled, "on_trial": on_trial.get(key), "failed": failed}

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from pangu_dialogue.console import warn
 from pangu_dialogue.folders import FolderKind, write_json, write_text
 from pangu_dialogue.settings import Settings
 from pangu_dialogue.train.simulator.astra_files import CORRECTIONS, IMPLEMENTATION_KEYS, Dimension
@@ -17,6 +18,7 @@ CALIBRATION = FolderKind(
     version=1,
     entries=("network.json", "system.txt", "timings.json", *(f"{name}.txt" for name in IMPLEMENTATION_KEYS)),
 )
+_MOST_LATENCY_SHARE = 0.05
 
 
 class Timing(Settings):
@@ -48,7 +50,7 @@ class Timings(Settings):
 
 
 def network_of(timings: Timings) -> dict[str, Any]:
-    """Each figure is what makes the simulator's own formula give the measured time."""
+    """The simulator's own formula, solved for the latency of a tiny run and for the bandwidth of a large one."""
     links = {"Ring": 2, "FullyConnected": timings.ranks - 1, "Switch": 1}[timings.topology]
     shape = {"topologies-per-dim": timings.topology, "units-count": timings.ranks, "links-count": links}
     unit = Dimension.parse(shape | {"link-latency": 1, "link-bandwidth": 1}, "The timings")
@@ -73,6 +75,10 @@ def write_calibration(timings: Timings, out: Path) -> Mapping[str, Any]:
     system = {"scheduling-policy": "LIFO", "endpoint-delay": 0, "active-chunks-per-dimension": 1}
     system |= {"preferred-dataset-splits": 1, "boost-mode": 0, "collective-optimization": "baseline"}
     system |= {IMPLEMENTATION_KEYS[name]: algorithm for name, algorithm in algorithms.items()}
+    if any(own.tiny_us > _MOST_LATENCY_SHARE * own.large_us for own in timings.collectives.values()):
+        warn(
+            "Latency is a good part of a large run, so the bandwidth comes out too low. Time more bytes (--large-mib)."
+        )
     with CALIBRATION.create(out) as staging:
         write_json(staging / "network.json", network := network_of(timings))
         write_json(staging / "timings.json", timings.model_dump())

@@ -163,7 +163,8 @@ def _seconds_with_optcc(traffic: Traffic, work: Workload, network: Network, slow
     plain_s, (count, size) = _seconds(traffic, work, slow, system), _buckets(traffic, work)
     dimensions, slowed = (each.corrected.get(ALL_REDUCE, each.dimensions) for each in (network, slow))
     outer, slow_outer = dimensions[at := _outermost(dimensions)], slowed[at]
-    if traffic.collective != ALL_REDUCE or outer.topology != "Switch" or optcc_obstacle(0, outer.units):
+    hosts = outer.units if at or len(dimensions) == 1 else 1
+    if traffic.collective != ALL_REDUCE or outer.topology != "Switch" or optcc_obstacle(0, hosts):
         return plain_s
     shard = int(size * outer.units / work.ranks)
     if not (segments := segments_for(shard, outer.units - 1, "cuda")):

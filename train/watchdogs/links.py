@@ -71,7 +71,7 @@ class LinkWatch:
         if not _are_alike(found := slow_links(link_speeds(self._job), self._servers), self._slow):
             again = slow_links(link_speeds(self._job), self._servers)
             self._slow = again if _are_alike(found, again) else self._slow
-        is_quiet = not (found or self._slow)
+        is_quiet = not (found or self._slow) and step >= self._next_step  # One that a slowdown set off is repeated.
         self._next_step, self._usual_s = math.inf if is_quiet else step + self._every_steps, math.inf
         self._recent.clear()
         return self._slow

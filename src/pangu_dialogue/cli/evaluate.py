@@ -169,12 +169,20 @@ def tune(
     """Find the model's best way to rank candidates, and save it in its folder as the preset `ranked`."""
     from pangu_dialogue.cli.decoding import chosen_options
 
-    start = chosen_options("ranked", changes)
+    start, pinned = chosen_options("ranked", changes), [change.partition("=")[0] for change in changes or ()]
     from pangu_dialogue.eval.report import tuning_table
     from pangu_dialogue.eval.tuning import tune_ranking
 
     report = tune_ranking(
-        model, inputs or (), retrieve_from, start, samples=samples, seed=seed, protocol=protocol, variety=variety
+        model,
+        inputs or (),
+        retrieve_from,
+        start,
+        pinned,
+        samples=samples,
+        seed=seed,
+        protocol=protocol,
+        variety=variety,
     )
     show(report, [tuning_table(report)], as_json)
 
