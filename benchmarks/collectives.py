@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from runs import lines, train, train_command
+from runs import lines, train_command
 
 from pangu_dialogue.console import user_errors_exit
 from pangu_dialogue.train.collectives.algorithms import ring
@@ -87,7 +87,7 @@ def training(hosts: PretendHosts, folder: Path) -> dict[str, Any]:
         "with_optcc": (on + 1, on + 8),
         "healed": (off + 1, len(metrics) + 1),
     }
-    train(folder / "plain", "tiny", settings)
+    subprocess.run(train_command(folder / "plain", "tiny", settings, RANKS), check=True)
     plain = lines(folder / "plain/metrics.jsonl")
     return {
         "step_s": {name: median(step_s[step] for step in range(*own)) for name, own in edges.items()},
@@ -95,7 +95,7 @@ def training(hosts: PretendHosts, folder: Path) -> dict[str, Any]:
         "link_test_s": metrics[on + 7]["time"] - metrics[on + 6]["time"] - step_s[on + 8],
         "slowed_after_step": 8,
         "switched_after_steps": [on, off],
-        "largest_loss_difference": max(abs(a["loss"] - b["loss"]) for a, b in zip(metrics, plain, strict=True)),
+        "loss_differences": [float(f"{a['loss'] - b['loss']:.2g}") for a, b in zip(metrics, plain, strict=True)],
     }
 
 
@@ -107,7 +107,7 @@ def ratios(found: dict[str, Any]) -> dict[str, float]:
         healthy_s = min(times["healthy_back_end_s"], times["healthy_ring_s"])
         own |= {f"{name}_over_healthy": times[f"slow_{name}_s"] / healthy_s for name in ("optcc", "ring", "back_end")}
     if "tuning" in found:
-        sizes = found["tuning"]["sizes"].values()
+        sizes = [each for links in found["tuning"].values() for each in links["sizes"].values()]
         own |= {
             f"tuned_over_{name}": max(each["tuned_s"] / each[f"{name}_s"] for each in sizes)
             for name in ("best", "default")

@@ -67,8 +67,15 @@ class Ranks:
         return {"found": found, **{name: median(each[name] for each in rounds) for name in rounds[0]}}
 
     def tuning(self) -> dict[str, Any]:
+        found = {}
+        for links, factor in {"one_slow_link": 2, "even_links": 1}.items():
+            self.slow_down(factor)
+            found[links] = self._tuned(self.folder / links)
+        return found
+
+    def _tuned(self, folder: Path) -> dict[str, Any]:
         self.router.switch({})
-        tuner, steps = Tuner(self.job, self.router, self.folder / "table", self.job.say), 0
+        tuner, steps = Tuner(self.job, self.router, folder, self.job.say), 0
         while steps < TUNING_STEPS and not (steps and self.job.share(tuner.is_settled)[0]):
             for size in TUNED_BYTES:
                 self.router.all_reduce(torch.zeros(size // 4))

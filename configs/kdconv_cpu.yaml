@@ -41,4 +41,4 @@ stages:
   grounded: # KdConv and DuConv.
     data: {knowledge_share: 0.66, knowledge_swaps: 4}
     rating: {self_labelled_share: 0.13}
-    train: {max_steps: 1200, batch_tokens: 4160, learning_rate: 1.5e-3, valid_every_steps: 300}
+    train: {max_steps: 1500, batch_tokens: 4160, learning_rate: 1.5e-3, valid_every_steps: 300}

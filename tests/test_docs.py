@@ -10,6 +10,7 @@ from pangu_dialogue.cli import app
 from pangu_dialogue.data_pipeline.cleaning.rules import Rules, load_rules
 from pangu_dialogue.data_pipeline.reading.formats import FORMAT_NAMES
 from pangu_dialogue.model.options import PRESETS, DecodingOptions
+from pangu_dialogue.model.replies.safety import SafetyCheck, SafetyConfig
 from pangu_dialogue.train.recipes import PACKAGED_RECIPES, load_run_config
 from pangu_dialogue.train.run_config import RunConfig
 
@@ -45,12 +46,22 @@ def test_every_setting_is_documented(checkout):
     config = RunConfig(output_dir="run").model_dump()
     keys = [f"{name}.{key}" for name, section in config.items() if isinstance(section, dict) for key in section]
     rule_settings = {key for rule in Rules().model_dump().values() for key in rule} - {"enabled", "builtin"}
+    after_seed = (options := list(DecodingOptions.model_fields)).index("seed") + 1
     for page, names in {
-        "training": [*(key for key in keys if not key.startswith("watchdog.")), *PACKAGED_RECIPES],
+        "training": [
+            *(key for key in keys if not key.startswith(("watchdog.", "rating.", "collectives."))),
+            *PACKAGED_RECIPES,
+        ],
+        "collectives": [key for key in keys if key.startswith("collectives.")],
+        "replies": [
+            *(key for key in keys if key.startswith("rating.")),
+            *SafetyConfig.model_fields,
+            *options[after_seed:],
+        ],
         "watchdogs": [key for key in keys if key.startswith("watchdog.")],
         "cleaning": [*Rules.model_fields, *rule_settings],
         "corpora": FORMAT_NAMES,
-        "serving": [*PRESETS, *DecodingOptions.model_fields],
+        "serving": [*PRESETS, *options[:after_seed]],
     }.items():
         text = (checkout / "docs" / f"{page}.md").read_text()
         assert [name for name in names if f"`{name}`" not in text] == []
@@ -59,6 +70,11 @@ def test_every_setting_is_documented(checkout):
 def test_rules_file_shown_loads(checkout, write):
     example = re.search(r"```yaml\n(.*?)```", (checkout / "docs/cleaning.md").read_text(), re.S)[1]
     assert not load_rules(str(write("rules.yaml", example))).phone.enabled
+
+
+def test_safety_file_shown_loads(checkout, write):
+    example = re.search(r"```yaml\n(.*?)```", (checkout / "docs/replies.md").read_text(), re.S)[1]
+    assert SafetyCheck.named(write("safety.yaml", example)).fallback_for("友商的是不是更好") == "这个我不便评价。"
 
 
 def test_stages_shown_load(checkout, write):

@@ -1,6 +1,7 @@
 """Read a user's knowledge: triples, passages, or both."""
 
 import csv
+import io
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -46,26 +47,35 @@ def _entries(text: str, path: Path) -> Iterator[tuple[str, Any]]:
         lines and lines[0][1].lstrip()[:2].strip() in ("{", '{"', "[", '["', "[[", "[{")
     ):
         yield from _json_entries(text, lines, path)
-    elif ".csv" in suffixes:
-        yield from _rows(_csv_rows(text, path))
-    elif ".tsv" in suffixes or all(line.count("\t") == 2 for _, line in lines):
-        yield from _rows((place, line.split("\t")) for place, line in lines)
+    elif {".csv", ".tsv"} & suffixes or all(line.count("\t") == 2 for _, line in lines):
+        yield from _triples(_table_rows(text, path))
     else:
         yield from ((place, line.strip()) for place, line in lines)
 
 
-def _csv_rows(text: str, path: Path) -> Iterator[tuple[str, list[str]]]:
-    rows = csv.reader(text.splitlines(keepends=True), strict=True)
+def _table_rows(text: str, path: Path) -> Iterator[tuple[str, list[str]]]:
+    """Spreadsheets choose their own delimiter, and pad rows with empty cells."""
+    first = text.lstrip("\r\n").partition("\n")[0]
+    delimiter = next((each for each in "\t,;" if first.count(each) >= 2), ",")
+    rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
     try:
-        yield from ((f"{path}:{rows.line_num}", row) for row in rows)
+        for row in rows:
+            if any(cells := [cell.strip() for cell in row]):
+                width = max(at for at, cell in enumerate(cells, start=1) if cell)
+                yield f"{path}:{rows.line_num}", cells[: max(width, 3)]
     except csv.Error as error:
-        raise CorpusError(f"{path}:{rows.line_num}: not valid CSV ({error}). Mend that line.") from None
+        raise CorpusError(f"{path}:{rows.line_num}: not a valid table ({error}). Mend that line's quotes.") from None
 
 
-def _rows(rows: Iterable[tuple[str, list[str]]]) -> Iterator[tuple[str, Any]]:
-    for place, row in rows:
-        if any(cells := [cell.strip() for cell in row]) and [cell.lower() for cell in cells] not in _HEADERS:
-            yield place, cells[0] if len(cells) == 1 else cells
+def _triples(rows: Iterable[tuple[str, list[str]]]) -> Iterator[tuple[str, list[str]]]:
+    """Under a header, the columns may come in any order and among others."""
+    columns, width = None, 0
+    for place, cells in rows:
+        names = [cell.lower() for cell in cells]
+        if header := next((each for each in _HEADERS if set(each) <= set(names)), None):
+            columns, width = list(map(names.index, header)), len(cells)
+        else:
+            yield place, [cells[at] for at in columns] if columns and max(columns) < len(cells) <= width else cells
 
 
 def _json_entries(text: str, lines: list[tuple[str, str]], path: Path) -> Iterator[tuple[str, Any]]:

@@ -156,6 +156,7 @@ def test_titled_passages_short_subjects_and_latin_names_are_found():
         ("kb.json", json.dumps({"故宫": {relation: value for _, relation, value in TRIPLES[:2]}})),
         ("kb.jsonl", [dict(zip(("subject", "relation", "value"), each, strict=True)) for each in TRIPLES[:2]]),
         ("kb", TRIPLES[:2]),
+        ("kb.csv", "Value;note;subject;relation;\n" + "".join(f'"{v}";;{s};{r};\n' for s, r, v in TRIPLES[:2])),
         ("kb.txt", "\r\n".join(map("\t".join, TRIPLES[:2])).encode("utf-16")),
         ("kb.csv", "\n".join(map(",".join, [["实体", "属性", "值"], *TRIPLES[:2]])).encode("gb18030")),
     ],

@@ -37,7 +37,7 @@ def plan_table(report: Mapping[str, Any]) -> Table:
         ]
         for row in report["rows"]
     }
-    table = table_of("GPUs", ["Step, s", "Tokens/s", "Efficiency", "GiB a GPU", "Slow link", "With OptCC"], rows)
+    table = table_of("GPUs", ["Step, s", "Tokens/s", "Scaling", "GiB", "Slow link", "OptCC"], rows)
     given = report["assumptions"]
     table.caption = (
         f"Simulated, at {given['tflops']:g} TFLOP/s a GPU. The slow link takes {given['slowdown']:g} times as long."

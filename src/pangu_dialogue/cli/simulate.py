@@ -99,6 +99,9 @@ def plan(
     if later:
         notice(f"This plans the recipe's first stage, {stage}.")
     with redirect_stdout(sys.stderr):  # DeepSpeed talks when it is imported.
+        from pangu_dialogue.train.ranks import settle_on_cpu_without_cuda
+
+        settle_on_cpu_without_cuda()
         from pangu_dialogue.train.simulator import planner
 
     given = planner.Assumptions(tflops, memory_gib, slowdown)
