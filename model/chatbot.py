@@ -1,8 +1,8 @@
 """A model that answers conversations. Python users, the terminal, HTTP and evaluation all talk to this."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
@@ -18,9 +18,10 @@ from pangu_dialogue.model.engine.jobs import Scoring
 from pangu_dialogue.model.engine.search import Prompted
 from pangu_dialogue.model.folder import check_vocabulary_fits, load_network, load_tokenizer, locate_model, read_lineage
 from pangu_dialogue.model.options import DEFAULT_PRESET, PRESETS, DecodingOptions, decoding_options
-from pangu_dialogue.model.replies.bank import ReplyBank, Retrieved
+from pangu_dialogue.model.replies.bank import ReplyBank
 from pangu_dialogue.model.replies.calculator import calculate
-from pangu_dialogue.model.replies.knowledge import KnowledgeBase, fact_text, is_asked_for
+from pangu_dialogue.model.replies.knowledge import KnowledgeBase, fact_text
+from pangu_dialogue.model.replies.offers import offered_replies, within_limits
 from pangu_dialogue.model.replies.own_preset import BANK_FILE, bank_in, presets_of
 from pangu_dialogue.model.replies.ranking import Candidate
 from pangu_dialogue.model.replies.replying import Reply, Replying, Request
@@ -151,44 +152,41 @@ class Chatbot:
                 f"rating_weight: {self.name} has not been taught to rate. "
                 "Set the weight to 0, or train it with rating.self_labelled_share."
             )
-        turns, system, found = conversation.turns, conversation.system, [Fact(own) for own in conversation.facts if own]
-        knowledge = self.knowledge if options.looked_up_facts and not found else None
-        found = knowledge.look_up(turns, options.looked_up_facts) if knowledge else found
-        # Facts are shown with the reply, so one that a reply could not state is not used.
-        check = self.safety if self.safety and self.safety.config.check_replies else None
-        found = [fact for fact in found if not (check and check.fallback_for(fact_text(fact)[:_MOST_TURN_CHARS]))]
-        facts = list(map(fact_text, found))
-        prompt = self.chat_format.prompt(turns, system, facts, reply_tokens=options.max_tokens)
+        turns, system, given = conversation.turns, conversation.system, [Fact(own) for own in conversation.facts if own]
+        knowledge = self.knowledge if options.looked_up_facts and not given else None
+        facts = self._passing(knowledge.look_up(turns, options.looked_up_facts) if knowledge else given)
+        texts = list(map(fact_text, facts))
+        prompt = self.chat_format.prompt(turns, system, texts, reply_tokens=options.max_tokens)
         seen = [turn[-_MOST_TURN_CHARS:] for turn in turns[prompt.dropped_turns :]]
         prompted = Prompted(prompt.ids, options, seen, prompt.dropped_turns, prompt.is_truncated, stop, alternatives)
         history = [turn[-_REMEMBERED_CHARS:] for turn in turns[-_REMEMBERED_TURNS:]]
-        if self.safety and self.safety.config.check_input and (fallback := self.safety.fallback_for(seen[-1])):
-            return Request(prompted, history, ready=Candidate(fallback, "fallback"))
-        if options.calculator and (result := calculate(turns[-1])):
-            tokens = self.chat_format.encode(result)
-            if len(tokens) <= options.max_tokens and not any(each in result for each in stop):
-                return Request(prompted, history, ready=Candidate(result, "calculated", tokens))
-        rating_history = self.chat_format.rating_history(history, system) if options.rating_weight else ()
-        offered: Iterable[Retrieved] = ()
-        if self.bank and options.retrieved:
-            offered = self.bank.true_to(knowledge, history) if found else self.bank.retrieve(history, options.retrieved)
-        if found and is_asked_for(found[0], turns[-1]):  # The bare value is an answer that needs no model to copy it.
-            offered = chain([Retrieved(f"{found[0].value.rstrip('。')}。", 0.0, found[:1])], offered)
-        retrieved = list(islice(self._within_limits(offered, prompted, shows_facts=bool(found)), options.retrieved))
+        if ready := self._without_the_model(prompted):
+            return Request(prompted, history, ready=ready)
+        offers = offered_replies(history, facts, self.bank, knowledge, options.retrieved)
         return Request(
-            prompted, history, rating_history, facts[: prompt.kept_facts], found[0].value if found else "", retrieved
+            prompted,
+            history,
+            rating_history=self.chat_format.rating_history(history, system) if options.rating_weight else (),
+            facts=texts[: prompt.kept_facts],
+            first_value=facts[0].value[:_REMEMBERED_CHARS] if facts else "",
+            retrieved=list(islice(within_limits(offers, prompted, self.chat_format), options.retrieved)),
         )
 
-    def _within_limits(
-        self, offered: Iterable[Retrieved], prompted: Prompted, *, shows_facts: bool
-    ) -> Iterator[Candidate]:
-        """Only what the request would have let the model say."""
-        options = prompted.options
-        longest = min(options.max_tokens, self.engine.context_tokens - len(prompted.ids))
-        for text, similarity, stated in offered:
-            tokens, facts = [*self.chat_format.encode(text), self.chat_format.end_id], stated if shows_facts else ()
-            if options.min_tokens < len(tokens) <= longest and not any(stop in text for stop in prompted.stop):
-                yield Candidate(text, "retrieved", tokens, similarity=similarity, facts=list(map(fact_text, facts)))
+    def _passing(self, facts: list[Fact]) -> list[Fact]:
+        """Facts are shown with the reply, so one that a reply could not state is not used."""
+        if not (self.safety and self.safety.config.check_replies):
+            return facts
+        return [fact for fact in facts if not self.safety.fallback_for(fact_text(fact)[:_MOST_TURN_CHARS])]
+
+    def _without_the_model(self, prompted: Prompted) -> Candidate | None:
+        said, options = prompted.turns[-1], prompted.options
+        if self.safety and self.safety.config.check_input and (fallback := self.safety.fallback_for(said)):
+            return Candidate(fallback, "fallback")
+        if options.calculator and (result := calculate(said)):
+            tokens = self.chat_format.encode(result)
+            if len(tokens) <= options.max_tokens and not any(stop in result for stop in prompted.stop):
+                return Candidate(result, "calculated", tokens)
+        return None
 
     def scorings(self, conversation: Conversation, reply: str) -> list[Scoring]:
         """Together they give the log-probability of each token of the reply, and of its end."""

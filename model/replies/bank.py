@@ -54,9 +54,9 @@ class ReplyBank:
         best = related[np.argsort(-of_reply[related], kind="stable")[:count]]
         return [Retrieved(self._turns[at], float(of_reply[at]), self._facts[at]) for at in best]
 
-    def true_to(self, knowledge: KnowledgeBase | None, turns: Sequence[str]) -> Iterator[Retrieved]:
+    def true_to(self, knowledge: KnowledgeBase, turns: Sequence[str]) -> Iterator[Retrieved]:
         """With the present subject's values in place of their own. Without a subject, none could be trusted."""
-        if knowledge and self._is_annotated and (subject := knowledge.subject_of(turns)):
+        if self._is_annotated and (subject := knowledge.subject_of(turns)):
             said = skeleton("".join(turns))
             for text, similarity, facts in self.retrieve(turns, _MOST_TO_RESTATE):
                 if restated := knowledge.restated(text, facts, subject, said):
