@@ -25,12 +25,13 @@ def matmul_flops_per_s(side: int, device: torch.device, dtype: torch.dtype) -> f
 
 def peak_flops_per_s(device: torch.device, dtype: torch.dtype) -> float:
     """The best of a few large products. Measured, so that it needs no table of devices."""
-    side = 128
+    side, smaller = 128, 0.0
     while True:
         best = max(matmul_flops_per_s(side, device, dtype) for _ in range(5))
-        if side >= _LARGEST_SIDE or 2 * side**3 / best >= _LONG_ENOUGH_S:
-            return best
-        side *= 2
+        # On a busy machine a small product takes long too, by waiting. The speed then still leaps with the size.
+        if side >= _LARGEST_SIDE or (2 * side**3 / best >= _LONG_ENOUGH_S and best < 1.5 * smaller):
+            return max(best, smaller)
+        side, smaller = 2 * side, best
 
 
 def canary_result(device: torch.device, dtype: torch.dtype) -> Tensor:
