@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,6 +57,12 @@ def on_hub():
 @pytest.fixture(scope="session")
 def checkout():
     return Path(__file__).parent.parent
+
+
+@pytest.fixture(params=["version-1"])
+def released(request, checkout, tmp_path):
+    """A copy of the folders that a release has written."""
+    return shutil.copytree(checkout / "tests/released" / request.param, tmp_path / "released")
 
 
 @pytest.fixture

@@ -32,7 +32,7 @@ class Settings(BaseModel):
     def _explain(cls, problem: ErrorDetails) -> str:
         key = ".".join(map(str, problem["loc"]))
         if problem["type"] == "extra_forbidden":
-            known = _dotted_keys(cls)
+            known = dotted_keys(cls)
             same_name = [other for other in known if other.rpartition(".")[2] == problem["loc"][-1]]
             if close := same_name or difflib.get_close_matches(key, known, n=1, cutoff=0.75):
                 return f"unknown key {key}. Did you mean {close[0]}?"
@@ -47,13 +47,13 @@ class Settings(BaseModel):
         return f"{key} is {problem['input']!r:.80}. {cause}."
 
 
-def _dotted_keys(settings: type[BaseModel]) -> list[str]:
+def dotted_keys(settings: type[BaseModel]) -> list[str]:
     keys = []
     for name, field in settings.model_fields.items():
         keys.append(name)
         for kind in (field.annotation, *get_args(field.annotation)):
             if isinstance(kind, type) and issubclass(kind, BaseModel):
-                keys += [f"{name}.{inner}" for inner in _dotted_keys(kind)]
+                keys += [f"{name}.{inner}" for inner in dotted_keys(kind)]
     return keys
 
 

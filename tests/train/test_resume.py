@@ -57,6 +57,15 @@ def test_run_killed_during_a_save_resumes_to_the_losses_of_an_unbroken_one(two_r
     torch.testing.assert_close(run.weights(), unbroken.weights(), atol=0, rtol=0)
 
 
+def test_released_run_resumes_to_the_losses_that_it_had(one_rank, released, run):
+    shutil.copytree(released / "run", run.path, ignore=shutil.ignore_patterns("model"))
+    before = run.losses()
+    settings = ("model.width=16", "model.heads=2", "tokenizer.vocab_size=900", "rating.self_labelled_share=0.1")
+    settings += ("train.max_steps=150", "train.learning_rate=0.02", f"data.train={released / 'corpus'}")
+    assert "Resuming after step 140" in one_rank.train(run, *settings).said
+    assert run.losses() == pytest.approx(before, abs=1e-3)
+
+
 def test_lora_resumes_exactly_from_a_checkpoint_of_the_adapters_alone(one_rank, finished_run, run):
     settings = (f"init_from={finished_run.path}", "lora.rank=2", "train.max_steps=20", "model.dropout=0.1")
     unbroken = one_rank.train(run, *settings).losses()
