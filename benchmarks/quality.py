@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,13 @@ RECIPE, SAMPLES, SELF_CHATS, SHOWN = "kdconv_cpu", 1000, 150, 6
 # Distinct falls as a sample grows, and the held-out slice is smaller than the test sample. So the bar is raised.
 VARIETY = 0.85
 KEYS = ("f1", "bleu_4", "distinct_4")
+SPEAKER_KEYS = ("f1", "bleu_4", "unit_perplexity")
+SELF_CHAT_DECODINGS = {
+    "greedy": ["--decoding=greedy"],
+    "generated": ["--decoding=ranked", "--set=retrieved=0"],
+    "ranked": ["--decoding=ranked"],
+}
+DROPS_REPEATS = {"kept": "false", "dropped": "true"}
 CANDIDATES = ("candidates=8", "retrieved=16", "temperature=0.7", "no_repeat_ngram_size=5", "no_repeat_scope=reply")
 
 
@@ -52,11 +60,14 @@ class Benchmark:
         self.corpora, self.out, self.model = corpora, out, out / "model"
         self.kdconv, self.held_out = corpora / "kdconv", out / "held_out.jsonl"
 
-    def training(self) -> dict[str, Any]:
+    def _train(self, run: Path, settings: dict[str, Any]) -> None:
         grounded = [self.kdconv, self.corpora / "duconv/dev.txt"]
         general = [self.corpora / "prose", self.corpora / "lccc", *grounded[::-1]]
+        train(run, RECIPE, {"stages.general.data.train": general, "stages.grounded.data.train": grounded} | settings)
+
+    def training(self) -> dict[str, Any]:
         started, run = time.time(), self.out / "run"
-        train(run, RECIPE, {"stages.general.data.train": general, "stages.grounded.data.train": grounded})
+        self._train(run, {})
         events = [event["time"] for path in run.glob("stages/*/events.jsonl") for event in lines(path)]
         shutil.copytree(run / "model", self.model, dirs_exist_ok=True)
         share = load_run_config(RECIPE, needs_values=False).data.holdout
@@ -77,19 +88,17 @@ class Benchmark:
         )
 
     def speaker_tokens(self) -> dict[str, Any]:
-        """Two short finetunings of the first stage, judged on the held-out slice."""
-        settings = {"init_from": self.out / "run/stages/general", "data.train": self.kdconv, "stages": {}}
-        settings |= {"train.max_steps": 250, "train.warmup_steps": 20, "train.sample_replies": 0}
-        found, runs = {}, {name: self.out / f"speakers-{name}" for name in ("off", "on")}
+        """The whole recipe again with them, since adding them to a trained model would not be fair to them."""
+        found, runs = {}, {"off": self.out / "run", "on": self.out / "run-with-speakers"}
+        self._train(runs["on"], {"tokenizer.speaker_tokens": True})
         for name, run in runs.items():
-            train(run, RECIPE, settings | {"tokenizer.speaker_tokens": name == "on"})
             report = evaluate(
                 "static", run, self.held_out, f"--out={run}-scores", "--decoding=greedy", "--protocol=eva"
             )
-            found[name] = {key: round(report["scores"][key], 2) for key in ("f1", "perplexity")}
+            found[name] = {key: round(report["scores"][key], 2) for key in SPEAKER_KEYS}
             found[name]["copies_context"] = round(report["habits"]["model"]["copies_context"], 1)
         _, with_them = evaluate("compare", *(f"{run}-scores" for run in runs.values()))["runs"].values()
-        return found | {"difference": {key: with_them["against_first"][key] for key in ("f1", "perplexity")}}
+        return found | {"difference": {key: with_them["against_first"][key] for key in SPEAKER_KEYS}}
 
     def _static(self, name: str, data: Path, *options: str) -> dict[str, Any]:
         return evaluate(
@@ -146,16 +155,18 @@ class Benchmark:
         }
 
     def self_chat(self) -> dict[str, Any]:
-        found = {}
-        for name, drops in {"kept": "false", "dropped": "true"}.items():
-            options = [
-                f"--out={self.out / f'self-chat-{name}'}",
+        found: dict[str, dict[str, float]] = {name: {} for name in SELF_CHAT_DECODINGS}
+        for (name, options), (repeats, drops) in product(SELF_CHAT_DECODINGS.items(), DROPS_REPEATS.items()):
+            out = self.out / f"self-chat-{name}-{repeats}"
+            report = evaluate(
+                "self-chat",
+                self.model,
+                f"--out={out}",
                 f"--samples={SELF_CHATS}",
                 f"--set=drop_repeats={drops}",
-            ]
-            found[name] = round(
-                evaluate("self-chat", self.model, "--decoding=ranked", *options)["scores"]["repetition"], 2
+                *options,
             )
+            found[name][repeats] = round(report["scores"]["repetition"], 2)
         return {"repeated_turns": found}
 
     def safety(self) -> dict[str, Any]:
