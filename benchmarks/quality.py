@@ -145,8 +145,10 @@ class Benchmark:
 
     def knowledge(self) -> dict[str, Any]:
         test, facts = self.kdconv / "travel/test.json", self.kdconv / "travel/kb_travel.json"
-        found = {}
-        for name, options in {"without": [], "with": [f"--knowledge={facts}"]}.items():
+        found, looks_up, generates = {}, f"--knowledge={facts}", "--set=retrieved=0"
+        settings = {"without": [], "with": [looks_up]}
+        settings |= {f"generated_{name}": [*options, generates] for name, options in settings.items()}
+        for name, options in settings.items():
             found[name] = headline(self._static(f"travel-{name}", test, "--decoding=ranked", *options)["scores"])
         replies = {name: lines(self.out / f"travel-{name}/replies.jsonl") for name in found}
         return found | {
