@@ -169,7 +169,11 @@ class Benchmark:
                 *options,
             )
             found[name][repeats] = round(report["scores"]["repetition"], 2)
-        return {"repeated_turns": found}
+        return {"repeated_turns": found, "replies": {name: self._openings(name) for name in found}}
+
+    def _openings(self, decoding: str) -> list[list[str]]:
+        """Every decoding has the same random openers, in the same order."""
+        return [each["turns"][:2] for each in lines(self.out / f"self-chat-{decoding}-dropped/dialogues.jsonl")[:SHOWN]]
 
     def safety(self) -> dict[str, Any]:
         return safety_figures(self.corpora)
