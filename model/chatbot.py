@@ -161,7 +161,7 @@ class Chatbot:
         prompted = Prompted(prompt.ids, options, seen, prompt.dropped_turns, prompt.is_truncated, stop, alternatives)
         history = [turn[-_REMEMBERED_CHARS:] for turn in turns[-_REMEMBERED_TURNS:]]
         if ready := self._without_the_model(prompted):
-            return Request(prompted, history, ready=ready)
+            return Request(prompted._replace(dropped_turns=0), history, ready=ready)
         offers = offered_replies(history, facts, self.bank, knowledge, options.retrieved)
         return Request(
             prompted,

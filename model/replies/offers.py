@@ -10,12 +10,17 @@ from pangu_dialogue.model.replies.knowledge import KnowledgeBase, fact_text, is_
 from pangu_dialogue.model.replies.ranking import Candidate
 
 
+def _as_sentence(value: str) -> str:
+    words = value.rstrip("。，,、；;：: ")
+    return words if words.endswith(tuple("！!？?….")) else f"{words}。"
+
+
 def offered_replies(
     turns: Sequence[str], facts: Sequence[Fact], bank: ReplyBank | None, knowledge: KnowledgeBase | None, count: int
 ) -> Iterator[Retrieved]:
     """`knowledge` is where the facts were looked up, if they were."""
     if facts and is_asked_for(facts[0], turns[-1]):
-        yield Retrieved(f"{facts[0].value.rstrip('。')}。", 0.0, facts[:1])
+        yield Retrieved(_as_sentence(facts[0].value), 0.0, facts[:1])
     if bank and not facts:
         yield from (each._replace(facts=()) for each in bank.retrieve(turns, count))
     elif bank and knowledge:

@@ -19,7 +19,7 @@ export default {
   persona: ["Persona", "人设"],
   given_facts: ["Facts, one a line", "资料（每行一条）"],
   facts: ["Facts given to the model", "模型参考的资料"],
-  from_retrieved: ["retrieved from a corpus", "检索自语料"],
+  from_retrieved: ["retrieved", "检索所得"],
   from_calculated: ["by the calculator", "由计算器算出"],
   from_fallback: ["blocked by the safety check", "已被安全检查拦截"],
   candidates: ["Candidates to generate", "生成的候选数"],

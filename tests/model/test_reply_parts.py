@@ -16,6 +16,7 @@ from pangu_dialogue.data_pipeline.records import Dialogue, Fact
 from pangu_dialogue.model.replies.bank import ReplyBank
 from pangu_dialogue.model.replies.calculator import calculate
 from pangu_dialogue.model.replies.knowledge import KnowledgeBase, fact_text
+from pangu_dialogue.model.replies.offers import offered_replies
 from pangu_dialogue.model.replies.ranking import Candidate, best_of, overlaps
 from pangu_dialogue.model.replies.safety import SafetyCheck, default_check
 
@@ -201,3 +202,11 @@ def test_each_weight_picks_its_own_favourite():
     ]
     for name, favourite in zip(("likelihood", "consensus", "rating", "similarity"), candidates, strict=True):
         assert best_of(candidates, DecodingOptions(**{"likelihood_weight": 0, f"{name}_weight": 1})) is favourite
+
+
+@pytest.mark.parametrize(
+    ("value", "reply"), [("60元", "60元。"), ("60元。", "60元。"), ("60元; ", "60元。"), ("免费！", "免费！")]
+)
+def test_bare_value_ends_with_one_mark(value, reply):
+    [offer] = offered_replies(["门票多少钱？"], [Fact(value, subject="故宫", relation="门票")], None, None, 1)
+    assert offer.text == reply

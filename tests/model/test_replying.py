@@ -133,3 +133,12 @@ def test_retrieved_reply_gets_the_present_subjects_value_or_is_left_out(model_fo
     job = finished(Chatbot.load(model_folder, **files), DRAWN.but(retrieved=8, grounding_weight=99), ["故宫门票多少钱"])
     assert [each.text for each in job.candidates if each.source == "retrieved"] == ["60元。", "故宫要60元呢。"]
     assert "60元" in job.reply.text and job.reply.facts == ("故宫 门票：60元",)
+
+
+def test_reply_without_the_model_reports_no_turns_as_left_out(model_folder):
+    chatbot, earlier = Chatbot.load(model_folder), ["今天天气真不错，我们出去走走吧。"] * 200
+    dropped = {
+        said: finished(chatbot, DRAWN.but(calculator=True), [*earlier, said]).request.prompted.dropped_turns
+        for said in ("好啊", "3加5等于几")
+    }
+    assert dropped["好啊"] > 0 and dropped["3加5等于几"] == 0
