@@ -13,7 +13,7 @@ from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.model.folder import save_model
 from pangu_dialogue.train.checkpoints import saved_checkpoints
-from pangu_dialogue.train.collectives.steering import start_steering
+from pangu_dialogue.train.collectives.steering import Steering
 from pangu_dialogue.train.engine import Engine, diverged, learning_rate_at, zero_stage
 from pangu_dialogue.train.engine_state import load_state, save_state
 from pangu_dialogue.train.job import START_UP_TIMEOUT, Job
@@ -65,8 +65,9 @@ class Trainer:
             "Training", self._last_step, "steps", done=steps_done, visible=self._job.rank.is_leader
         ) as bar:
             for step in steps:
-                batch, metrics = self._take_step(step, batches)
-                self._log.metrics(step, metrics | self._steer(step) | self._validate_if_due(step))
+                with self._steering.routing():
+                    batch, metrics = self._take_step(step, batches)
+                self._log.metrics(step, metrics | self._steering.after_step(step) | self._validate_if_due(step))
                 stop_signal = self._job.agreed_signal()
                 if stop_signal or step % self._config.checkpoint.every_steps == 0 or step == self._last_step:
                     self._save(step, batch)
@@ -121,7 +122,7 @@ class Trainer:
                 self._engine, self._config.watchdog, devices, self._log, self._heartbeat, self._slow_phase, steps_done
             )
         stage = zero_stage(train, run.workload.dtype)
-        self._steer = start_steering(self._config.collectives, job, stage, self._log, self._slow_phase, self._resources)
+        self._steering = Steering(self._config.collectives, job, stage, self._log, self._slow_phase, self._resources)
         job.sum(0)
         self._engine.set_timeout(self._timeout_s)
         return position

@@ -158,7 +158,7 @@ def test_seeded_requests_at_once_do_not_disturb_each_other(ask):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "messages.0.content"),
         ({"messages": HELLO, "temperature": float("nan")}, 400, "temperature"),
         ({"messages": HELLO, "num_beams": 1000}, 400, "num_beams"),
-        ({"messages": HELLO, "n": 32, "num_beams": 5}, 400, "n times num_beams"),
+        ({"messages": HELLO, "n": 32, "num_beams": 5}, 400, "may be at most 128"),
         ({"messages": HELLO, "n": 32, "max_tokens": 999, "logprobs": True, "top_logprobs": 9}, 400, "100,000"),
         ({"messages": HELLO, "n": 33}, 400, "n: "),
         ({"messages": HELLO, "stop": list("abcde")}, 400, "stop"),

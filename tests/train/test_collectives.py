@@ -54,14 +54,12 @@ def test_tuned_run_has_the_ordinary_losses_and_leaves_its_table_for_the_next(
     assert first.losses() == pytest.approx(finished_run.losses(), abs=2e-3)
     (path,) = tmp_path.glob("*/table.json")
     table = json.loads(path.read_text())
-    assert {(entry["collective"], entry["on_trial"]) for entry in table["entries"]} == {("all_reduce", None)}
-    for entry in table["entries"]:
-        entry["settled"] = ["ring", [2**16, 2]]
+    (entry,) = table["entries"]  # The gradients, and none of the checkpoints' sums.
+    assert (entry["collective"], entry["size"], entry["on_trial"]) == ("all_reduce", 2**19, None)
+    entry["settled"] = ["ring", [2**16, 2]]
     path.write_text(json.dumps(table))
     events = told(two_ranks.train(new_run(), *tuning, "train.max_steps=12"))
-    assert [(event["step"], "settled on" in event["message"]) for event in events] == [(11, True)] * len(
-        table["entries"]
-    )
+    assert [(event["step"], "settled on" in event["message"]) for event in events] == [(11, True)]
 
 
 def test_run_says_at_its_start_why_optcc_cannot_be_used(two_ranks, run):

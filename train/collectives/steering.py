@@ -2,8 +2,7 @@
 
 import os
 import socket
-from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -31,16 +30,7 @@ def optcc_obstacle(zero_stage: int, servers: int) -> str | None:
     return None
 
 
-def start_steering(
-    config: CollectivesConfig, job: Job, zero_stage: int, log: RunLog, slow_phase: SlowPhase, resources: ExitStack
-) -> Callable[[int], dict[str, float]]:
-    """Returns what to call after each step, which gives that step's metrics."""
-    if not (config.optcc or config.tune):
-        return lambda _: {}
-    return _Steering(config, job, zero_stage, log, slow_phase, resources).after_step
-
-
-class _Steering:
+class Steering:
     def __init__(
         self, config: CollectivesConfig, job: Job, zero_stage: int, log: RunLog, slow_phase: SlowPhase, stack: ExitStack
     ) -> None:
@@ -71,13 +61,16 @@ class _Steering:
                 self._tell,
                 lambda: slow_phase("tuning", self._step),
             )
-        if self._links or self._tuner:
-            stack.enter_context(
-                internals.rerouted_collectives(self._router.run, LEAST_BYTES, job.stopwatch.communicating)
-            )
-            stack.push(self._close)
+        stack.push(self._close)
+
+    def routing(self) -> AbstractContextManager[None]:
+        """Only around a step. A checkpoint's sums are too rare to be tuned, and would pass for a slow link."""
+        if not (self._links or self._tuner):
+            return nullcontext()
+        return internals.rerouted_collectives(self._router.run, LEAST_BYTES, self._job.stopwatch.communicating)
 
     def after_step(self, step: int) -> dict[str, float]:
+        """Returns that step's metrics."""
         self._step, timings = step, self._router.take_timings()
         was_slow = self._router.slow_links
         if self._links and self._links.is_due(
