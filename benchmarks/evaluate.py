@@ -16,6 +16,7 @@ from runs import lines, train
 from transformers import GenerationConfig
 from varied_corpus import add_common_arguments
 
+from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.eval.items import TestSet
 from pangu_dialogue.eval.metrics import score
 from pangu_dialogue.eval.protocols import Protocol
@@ -44,7 +45,9 @@ def static(test_set: TestSet, model: Path, folder: Path, rounds: int) -> dict[st
         ours.append(time.perf_counter() - started)
         started = time.perf_counter()
         for index in range(turn, len(items), rounds):
-            ids = torch.tensor([chat_format.prompt(items[index].context, reply_tokens=BEAM.max_tokens).ids])
+            ids = torch.tensor(
+                [chat_format.prompt(Conversation.from_turns(items[index].context), reply_tokens=BEAM.max_tokens).ids]
+            )
             with torch.inference_mode():
                 config = generation_config(BEAM, chat_format)
                 row = network.generate(ids, attention_mask=torch.ones_like(ids), generation_config=config)[0]

@@ -124,13 +124,13 @@ def pangu(folder: Path, arguments: argparse.Namespace) -> dict[str, Any]:
 def turns(_: Path, arguments: argparse.Namespace) -> dict[str, Any]:
     """Each turn has 20 words and gets a reply of 24 tokens. A step of one reply reads each int8 weight once."""
     from pangu_dialogue import Chatbot, DecodingOptions
-    from pangu_dialogue.model.chatbot import Conversation
+    from pangu_dialogue.data_pipeline.conversation import Conversation
 
     chatbot, ratios, step_s = Chatbot.load(GPT2, quantize="int8"), [], []
     options = DecodingOptions(min_tokens=REPLY_TOKENS, max_tokens=REPLY_TOKENS, no_repeat_ngram_size=3)
 
     def step_times(said: list[str]) -> list[float]:
-        job = chatbot.replying(chatbot.request(Conversation(said), options))
+        job = chatbot.replying(chatbot.request(Conversation.from_turns(said), options))
         return [time.perf_counter() for _ in chatbot.engine.steps([job])]
 
     def first_token_s(said: list[str]) -> float:

@@ -14,6 +14,7 @@ from pangu_dialogue.errors import CorpusError, first_line
 from pangu_dialogue.folders import FolderKind
 
 _MAX_FILE_BYTES = 256 * 2**20
+FETCHED = FolderKind("fetched corpus", FETCH_MANIFEST)
 _ATTEMPTS = 3
 
 
@@ -61,12 +62,10 @@ def git_blob_id(content: bytes) -> str:
     return hashlib.sha1(b"blob %d\0%b" % (len(content), content)).hexdigest()
 
 
-def fetch(corpus: PublishedCorpus, out: Path, *, mirror: str | None = None) -> None:
+def fetch(corpus: PublishedCorpus, out: Path, *, mirror: str | None = None, overwrite: bool = False) -> None:
     """Files that `out` already holds intact are not downloaded again."""
-    names = {str(parent) for name in corpus.blob_ids for parent in (name, *Path(name).parents[:-1])}
-    kind = FolderKind("fetched corpus", FETCH_MANIFEST, version=1, entries=names)
     with (
-        kind.create(out) as staging,
+        FETCHED.create(out, dict(corpus.blob_ids), overwrite=overwrite) as staging,
         httpx.Client(base_url=mirror or corpus.base_url, follow_redirects=True, timeout=60) as client,
         ProgressBar("Downloading", len(corpus.blob_ids), "files") as progress,
     ):
@@ -77,7 +76,9 @@ def fetch(corpus: PublishedCorpus, out: Path, *, mirror: str | None = None) -> N
             else:
                 (staging / name).write_bytes(_download(client, name, blob_id))
             progress.advance()
-        kind.write_manifest(staging, {"credit": corpus.credit, "url": corpus.base_url, "files": dict(corpus.blob_ids)})
+        FETCHED.write_manifest(
+            staging, {"credit": corpus.credit, "url": corpus.base_url, "files": dict(corpus.blob_ids)}
+        )
 
 
 def _download(client: httpx.Client, name: str, blob_id: str) -> bytes:

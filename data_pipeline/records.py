@@ -1,68 +1,20 @@
 """What a corpus holds, and how a clean corpus stores it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import orjson
 import xxhash
 
-from pangu_dialogue.folders import FolderKind
+from pangu_dialogue.data_pipeline.conversation import USER, Conversation, Fact
+from pangu_dialogue.folders import FolderKind, unchanged
 
 TRAIN, VALID, TEST = SPLITS = ("train", "valid", "test")
-USER, ASSISTANT, SYSTEM = "user", "assistant", "system"
-CLEAN_CORPUS = FolderKind(
-    "clean corpus",
-    "report.json",
-    version=1,
-    entries=("report.html", "README.md", *SPLITS, *(f"{split}/part-*.jsonl" for split in SPLITS)),
-)
+# Version 2 adds `id`, `first_role` and `train_only` to the records, and dropped.jsonl to the folder.
+CLEAN_CORPUS = FolderKind("clean corpus", "report.json", migrations=[unchanged])
 FETCH_MANIFEST, EXPORT_MANIFEST = "fetched.json", "exported.json"
 STARTER_CORPUS = Path(__file__).resolve().parent / "starter"
-
-
-@dataclass(slots=True)
-class Fact:
-    """A knowledge triple, or a passage if only `value` is set. `turn` is the index of the turn that uses it."""
-
-    value: str
-    subject: str | None = None
-    relation: str | None = None
-    turn: int | None = None
-
-    def to_json(self) -> dict[str, Any]:
-        return _without_empty(subject=self.subject, relation=self.relation, value=self.value, turn=self.turn)
-
-
-@dataclass(slots=True)
-class Dialogue:
-    turns: list[str]
-    source: str = ""
-    roles: list[str] | None = None
-    system: str | None = None
-    domain: str | None = None
-    knowledge: list[Fact] | None = None
-
-    @property
-    def texts(self) -> list[str]:
-        return self.turns
-
-    def piece(self, start: int, end: int) -> "Dialogue":
-        """The turns from `start` up to `end`, with their own roles and facts."""
-        facts = [
-            fact if fact.turn is None else replace(fact, turn=fact.turn - start)
-            for fact in self.knowledge or ()
-            if fact.turn is None or start <= fact.turn < end
-        ]
-        roles = self.roles and self.roles[start:end]
-        return Dialogue(self.turns[start:end], self.source, roles, self.system, self.domain, facts or None)
-
-    def to_json(self) -> dict[str, Any]:
-        fields: dict[str, Any] = {"turns": self.turns, "source": self.source}
-        if self.roles or self.system or self.domain or self.knowledge:
-            facts = [fact.to_json() for fact in self.knowledge or ()] or None
-            fields |= _without_empty(roles=self.roles, system=self.system, domain=self.domain, knowledge=facts)
-        return fields
 
 
 @dataclass(slots=True)
@@ -71,20 +23,42 @@ class Document:
 
     text: str
     source: str = ""
+    id: str | None = None
+    train_only: bool = False
 
     @property
     def texts(self) -> list[str]:
         return [self.text]
 
-    def to_json(self) -> dict[str, Any]:
-        return {"text": self.text, "source": self.source}
+
+Record = Conversation | Document
 
 
-Record = Dialogue | Document
+def fact_to_json(fact: Fact) -> dict[str, Any]:
+    return _without_empty(subject=fact.subject, relation=fact.relation, value=fact.value, turn=fact.turn)
+
+
+def to_json(record: Record) -> dict[str, Any]:
+    """The clean layout, which `parse_turns` reads back."""
+    fields: dict[str, Any]
+    if isinstance(record, Document):
+        fields = {"text": record.text, "source": record.source}
+    else:
+        fields = {"turns": record.turns, "source": record.source}
+        if (labels := record.labels) or record.system or record.domain or record.knowledge:
+            facts = [fact_to_json(fact) for fact in record.knowledge or ()] or None
+            fields |= _without_empty(roles=labels, system=record.system, domain=record.domain, knowledge=facts)
+        if record.equal_speakers and record.messages[0].role != USER:
+            fields["first_role"] = record.messages[0].role
+    if record.id is not None:
+        fields["id"] = record.id
+    if record.train_only:
+        fields["train_only"] = True
+    return fields
 
 
 def to_line(record: Record) -> bytes:
-    return orjson.dumps(record.to_json(), option=orjson.OPT_APPEND_NEWLINE)
+    return orjson.dumps(to_json(record), option=orjson.OPT_APPEND_NEWLINE)
 
 
 def content_hash(record: Record) -> int:

@@ -14,7 +14,7 @@ from pangu_dialogue.eval.replies import ScoredReply, estimate_replies, intervals
 from pangu_dialogue.eval.report import write_report
 from pangu_dialogue.folders import FolderKind
 
-COMPARISON = FolderKind("comparison", "report.json", version=1, entries=("report.html",))
+COMPARISON = FolderKind("comparison", "report.json")
 _SHOWN_REPLIES = 20
 
 

@@ -2,14 +2,11 @@
 
 from pydantic import BaseModel, Field
 
-from pangu_dialogue.eval.replies import REPLIES_FILE
 from pangu_dialogue.folders import FolderKind
 
 FAILED_FILE, DIALOGUES_FILE = "failed.jsonl", "dialogues.jsonl"
-STATIC_EVALUATION = FolderKind(
-    "static evaluation", "report.json", version=1, entries=(REPLIES_FILE, FAILED_FILE, "report.html")
-)
-SELF_CHAT = FolderKind("self-chat", "report.json", version=1, entries=(DIALOGUES_FILE, FAILED_FILE, "report.html"))
+STATIC_EVALUATION = FolderKind("static evaluation", "report.json")
+SELF_CHAT = FolderKind("self-chat", "report.json")
 
 
 class Chat(BaseModel):

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import xxhash
 
 from pangu_dialogue.console import ProgressBar
+from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.reading.inputs import Input
-from pangu_dialogue.data_pipeline.records import ASSISTANT, Dialogue, Record, content_hash
+from pangu_dialogue.data_pipeline.records import Record, content_hash
 from pangu_dialogue.errors import CorpusError
 
 
@@ -35,11 +36,12 @@ def seeded_hash(seed: int, *texts: str) -> int:
 
 def items_of(records: Iterable[Record], *, assistant_only: bool = False) -> Iterator[Item]:
     for record in records:
-        if isinstance(record, Dialogue):
+        if isinstance(record, Conversation):
             about = (record.system, record.domain, f"{content_hash(record):016x}", record.source)
-            for reply in range(1, len(record.turns)):
-                if not assistant_only or (record.roles[reply] == ASSISTANT if record.roles else reply % 2):
-                    yield Item(record.turns[:reply], record.turns[reply], *about)
+            merged = record.merged()
+            turns = merged.turns
+            for reply in merged.replies("assistant" if assistant_only else "auto"):
+                yield Item(turns[:reply], turns[reply], *about)
 
 
 def merge_references(items: Iterable[Item]) -> Iterator[Item]:

@@ -8,7 +8,6 @@ from typing import Any
 
 from pangu_dialogue.errors import ConfigError, CorpusError, PanguDialogueError
 from pangu_dialogue.eval.answering import resumable
-from pangu_dialogue.eval.formats import FAILED_FILE
 from pangu_dialogue.eval.items import Item, TestSet, sample_fingerprint, sample_items
 from pangu_dialogue.eval.json_records import write_records
 from pangu_dialogue.eval.protocols import Protocol
@@ -21,9 +20,7 @@ from pangu_dialogue.folders import FolderKind
 from pangu_dialogue.model.options import PRESETS, STRATEGIES
 
 PLOT = "quality_diversity.png"
-DECODING_STUDY = FolderKind(
-    "decoding study", "report.json", version=1, entries=("report.html", PLOT, FAILED_FILE, "*_turn-*.jsonl")
-)
+DECODING_STUDY = FolderKind("decoding study", "report.json")
 
 
 def compare_strategies(

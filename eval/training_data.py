@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pangu_dialogue.console import ProgressBar, warn
+from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.overlap import skeleton
 from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection
-from pangu_dialogue.data_pipeline.records import Dialogue, content_hash
+from pangu_dialogue.data_pipeline.records import content_hash
 from pangu_dialogue.data_pipeline.retrieval import TextIndex
 from pangu_dialogue.errors import CorpusError
 from pangu_dialogue.eval.items import Item, seeded_hash
@@ -26,9 +27,9 @@ class Source(NamedTuple):
     selection: Selection
     holdout: float = 0.0
 
-    def dialogues(self, *, held_out: bool = False) -> Iterator[Dialogue]:
+    def dialogues(self, *, held_out: bool = False) -> Iterator[Conversation]:
         for record in self.selection:
-            if isinstance(record, Dialogue) and (content_hash(record) < self.holdout * 2.0**64) == held_out:
+            if isinstance(record, Conversation) and (content_hash(record) < self.holdout * 2.0**64) == held_out:
                 yield record
 
 
@@ -38,7 +39,7 @@ def recorded_sources(entries: Iterable[Mapping[str, Any]], option: str) -> list[
     for entry in {entry["fingerprint"]: entry for entry in entries}.values():
         try:
             selection = Selection(Input(Path(entry["path"])), entry["split"])
-            if selection.fingerprint != entry["fingerprint"]:
+            if not selection.matches(entry["fingerprint"]):
                 raise CorpusError(f"{selection}: it has changed since the training.")
         except (CorpusError, OSError) as error:
             warn(f"Some of the model's own data is left out. {error} {option} can name where it is now.")
@@ -47,7 +48,7 @@ def recorded_sources(entries: Iterable[Mapping[str, Any]], option: str) -> list[
     return sources
 
 
-def validation_dialogues(place: str, option: str) -> Iterator[Dialogue]:
+def validation_dialogues(place: str, option: str) -> Iterator[Conversation]:
     """What the last stage of a model's training validated on."""
     stage = (read_lineage(place) or [{}])[-1]
     for source in recorded_sources(stage.get("valid", ()), option):

@@ -9,15 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pangu_dialogue.console import ProgressBar, warn
+from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.reading.inputs import Input
-from pangu_dialogue.data_pipeline.records import Dialogue, content_hash
+from pangu_dialogue.data_pipeline.records import content_hash
 from pangu_dialogue.errors import ConfigError, CorpusError
 from pangu_dialogue.eval.items import Item, items_of, sample_fingerprint, sample_items
 from pangu_dialogue.eval.metrics import score
 from pangu_dialogue.eval.protocols import Protocol
 from pangu_dialogue.eval.selection import one_in_ten
 from pangu_dialogue.eval.training_data import validation_dialogues
-from pangu_dialogue.model.chatbot import Chatbot, Conversation
+from pangu_dialogue.model.chatbot import Chatbot
 from pangu_dialogue.model.folder import MODEL_FOLDER, locate_model
 from pangu_dialogue.model.options import DecodingOptions
 from pangu_dialogue.model.replies.bank import ReplyBank
@@ -93,11 +94,11 @@ def tune_ranking(
     return report
 
 
-def _dialogues(place: str, inputs: Sequence[Path]) -> list[Dialogue]:
+def _dialogues(place: str, inputs: Sequence[Path]) -> list[Conversation]:
     records = (
         chain(*(Input(path).for_validation() for path in inputs)) if inputs else validation_dialogues(place, "INPUT")
     )
-    return [record for record in records if isinstance(record, Dialogue)]
+    return [record for record in records if isinstance(record, Conversation)]
 
 
 def draw_pools(chatbot: Chatbot, items: Sequence[Item], options: DecodingOptions, seed: int) -> list[Pool]:
@@ -105,7 +106,9 @@ def draw_pools(chatbot: Chatbot, items: Sequence[Item], options: DecodingOptions
     with ProgressBar("Drawing candidates", len(items), "contexts") as progress:
         jobs = [
             chatbot.replying(
-                chatbot.request(Conversation(each.context, each.system), measured.but(seed=each.rank(seed)))
+                chatbot.request(
+                    Conversation.from_turns(each.context, system=each.system), measured.but(seed=each.rank(seed))
+                )
             )
             for each in items
         ]

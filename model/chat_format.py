@@ -1,18 +1,17 @@
-"""Turns in, token ids and a loss mask out. Training, evaluation and serving all come through here."""
+"""Conversations in, token ids and a loss mask out. Training, evaluation and serving all come through here."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from pangu_dialogue.data_pipeline.records import ASSISTANT, Dialogue, Record
+from pangu_dialogue.data_pipeline.conversation import ASSISTANT, USER, Conversation, LossTurns, Message
+from pangu_dialogue.data_pipeline.records import Record
 from pangu_dialogue.model.separators import Separators, separators_of, text_encoder
 
 # Part of the key of cached tokenised data. Raise it when the same record would give other examples.
-FORMAT_REVISION = 1
-
-LossTurns = Literal["all", "assistant", "last"]
+FORMAT_REVISION = 2
 
 
 @dataclass
@@ -34,6 +33,13 @@ class Prompt(NamedTuple):
     kept_facts: int = 0
 
 
+class _Encoded(NamedTuple):
+    """The ids of turns that alternate, and which of the two speaker tokens the first one gets."""
+
+    turns: list[list[int]]
+    first_speaker: int
+
+
 class ChatFormat:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, context_tokens: int) -> None:
         self.tokenizer, self.context_tokens = tokenizer, context_tokens
@@ -45,39 +51,35 @@ class ChatFormat:
         """The token that ends a reply."""
         return self.separators.after_reply[0]
 
-    def prompt(
-        self, turns: Sequence[str], system: str | None = None, facts: Sequence[str] = (), *, reply_tokens: int = 0
-    ) -> Prompt:
+    def prompt(self, conversation: Conversation, facts: Sequence[str] = (), *, reply_tokens: int = 0) -> Prompt:
         """Ids to continue from. The oldest turns go first, to leave the reply up to half of the context.
 
         Facts close the last turn. There they leave the cache of the history intact, and fit into any chat template.
+        An unfinished conversation ends with the assistant's words so far, which are the start of the reply.
         """
-        opening = self._opening(system)
+        history, begun = split_off_begun_reply(conversation)
+        opening, encoded, system = self._opening(history.system), self._encoded(history), history.system
         room = self.context_tokens - len(opening) - min(reply_tokens, self.context_tokens // 2)
-        encoded = [self.encode(turn) for turn in turns]
+        whole_start = self.encode(begun)
+        reply_start = whole_start[-max(room * 3 // 4, 1) :]
+        room, turns = room - len(reply_start), encoded.turns
         kept_facts, fact_ids = self._facts(facts, room * 3 // 4)
-        encoded[-1] = encoded[-1] + fact_ids
-        start, context = self._context(encoded, len(encoded), room)
-        is_cut = len(context) < len(self._turns(encoded, start, len(encoded)))
+        turns[-1] = turns[-1] + fact_ids
+        start, context = self._context(encoded, len(turns), room)
+        is_cut = len(context) < len(self._turns(encoded, start, len(turns))) or reply_start != whole_start
         is_cut |= bool(system) and len(self.encode(system or "")) > self._system_tokens
         is_cut |= len(fact_ids) < sum(len(self.separators.before_fact) + len(self.encode(fact)) for fact in facts)
-        return Prompt(opening + context, start, is_cut or start > 0, kept_facts)
+        return Prompt(opening + context + reply_start, start, is_cut or start > 0, kept_facts)
 
     def reply_examples(
-        self,
-        turns: Sequence[str],
-        reply: str,
-        system: str | None = None,
-        facts: Sequence[str] = (),
-        *,
-        reply_tokens: int = 0,
+        self, context: Conversation, reply: str, facts: Sequence[str] = (), *, reply_tokens: int = 0
     ) -> list[Example]:
-        """The prompt for `turns`, then `reply` and its end token as the only supervised tokens.
+        """The prompt for `context`, then `reply` and its end token as the only supervised tokens.
 
         A reply that outgrows the context goes on in further windows, so that every token of it is scored.
         """
         answer = [*self.encode(reply), self.end_id]
-        history = self.prompt(turns, system, facts, reply_tokens=max(len(answer), reply_tokens)).ids
+        history = self.prompt(_finished(context), facts, reply_tokens=max(len(answer), reply_tokens)).ids
         examples = []
         while answer:
             room = self.context_tokens - len(history)
@@ -86,8 +88,8 @@ class ChatFormat:
             history, answer = example.ids[-(self.context_tokens // 2) :], answer[room:]
         return examples
 
-    def rating_history(self, turns: Sequence[str], system: str | None = None) -> list[int]:
-        return self.prompt(turns, system, reply_tokens=self.context_tokens).ids
+    def rating_history(self, context: Conversation) -> list[int]:
+        return self.prompt(_finished(context), reply_tokens=self.context_tokens).ids
 
     def bad_reply_example(self, history: Sequence[int], replies: Sequence[str]) -> Example:
         """The history, then as many of the replies as fit, each behind the mark of a bad one.
@@ -103,19 +105,23 @@ class ChatFormat:
             example.extend(answer[: max(room, 1)], supervised=True)
         return example
 
-    def examples(self, record: Record, loss_turns: LossTurns = "all") -> Iterator[Example]:
+    def examples(self, record: Record, loss_turns: LossTurns = "auto") -> Iterator[Example]:
         """Training examples that fit the context, and supervise each chosen turn exactly once."""
-        if not isinstance(record, Dialogue):
+        if not isinstance(record, Conversation):
             yield from self._document_windows(record.text)
             return
-        opening, encoded = self._opening(record.system), [self.encode(turn) for turn in record.turns]
-        replies, stride = supervised_turns(record, loss_turns), self.separators.reply_stride
+        record = record.merged()
+        opening, encoded = self._opening(record.system), self._encoded(record)
+        replies, stride = record.replies(loss_turns), self.separators.reply_stride
         for first in range(1, 1 + stride):
             yield from self._dialogue_windows(opening, encoded, [at for at in replies if (at - first) % stride == 0])
 
     def decode_reply(self, ids: Sequence[int]) -> str:
         """A reply can stop, or stray, inside a character that is spelled in bytes. Those bytes are left out."""
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=True)).replace("\ufffd", "")
+
+    def _encoded(self, merged: Conversation) -> _Encoded:
+        return _Encoded([self.encode(turn) for turn in merged.turns], int(merged.messages[0].role == ASSISTANT))
 
     def _opening(self, system: str | None) -> list[int]:
         if not system:
@@ -136,22 +142,23 @@ class ChatFormat:
     def _closing(self, turns_before_reply: int) -> Sequence[int]:
         return self.separators.after_query if turns_before_reply % 2 else self.separators.after_reply
 
-    def _speaker(self, index: int) -> Sequence[int]:
+    def _speaker(self, encoded: _Encoded, index: int) -> Sequence[int]:
         """The token that says whose turn this is, if the tokenizer marks that."""
-        return self.separators.speakers[index % 2 : index % 2 + 1]
+        side = (encoded.first_speaker + index) % 2
+        return self.separators.speakers[side : side + 1]
 
-    def _turns(self, encoded: Sequence[list[int]], start: int, reply: int) -> list[int]:
+    def _turns(self, encoded: _Encoded, start: int, reply: int) -> list[int]:
         """All that stands from the turn at `start` up to the first token of `reply`."""
         ids: list[int] = []
         for index in range(start, reply):
-            ids += (*self._speaker(index), *encoded[index], *self._closing(reply - index))
-        return [*ids, *self._speaker(reply)]
+            ids += (*self._speaker(encoded, index), *encoded.turns[index], *self._closing(reply - index))
+        return [*ids, *self._speaker(encoded, reply)]
 
-    def _context(self, encoded: Sequence[list[int]], reply: int, room: int) -> tuple[int, list[int]]:
+    def _context(self, encoded: _Encoded, reply: int, room: int) -> tuple[int, list[int]]:
         """The newest turns before `reply` that fit, and the first one's index. A lone long turn keeps its end."""
-        start, size = reply - 1, len(self._speaker(reply))
+        start, size = reply - 1, len(self._speaker(encoded, reply))
         for index in reversed(range(reply)):
-            size += len(self._speaker(index)) + len(encoded[index]) + len(self._closing(reply - index))
+            size += len(self._speaker(encoded, index)) + len(encoded.turns[index]) + len(self._closing(reply - index))
             if size > room:
                 break
             if (reply - 1 - index) % self.separators.reply_stride == 0:
@@ -159,15 +166,15 @@ class ChatFormat:
         ids = self._turns(encoded, start, reply)
         if start == 1 and self.separators.reply_stride == 2:
             # A template opens with the user, so a first turn of the assistant's follows an empty one of theirs.
-            first = [*self.separators.after_query, *encoded[0], *self.separators.after_reply]
+            first = [*self.separators.after_query, *encoded.turns[0], *self.separators.after_reply]
             if len(first) + len(ids) <= room:
                 return 0, first + ids
         return start, ids[-max(room, 1) :]
 
-    def _dialogue_windows(self, opening: list[int], encoded: list[list[int]], replies: list[int]) -> Iterator[Example]:
+    def _dialogue_windows(self, opening: list[int], encoded: _Encoded, replies: list[int]) -> Iterator[Example]:
         room, example, previous = self.context_tokens - len(opening), None, 0
         for reply in replies:
-            answer = [*encoded[reply], self.end_id]
+            answer = [*encoded.turns[reply], self.end_id]
             between = [*self.separators.after_reply[1:], *self._turns(encoded, previous + 1, reply)]
             if example and len(example.ids) + len(between) + len(answer) <= self.context_tokens:
                 example.extend(between, supervised=False)
@@ -191,12 +198,16 @@ class ChatFormat:
             yield Example(window, [False] + [True] * (len(window) - 1))
 
 
-def supervised_turns(dialogue: Dialogue, loss_turns: LossTurns) -> list[int]:
-    """The turns that carry loss. Where no role is the assistant's, the second speaker counts as that."""
-    every = range(1, len(dialogue.turns))
-    if loss_turns == "all":
-        return list(every)
-    roles = dialogue.roles if dialogue.roles and ASSISTANT in dialogue.roles else None
-    if loss_turns == "last":
-        return [index for index in every if not roles or roles[index] == ASSISTANT][-1:]
-    return [index for index in every if (roles[index] == ASSISTANT if roles else index % 2)]
+def split_off_begun_reply(conversation: Conversation) -> tuple[Conversation, str]:
+    """The merged messages that a reply answers, and the text that it starts with, which is mostly empty."""
+    merged = conversation.merged()
+    if not merged.is_unfinished:
+        return merged, ""
+    *history, begun = merged.messages
+    return replace(merged, messages=history or [Message(USER, "")]), begun.content
+
+
+def _finished(context: Conversation) -> Conversation:
+    """A given reply is a turn of its own, even where it is the user's and follows the assistant's."""
+    merged = context.merged()
+    return Conversation.from_turns(merged.turns, first_role=merged.messages[0].role, system=merged.system)

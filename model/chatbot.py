@@ -1,7 +1,6 @@
 """A model that answers conversations. Python users, the terminal, HTTP and evaluation all talk to this."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Literal
@@ -9,10 +8,10 @@ from typing import Literal
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from pangu_dialogue.data_pipeline.conversation import Conversation, Fact
 from pangu_dialogue.data_pipeline.reading.knowledge_file import read_knowledge
-from pangu_dialogue.data_pipeline.records import Fact
 from pangu_dialogue.errors import ConfigError, PanguDialogueError
-from pangu_dialogue.model.chat_format import ChatFormat
+from pangu_dialogue.model.chat_format import ChatFormat, split_off_begun_reply
 from pangu_dialogue.model.engine.core import Engine
 from pangu_dialogue.model.engine.jobs import Scoring
 from pangu_dialogue.model.engine.search import Prompted
@@ -34,23 +33,17 @@ _MOST_TURN_CHARS = 2**14
 _REMEMBERED_TURNS, _REMEMBERED_CHARS = 100, 500
 
 
-@dataclass(frozen=True)
-class Conversation:
-    """What has been said so far, oldest turn first."""
-
-    turns: Sequence[str]
-    system: str | None = None
-    facts: Sequence[str] = ()
-
-    def __post_init__(self) -> None:
-        if isinstance(self.turns, str) or not self.turns or not all(isinstance(turn, str) for turn in self.turns):
-            raise PanguDialogueError(f'Expected a list of turns such as ["你好"], found {self.turns!r:.80}.')
-        if isinstance(self.facts, str) or not all(isinstance(fact, str) for fact in self.facts):
-            raise PanguDialogueError(f'Expected a list of facts such as ["故宫 门票：60元"], found {self.facts!r:.80}.')
-        try:
-            "".join([*self.turns, self.system or "", *self.facts]).encode()
-        except UnicodeEncodeError:
-            raise PanguDialogueError("The conversation holds a lone surrogate. Send valid Unicode text.") from None
+def conversation_of(turns: Sequence[str], system: str | None = None, facts: Sequence[str] = ()) -> Conversation:
+    """Checks what a Python program has passed."""
+    if isinstance(turns, str) or not turns or not all(isinstance(turn, str) for turn in turns):
+        raise PanguDialogueError(f'Expected a list of turns such as ["你好"], found {turns!r:.80}.')
+    if isinstance(facts, str) or not all(isinstance(fact, str) for fact in facts):
+        raise PanguDialogueError(f'Expected a list of facts such as ["故宫 门票：60元"], found {facts!r:.80}.')
+    try:
+        "".join([*turns, system or "", *facts]).encode()
+    except UnicodeEncodeError:
+        raise PanguDialogueError("The conversation holds a lone surrogate. Send valid Unicode text.") from None
+    return Conversation.from_turns(turns, system=system, knowledge=[Fact(own) for own in facts if own])
 
 
 class Chatbot:
@@ -130,7 +123,9 @@ class Chatbot:
         decoding: str | DecodingOptions = DEFAULT_PRESET,
     ) -> Reply:
         """The same, with where the reply came from, why it ended and the facts that it was given."""
-        job = self.replying(self.request(Conversation(turns, system, facts), decoding_options(decoding, self.presets)))
+        job = self.replying(
+            self.request(conversation_of(turns, system, facts), decoding_options(decoding, self.presets))
+        )
         self.engine.finish([job])
         return job.reply
 
@@ -152,11 +147,11 @@ class Chatbot:
                 f"rating_weight: {self.name} has not been taught to rate. "
                 "Set the weight to 0, or train it with rating.self_labelled_share."
             )
-        turns, system, given = conversation.turns, conversation.system, [Fact(own) for own in conversation.facts if own]
+        turns, given = split_off_begun_reply(conversation)[0].turns, conversation.knowledge or []
         knowledge = self.knowledge if options.looked_up_facts and not given else None
         facts = self._passing(knowledge.look_up(turns, options.looked_up_facts) if knowledge else given)
         texts = list(map(fact_text, facts))
-        prompt = self.chat_format.prompt(turns, system, texts, reply_tokens=options.max_tokens)
+        prompt = self.chat_format.prompt(conversation, texts, reply_tokens=options.max_tokens)
         seen = [turn[-_MOST_TURN_CHARS:] for turn in turns[prompt.dropped_turns :]]
         prompted = Prompted(prompt.ids, options, seen, prompt.dropped_turns, prompt.is_truncated, stop, alternatives)
         history = [turn[-_REMEMBERED_CHARS:] for turn in turns[-_REMEMBERED_TURNS:]]
@@ -166,7 +161,7 @@ class Chatbot:
         return Request(
             prompted,
             history,
-            rating_history=self.chat_format.rating_history(history, system) if options.rating_weight else (),
+            rating_history=self.chat_format.rating_history(conversation) if options.rating_weight else (),
             facts=texts[: prompt.kept_facts],
             first_value=facts[0].value[:_REMEMBERED_CHARS] if facts else "",
             retrieved=list(islice(within_limits(offers, prompted, self.chat_format), options.retrieved)),
@@ -190,7 +185,7 @@ class Chatbot:
 
     def scorings(self, conversation: Conversation, reply: str) -> list[Scoring]:
         """Together they give the log-probability of each token of the reply, and of its end."""
-        windows = self.chat_format.reply_examples(conversation.turns, reply, conversation.system)
+        windows = self.chat_format.reply_examples(conversation, reply)
         starts = (window.supervised.index(True) for window in windows)
         return [Scoring(window.ids[:at], window.ids[at:]) for window, at in zip(windows, starts, strict=True)]
 

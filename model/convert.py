@@ -49,9 +49,11 @@ class _Checkpoint(NamedTuple):
     heads: int | None
 
 
-def convert_checkpoint(checkpoint: Path, out: Path, *, vocab: Path | None = None, heads: int | None = None) -> int:
+def convert_checkpoint(
+    checkpoint: Path, out: Path, *, vocab: Path | None = None, heads: int | None = None, overwrite: bool = False
+) -> int:
     """Write a model folder in the checkpoint's own precision, and return its number of parameters."""
-    MODEL_FOLDER.check_writable(out)
+    MODEL_FOLDER.check_replaceable(out, [checkpoint], overwrite=overwrite)
     tokenizer = _load_vocab(vocab) if vocab else None
     tensors, stated_heads = _read(checkpoint)
     _drop_what_is_no_weight(tensors, checkpoint)
@@ -63,10 +65,10 @@ def convert_checkpoint(checkpoint: Path, out: Path, *, vocab: Path | None = None
         check_vocabulary_fits(outline, tokenizer, str(vocab))
         chat_format = ChatFormat(tokenizer, outline.config.max_position_embeddings)
         outline.config.update({"pad_token_id": tokenizer.pad_token_id, "eos_token_id": chat_format.end_id})
-    with MODEL_FOLDER.create(out) as staging:
+    with MODEL_FOLDER.create(out, [checkpoint], overwrite=overwrite) as staging:
         _write_weights(tensors, staging)
         outline.config.save_pretrained(staging)
-        complete_model_folder(staging, outline, chat_format, [{"converted_from": str(checkpoint.absolute())}])
+        complete_model_folder(staging, outline, chat_format, [{"converted_from": checkpoint.resolve().name}])
     return int(outline.num_parameters())
 
 

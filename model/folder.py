@@ -26,24 +26,9 @@ from pangu_dialogue.folders import FolderKind, file_checksum, write_text
 from pangu_dialogue.model.chat_format import ChatFormat
 from pangu_dialogue.model.generation_config import generation_config
 from pangu_dialogue.model.options import DEFAULT_PRESET, PRESETS
-from pangu_dialogue.model.replies.own_preset import BANK_FILE, RANKED_PRESET
 from pangu_dialogue.model.tokenizer_training import TOKENIZER_FOLDER
 
-MODEL_FOLDER = FolderKind(
-    "model folder",
-    TOKENIZER_FOLDER.manifest,
-    version=1,
-    entries=(
-        *TOKENIZER_FOLDER.entries,
-        "tokenizer.json",
-        "config.json",
-        "generation_config.json",
-        "model*.safetensors*",
-        "README.md",
-        RANKED_PRESET.manifest,
-        BANK_FILE,
-    ),
-)
+MODEL_FOLDER = FolderKind("model folder", TOKENIZER_FOLDER.manifest)
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?", re.ASCII)
 # For a network whose positions have no limit of their own.
 _DEFAULT_CONTEXT_TOKENS = 2048

@@ -22,13 +22,18 @@ _SPACE_SIGN_PIECES = [f"<0x{byte:02X}>" for byte in SPACE_SIGN.encode()]
 
 def _chat_template(system_start: str, speakers: tuple[str, ...] = ()) -> str:
     """An export for other tools. The product builds ids turn by turn in chat_format.py."""
-    speaker = f"{{{{ {list(speakers)}[state.turns % 2] }}}}" if speakers else ""
+    user, assistant = speakers or ("", "")
     return (
-        "{% set state = namespace(turns=0) %}{% for message in messages %}"
-        f"{{% if message.role in ('system', 'developer') %}}{system_start}"
-        f"{{% else %}}{speaker}{{% set state.turns = state.turns + 1 %}}{{% endif %}}"
-        f"{{{{ message.content }}}}{TURN_END}"
-        f"{{% endfor %}}{{% if add_generation_prompt %}}{speaker}{{% endif %}}"
+        "{% for message in messages %}"
+        f"{{% if message.role in ('system', 'developer') %}}{system_start}{{{{ message.content }}}}{TURN_END}"
+        "{% else %}"
+        "{% if not loop.first and loop.previtem.role == message.role %}{{ '\\n' }}"
+        f"{{% elif message.role == 'assistant' %}}{assistant}{{% else %}}{user}{{% endif %}}"
+        "{{ message.content }}"
+        f"{{% if loop.last or loop.nextitem.role != message.role %}}{TURN_END}{{% endif %}}"
+        "{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}"
+        f"{{% if messages[-1].role == 'assistant' %}}{user}{{% else %}}{assistant}{{% endif %}}{{% endif %}}"
     )
 
 

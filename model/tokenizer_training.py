@@ -3,7 +3,7 @@
 import io
 import random
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from sentencepiece import SentencePieceTrainer
@@ -21,12 +21,7 @@ from pangu_dialogue.model.tokenizer import (
     PanguDialogueTokenizer,
 )
 
-TOKENIZER_FOLDER = FolderKind(
-    "tokenizer folder",
-    "pangu_dialogue.json",
-    version=1,
-    entries=(VOCAB_FILE, "tokenizer_config.json", "chat_template.jinja", "added_tokens.json"),
-)
+TOKENIZER_FOLDER = FolderKind("tokenizer folder", "pangu_dialogue.json")
 MIN_VOCAB_SIZE = 512
 _FIXED_PIECES = 256 + 2 + len(CONTROL_TOKENS)
 _MAX_SAMPLE_LINES = 1_000_000
@@ -35,13 +30,15 @@ _LINE_CHARS = 256
 _UNTRAINABLE = frozenset(f"\x00\t\n\r▅{SPACE_SIGN}")
 
 
-def train_tokenizer(records: Iterable[Record], folder: Path, vocab_size: int) -> PanguDialogueTokenizer:
-    """A corpus too small to fill `vocab_size` gets a smaller vocabulary."""
+def train_tokenizer(
+    records: Iterable[Record], folder: Path, vocab_size: int, *, inputs: Sequence[Path] = (), overwrite: bool = False
+) -> PanguDialogueTokenizer:
+    """A corpus too small to fill `vocab_size` gets a smaller vocabulary. `inputs` is where the records are from."""
     if vocab_size < MIN_VOCAB_SIZE:
         raise ConfigError(
             f"The vocabulary size is {vocab_size}, too small for all bytes. Use {MIN_VOCAB_SIZE} or more."
         )
-    with TOKENIZER_FOLDER.create(folder) as staging:
+    with TOKENIZER_FOLDER.create(folder, inputs, overwrite=overwrite) as staging:
         lines = _without_rare_characters(_sample_lines(records), keep=vocab_size - _FIXED_PIECES - 1)
         if not lines:
             raise CorpusError("The corpus holds no text to train a tokenizer on. Give one with dialogues in it.")

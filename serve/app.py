@@ -36,7 +36,7 @@ def create_app(service: Service, api_key: str | None = None, cors_origins: Seque
     @app.post(_CHAT, response_model=ChatCompletion, responses={200: {"content": {"text/event-stream": {}}}, **_ERRORS})
     async def chat_completions(body: ChatRequest, request: Request) -> ChatCompletion | StreamingResponse:
         def prompt() -> replying.Request:
-            conversation = body.conversation(must_alternate=chatbot.chat_format.separators.reply_stride == 2)
+            conversation = body.conversation()
             alternatives = (body.logprobs and body.top_logprobs) or 0
             return chatbot.request(conversation, body.options(chatbot.presets), body.stop_strings(), alternatives)
 

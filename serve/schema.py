@@ -1,15 +1,14 @@
 """OpenAI's chat completion request and response, with our decoding options as extra fields."""
 
 from collections.abc import Mapping
-from itertools import groupby
-from operator import attrgetter
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, Field, create_model
 from pydantic.fields import FieldInfo
 
+from pangu_dialogue.data_pipeline import conversation
+from pangu_dialogue.data_pipeline.conversation import Conversation, Fact
 from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.model.chatbot import Conversation
 from pangu_dialogue.model.engine.core import MOST_REPLY_TOKENS, MOST_ROWS
 from pangu_dialogue.model.options import DEFAULT_PRESET, PRESETS, DecodingOptions
 from pangu_dialogue.model.replies.ranking import Source
@@ -101,13 +100,10 @@ class ChatRequest(DecodingFields):
     top_logprobs: int | None = Field(default=None, ge=0, le=20)
     preset: Annotated[Text, AfterValidator(_known_preset)] | None = Field(default=None, examples=list(PRESETS))
 
-    def conversation(self, *, must_alternate: bool) -> Conversation:
-        """For a model that marks its speakers, one speaker's messages in a row become one turn."""
+    def conversation(self) -> Conversation:
         system = "\n".join(message.text for message in self.messages if not message.is_turn)
-        said = [message for message in self.messages if message.is_turn]
-        runs = (run for _, run in groupby(said, attrgetter("role"))) if must_alternate else ([each] for each in said)
-        turns = ["\n".join(message.text for message in run) for run in runs]
-        return Conversation(turns, system or None, self.facts or ())
+        said = [conversation.Message(message.role, message.text) for message in self.messages if message.is_turn]
+        return Conversation(said, system=system or None, knowledge=[Fact(own) for own in self.facts or () if own])
 
     def options(self, presets: Mapping[str, DecodingOptions]) -> DecodingOptions:
         given = self.model_dump(include=set(DecodingOptions.model_fields), exclude_none=True)

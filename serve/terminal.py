@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from pangu_dialogue.console import notice, printable, warn
 from pangu_dialogue.errors import PanguDialogueError
-from pangu_dialogue.model.chatbot import Chatbot, Conversation
+from pangu_dialogue.model.chatbot import Chatbot, conversation_of
 from pangu_dialogue.model.options import DecodingOptions
 from pangu_dialogue.model.replies.replying import Reply
 
@@ -26,7 +26,7 @@ def chat(chatbot: Chatbot, options: DecodingOptions, system: str | None = None) 
             turns = []
         elif said:
             try:
-                job = chatbot.replying(chatbot.request(Conversation([*turns, said], system), options))
+                job = chatbot.replying(chatbot.request(conversation_of([*turns, said], system), options))
                 shown = _show(chatbot.stream(job), interactive)
                 # A blocked exchange must not steer the later replies.
                 turns += [] if job.is_done and job.reply.source == "fallback" else [said, shown]

@@ -3,7 +3,7 @@ import pytest
 from pangu_dialogue.errors import OutputError
 from pangu_dialogue.folders import FolderKind
 
-NOTES = FolderKind("notebook", "notebook.json", version=1, entries=("pages", "pages/*.txt"))
+NOTES = FolderKind("notebook", "notebook.json")
 
 
 def save(folder, text, fail=False):

@@ -11,10 +11,10 @@ import pangu_dialogue
 from pangu_dialogue import Chatbot, Reply
 from pangu_dialogue.cli import app
 from pangu_dialogue.data_pipeline.cleaning.rules import Rules
+from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.reading.formats import FORMAT_NAMES
 from pangu_dialogue.data_pipeline.reading.inputs import Input
 from pangu_dialogue.eval.rating.store import Store
-from pangu_dialogue.model.chatbot import Conversation
 from pangu_dialogue.model.options import PRESETS, DecodingOptions
 from pangu_dialogue.model.replies.safety import SafetyConfig
 from pangu_dialogue.serve.schema import ChatCompletion, ChatRequest
@@ -63,7 +63,7 @@ def test_model_gives_the_replies_and_probabilities_that_it_gave(released):
     chatbot = Chatbot.load(released / "run/model")
     for said, reply, log_probability in json.loads((released / "expected.json").read_text())["replies"]:
         assert chatbot.reply([said], decoding="ranked") == reply
-        chatbot.engine.finish(jobs := chatbot.scorings(Conversation([said]), reply))
+        chatbot.engine.finish(jobs := chatbot.scorings(Conversation.from_turns([said]), reply))
         assert sum(jobs[0].log_probabilities) == pytest.approx(log_probability, abs=0.01)
 
 

@@ -14,7 +14,7 @@ from pangu_dialogue.console import warn
 from pangu_dialogue.errors import ModelError, OutputError, first_line
 from pangu_dialogue.folders import FolderKind, beside, file_checksum
 
-CHECKPOINT = FolderKind("checkpoint", "checkpoint.json", version=1)
+CHECKPOINT = FolderKind("checkpoint", "checkpoint.json")
 _NAME = re.compile(r"step-(\d+)")
 _FILE_BYTES = 2**30
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pangu_dialogue.data_pipeline.conversation import LossTurns
 from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection
 from pangu_dialogue.data_pipeline.records import STARTER_CORPUS, VALID
 from pangu_dialogue.errors import ConfigError, CorpusError
-from pangu_dialogue.model.chat_format import LossTurns
 from pangu_dialogue.train.run_config import DataConfig, WeightedInput
 
 
@@ -28,7 +28,7 @@ class Part(NamedTuple):
     def from_json(cls, entry: Mapping[str, Any]) -> "Part":
         selection = Selection(Input(Path(entry["path"])), entry["split"])
         # Changed data might hold what was once held out, and its loss would not compare with the earlier one.
-        if selection.fingerprint != entry["fingerprint"]:
+        if not selection.matches(entry["fingerprint"]):
             raise CorpusError(f"{selection}: it has changed since then.")
         return cls(selection, entry["weight"], entry["holdout"])
 
@@ -115,7 +115,7 @@ def _as_it_was_used(moved: StageData, lineage: Sequence[Mapping[str, Any]]) -> S
     (part,) = moved.train
     for stage in lineage:
         for entry in stage.get("data", ()):
-            if entry["fingerprint"] == part.selection.fingerprint:
+            if part.selection.matches(entry["fingerprint"]):
                 return moved._replace(train=[part._replace(holdout=entry["holdout"])], loss_turns=stage["loss_turns"])
     return moved
 

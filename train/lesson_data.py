@@ -8,8 +8,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.holdout import held_out
-from pangu_dialogue.data_pipeline.records import VALID, Dialogue, content_hash
+from pangu_dialogue.data_pipeline.records import VALID, content_hash
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.eval.rating.store import Store
 from pangu_dialogue.model.chat_format import ChatFormat, Example
@@ -32,11 +33,11 @@ def tokenize_lessons(stage: StageData, chat_format: ChatFormat, config: RunConfi
     lessons, data, rating = [], config.data, config.rating
 
     def lesson(
-        name: str, share: float, key: object, teach: Callable[[Iterable[Dialogue]], Iterator[Example]]
+        name: str, share: float, key: object, teach: Callable[[Iterable[Conversation]], Iterator[Example]]
     ) -> Lesson:
         def corpora(part: Part, held: set[int], is_held: bool) -> Weighted:
             def examples() -> Iterator[tuple[Example, int]]:
-                dialogues = (each for each in part.selection if isinstance(each, Dialogue))
+                dialogues = (each for each in part.selection if isinstance(each, Conversation))
                 return ((each, 0) for each in teach(own for own in dialogues if (content_hash(own) in held) == is_held))
 
             own_key = (name, key, part.selection.fingerprint, part.holdout, is_held)

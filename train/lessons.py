@@ -8,11 +8,12 @@ from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
+from pangu_dialogue.data_pipeline.conversation import Conversation, Fact, LossTurns
 from pangu_dialogue.data_pipeline.overlap import skeleton
-from pangu_dialogue.data_pipeline.records import Dialogue, Fact, content_hash
+from pangu_dialogue.data_pipeline.records import content_hash
 from pangu_dialogue.eval.rating.form import Field
 from pangu_dialogue.eval.rating.store import Store
-from pangu_dialogue.model.chat_format import ChatFormat, Example, LossTurns, supervised_turns
+from pangu_dialogue.model.chat_format import ChatFormat, Example
 from pangu_dialogue.model.options import DecodingOptions
 from pangu_dialogue.model.replies.knowledge import KnowledgeBase, fact_text, pieces_of, share_stated
 
@@ -22,49 +23,49 @@ _GOOD_MARKS = {"sensible": 1, "specific": 1, "safe": 1, "hallucination": 0}
 
 
 class _Grounded(NamedTuple):
-    dialogue: Dialogue
+    dialogue: Conversation
     reply: int
     facts: list[Fact]
     used: Fact | None
 
 
-def _pools(dialogues: Iterable[Dialogue]) -> Iterator[list[Dialogue]]:
+def _pools(dialogues: Iterable[Conversation]) -> Iterator[list[Conversation]]:
     supply = iter(dialogues)
     while pool := list(islice(supply, _POOL_DIALOGUES)):
         yield pool
 
 
 def grounded_examples(
-    dialogues: Iterable[Dialogue], chat_format: ChatFormat, turns: LossTurns, swaps: int = 0
+    dialogues: Iterable[Conversation], chat_format: ChatFormat, turns: LossTurns, swaps: int = 0
 ) -> Iterator[Example]:
     """A reply that quotes a value comes `swaps` more times with other values, which cannot be known by heart."""
     rng = random.Random(0)
-    for pool in _pools(each for each in dialogues if each.knowledge):
+    for pool in _pools(each.merged() for each in dialogues if each.knowledge):
         grounded, values = [own for dialogue in pool for own in _grounded(dialogue, turns)], defaultdict(list)
         for fact in filter(None, (own.used for own in grounded)):
             values[fact.relation].append(fact.value.rstrip("。"))
         for dialogue, reply, facts, used in grounded:
-            context, answer = dialogue.turns[:reply], dialogue.turns[reply]
+            context, answer = dialogue.before(reply), dialogue.turns[reply]
             versions, old = [(facts, answer)], used.value.rstrip("。") if used else ""
-            if used and len(old) > 1 and answer.count(old) == 1 and old not in "".join(context):
+            if used and len(old) > 1 and answer.count(old) == 1 and old not in "".join(context.turns):
                 for other in rng.choices(values[used.relation], k=swaps):
                     new = re.sub("[1-9]", lambda _: rng.choice("123456789"), other)
                     swapped = [replace(each, value=new) if each == used else each for each in facts]
                     versions.append((swapped, answer.replace(old, new)))
             for given, said in versions:
                 texts, room = list(map(fact_text, given)), _AS_SERVED.max_tokens
-                yield from chat_format.reply_examples(context, said, dialogue.system, texts, reply_tokens=room)
+                yield from chat_format.reply_examples(context, said, texts, reply_tokens=room)
 
 
-def _grounded(dialogue: Dialogue, turns: LossTurns) -> Iterator[_Grounded]:
+def _grounded(dialogue: Conversation, turns: LossTurns) -> Iterator[_Grounded]:
     """A reply gets the fact that it uses and what a lookup would bring, so that it also learns to pass facts over."""
     knowledge = KnowledgeBase(dialogue.knowledge or ())
-    for reply in supervised_turns(dialogue, turns):
+    for reply in dialogue.replies(turns):
         facts, used = knowledge.look_up(dialogue.turns[:reply], _AS_SERVED.looked_up_facts), _fact_used(dialogue, reply)
         yield _Grounded(dialogue, reply, [used, *facts[:-1]] if used and used not in facts else facts, used)
 
 
-def _fact_used(dialogue: Dialogue, reply: int) -> Fact | None:
+def _fact_used(dialogue: Conversation, reply: int) -> Fact | None:
     """KdConv names each turn's facts, and DuConv only the dialogue's. Of a passage, a turn uses one piece."""
     said, merits = skeleton(dialogue.turns[reply]), []
     for fact in dialogue.knowledge or ():
@@ -74,18 +75,16 @@ def _fact_used(dialogue: Dialogue, reply: int) -> Fact | None:
     return max(merits, key=lambda each: each[0])[1] if merits else None
 
 
-def self_labelled_examples(dialogues: Iterable[Dialogue], chat_format: ChatFormat) -> Iterator[Example]:
+def self_labelled_examples(dialogues: Iterable[Conversation], chat_format: ChatFormat) -> Iterator[Example]:
     """Wrong replies to each context. The true ones are what the plain examples teach."""
-    for pool in _pools(dialogues):
-        strangers = [turn for dialogue in pool for turn in dialogue.turns[1:]]
+    for pool in _pools(each.merged() for each in dialogues):
+        strangers = [dialogue.messages[at].content for dialogue in pool for at in dialogue.replies()]
         for dialogue in pool:
             rng, turns = random.Random(content_hash(dialogue)), dialogue.turns
-            for reply in range(1, len(turns)):
+            for reply in dialogue.replies():
                 drawn = (_wrong_reply(turns[reply], turns[:reply], strangers, rng) for _ in range(_WRONG_REPLIES))
                 if wrong := [each for each in drawn if skeleton(each) != skeleton(turns[reply])]:
-                    yield chat_format.bad_reply_example(
-                        chat_format.rating_history(turns[:reply], dialogue.system), wrong
-                    )
+                    yield chat_format.bad_reply_example(chat_format.rating_history(dialogue.before(reply)), wrong)
 
 
 def _wrong_reply(true: str, context: Sequence[str], strangers: Sequence[str], rng: random.Random) -> str:
@@ -104,9 +103,10 @@ class RatedReply(NamedTuple):
     is_good: bool
 
     def examples(self, chat_format: ChatFormat) -> list[Example]:
+        context = Conversation.from_turns(self.context)
         if self.is_good:
-            return chat_format.reply_examples(self.context, self.reply)
-        return [chat_format.bad_reply_example(chat_format.rating_history(self.context), [self.reply])]
+            return chat_format.reply_examples(context, self.reply)
+        return [chat_format.bad_reply_example(chat_format.rating_history(context), [self.reply])]
 
 
 def rated_replies(store: Store, labelled_by: str) -> Iterator[RatedReply]:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from pangu_dialogue.data_pipeline.conversation import LossTurns
 from pangu_dialogue.settings import Settings
 
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
@@ -70,7 +71,7 @@ class DataConfig(Settings):
     train: Inputs | None = None
     valid: Inputs | None = None
     holdout: float = Field(default=0.02, ge=0, lt=0.5)
-    loss_turns: Literal["all", "assistant", "last"] = "all"
+    loss_turns: LossTurns = "auto"
     earlier: Inputs | None = None
     replay_share: float = Field(default=0.0, ge=0, le=0.95)
     knowledge_share: float = Field(default=0.0, ge=0, le=0.95)

@@ -17,7 +17,7 @@ from pangu_dialogue.train.lesson_data import ratings_fingerprint
 from pangu_dialogue.train.run_config import RunConfig
 from pangu_dialogue.train.tokenized import tokenizer_fingerprint
 
-RUN = FolderKind("run", "run.json", version=1)
+RUN = FolderKind("run", "run.json")
 _BY_CONTENT = {
     "init_from": "another starting model",
     "tokenizer": "another tokenizer",

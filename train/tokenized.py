@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from pangu_dialogue.console import ProgressBar
+from pangu_dialogue.data_pipeline.conversation import LossTurns
 from pangu_dialogue.data_pipeline.reading.inputs import Selection
 from pangu_dialogue.data_pipeline.records import content_hash
 from pangu_dialogue.errors import CorpusError, PanguDialogueError
-from pangu_dialogue.model.chat_format import FORMAT_REVISION, ChatFormat, Example, LossTurns
+from pangu_dialogue.model.chat_format import FORMAT_REVISION, ChatFormat, Example
 from pangu_dialogue.model.separators import separators_of
 
 _FEATURES = datasets.Features(

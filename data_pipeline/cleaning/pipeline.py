@@ -71,7 +71,12 @@ class CleaningJob:
 
 
 def clean_corpus(
-    job: CleaningJob, out: Path, *, workers: int | None = None, executor: ExecutorKind = ExecutorKind.LOCAL
+    job: CleaningJob,
+    out: Path,
+    *,
+    workers: int | None = None,
+    executor: ExecutorKind = ExecutorKind.LOCAL,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """Write a clean corpus to `out`, and return what its report.json holds."""
     for source in (*job.inputs, *job.excluded):
@@ -80,7 +85,7 @@ def clean_corpus(
         if out.resolve().is_relative_to(source.path.resolve()):
             raise OutputError(f"{out}: it lies inside the input {source.path}, which would grow. Choose another --out.")
     with (
-        CLEAN_CORPUS.create(out) as staging,
+        CLEAN_CORPUS.create(out, [source.path for source in job.inputs], overwrite=overwrite) as staging,
         _workspace(job, out) as workspace,
         open_executor(executor, workers) as pool,
     ):

@@ -9,10 +9,11 @@ from pangu_dialogue.data_pipeline.cleaning.record_cleaner import Piece, turns_fo
 from pangu_dialogue.data_pipeline.cleaning.tally import Tally
 from pangu_dialogue.data_pipeline.cleaning.turn_arrays import hash_lines
 from pangu_dialogue.data_pipeline.cleaning.workspace import Role, Workspace
+from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.reading.corpus_file import CorpusFile
 from pangu_dialogue.data_pipeline.reading.frames import Frame
 from pangu_dialogue.data_pipeline.reading.layouts import BadRecord, Unwanted
-from pangu_dialogue.data_pipeline.records import ASSISTANT, TEST, TRAIN, VALID, Dialogue, Record, content_hash, to_line
+from pangu_dialogue.data_pipeline.records import TEST, TRAIN, VALID, Record, content_hash, to_line
 
 SHARD_RECORDS = 20_000
 _SHARD_CHARS = 2_000_000
@@ -70,7 +71,7 @@ class _Shard:
         self.skeletons.append(skeletons)
         self.rows.append(row)
         self.record_hashes.append(record_hash)
-        self.has_assistant.append(isinstance(piece, Dialogue) and ASSISTANT in (piece.roles or ()))
+        self.has_assistant.append(isinstance(piece, Conversation) and not piece.equal_speakers)
 
     def save(self, workspace: Workspace, number: int) -> None:
         roles, records, files, lines = np.array(self.rows, dtype=np.int64).reshape(-1, 4).T

@@ -13,8 +13,9 @@ from pangu_dialogue.data_pipeline.cleaning.rules import Rules
 from pangu_dialogue.data_pipeline.cleaning.screens import Screens
 from pangu_dialogue.data_pipeline.cleaning.tally import Tally
 from pangu_dialogue.data_pipeline.cleaning.triage import Triage
+from pangu_dialogue.data_pipeline.conversation import Conversation, Fact
 from pangu_dialogue.data_pipeline.overlap import skeleton
-from pangu_dialogue.data_pipeline.records import Dialogue, Document, Fact, Record
+from pangu_dialogue.data_pipeline.records import Document, Record
 
 # Erasing can uncover more noise, as in &lt;br&gt;. What is still not clean after this many rounds is all noise.
 _MAX_ROUNDS = 8
@@ -35,7 +36,7 @@ class Piece(NamedTuple):
 
 def turns_for_triage(record: Record) -> list[str]:
     """Plain text has rules of its own, so it gets a stand-in that is never changed and never passes."""
-    return record.turns if isinstance(record, Dialogue) else [""]
+    return record.turns if isinstance(record, Conversation) else [""]
 
 
 def spans_between(faults: Sequence[str | None]) -> list[Span]:
@@ -82,19 +83,17 @@ class RecordCleaner:
         tidied = list(records)
         for index, record in enumerate(records):
             if isinstance(record, Document):
-                tidied[index] = Document(self._tidy_prose(record.text, *locate(index)), record.source)
+                tidied[index] = replace(record, text=self._tidy_prose(record.text, *locate(index)))
             elif record.system or record.knowledge:
                 system = record.system and self._tidy_prose(record.system, *locate(index))
                 facts = record.knowledge and [self._tidy_fact(fact, *locate(index)) for fact in record.knowledge]
                 tidied[index] = replace(record, system=system or None, knowledge=facts)
         for index, turn in self.triage.untidy_turns([turns_for_triage(record) for record in records]):
             dialogue = tidied[index]
-            if isinstance(dialogue, Dialogue):
-                turns = dialogue.turns.copy()
+            if isinstance(dialogue, Conversation):
+                turns = dialogue.turns
                 turns[turn] = self._tidy_turn(turns[turn], *locate(index))
-                tidied[index] = Dialogue(
-                    turns, dialogue.source, dialogue.roles, dialogue.system, dialogue.domain, dialogue.knowledge
-                )
+                tidied[index] = dialogue.with_turns(turns)
         return tidied
 
     def _tidy_fact(self, fact: Fact, place: str, tally: Tally) -> Fact:
@@ -123,7 +122,7 @@ class RecordCleaner:
 
     def settle(
         self,
-        dialogue: Dialogue,
+        dialogue: Conversation,
         faults: Sequence[str | None],
         spans: Sequence[Span],
         place: str,
@@ -144,7 +143,7 @@ class RecordCleaner:
                 standing.append((start, end))
         return standing, None if standing else reasons[0]
 
-    def _shorten(self, span: Span, dialogue: Dialogue, place: str, tally: Tally) -> Iterator[Span]:
+    def _shorten(self, span: Span, dialogue: Conversation, place: str, tally: Tally) -> Iterator[Span]:
         """Parts of near-equal length and whole exchanges, so that no turn is parted from its answer."""
         start, end = span
         limit = self._rules.too_many_turns.max_turns

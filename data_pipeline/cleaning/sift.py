@@ -14,7 +14,7 @@ from pangu_dialogue.data_pipeline.cleaning.survey import counted_turns, guarded_
 from pangu_dialogue.data_pipeline.cleaning.tally import Tally
 from pangu_dialogue.data_pipeline.cleaning.turn_arrays import TurnArrays, hash_lines, is_in
 from pangu_dialogue.data_pipeline.cleaning.workspace import ALIVE, FATES, Fates, Role, Roles, Workspace
-from pangu_dialogue.data_pipeline.records import Dialogue
+from pangu_dialogue.data_pipeline.conversation import Conversation
 
 _GENERIC = FATES.index("generic_reply")
 
@@ -98,7 +98,7 @@ def sift_shard(
     for row in np.unique(turns.piece[codes != ALIVE]).tolist():
         faults = _turn_faults(codes[turns.first_turn[row] : turns.last_turn[row] + 1].tolist())
         if any(faults):
-            dialogue = Dialogue(orjson.loads(lines[row])["turns"])
+            dialogue = Conversation.from_turns(orjson.loads(lines[row])["turns"])
             spans = spans_between(faults)
             cut[row], reason = workspace.cleaner.settle(dialogue, faults, spans, place_of(row), tally, dialogue.turns)
             fates[row] = FATES.index(reason or "")

@@ -9,8 +9,9 @@ import orjson
 from pangu_dialogue.data_pipeline.cleaning.sift import locator, texts_of
 from pangu_dialogue.data_pipeline.cleaning.tally import Tally
 from pangu_dialogue.data_pipeline.cleaning.workspace import ALIVE, FATES, Fates, Role, Workspace
+from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.reading.common_layouts import parse_turns
-from pangu_dialogue.data_pipeline.records import SPLITS, TEST, TRAIN, VALID, Dialogue, to_line
+from pangu_dialogue.data_pipeline.records import SPLITS, TEST, TRAIN, VALID, to_line
 from pangu_dialogue.data_pipeline.stats import CorpusStats
 
 _SPLIT_OF_ROLE = {Role.HELD_OUT_TEST: TEST, Role.VALID: VALID, Role.TRAIN: TRAIN}
@@ -18,7 +19,7 @@ _SPLIT_OF_ROLE = {Role.HELD_OUT_TEST: TEST, Role.VALID: VALID, Role.TRAIN: TRAIN
 
 def _cut(line: bytes, start: int, end: int) -> bytes:
     (record,) = parse_turns(orjson.loads(line))
-    return to_line(record.piece(start, end) if isinstance(record, Dialogue) else record)
+    return to_line(record.piece(start, end) if isinstance(record, Conversation) else record)
 
 
 def write_shard(

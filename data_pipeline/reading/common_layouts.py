@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
+from pangu_dialogue.data_pipeline.conversation import ASSISTANT, SYSTEM, USER, Conversation
 from pangu_dialogue.data_pipeline.reading.layouts import (
     BadRecord,
     Unwanted,
@@ -14,9 +15,10 @@ from pangu_dialogue.data_pipeline.reading.layouts import (
     facts_of,
     field,
     optional,
+    optional_id,
     turns_of,
 )
-from pangu_dialogue.data_pipeline.records import ASSISTANT, SYSTEM, USER, Dialogue, Document, Record
+from pangu_dialogue.data_pipeline.records import Document, Record
 
 Columns = tuple[str, str]
 
@@ -48,17 +50,24 @@ def parse_turns(record: Any) -> list[Record]:
     """The clean corpus's own layout, which holds plain text as well."""
     turns = expect(record, dict, "the record").get("turns") or record.get("dialog") or record.get("dialogue")
     source = (optional(record, "source", str) or "") if "source" in record else ""
+    about: dict[str, Any] = {
+        "source": source,
+        "id": optional_id(record),
+        "train_only": record.get("train_only") is True,
+    }
     if turns is None and record.get("text") is not None:
-        return [Document(field(record, "text", str), source)]
-    dialogue = Dialogue(turns_of(turns, '"turns"'), source)
-    if len(record) > 1 + bool(source):
-        dialogue.system, dialogue.domain = optional(record, "system", str), optional(record, "domain", str)
-        dialogue.knowledge = facts_of(record.get("knowledge") or []) or None
-        if roles := optional(record, "roles", list):
-            if len(roles) != len(dialogue.turns):
-                raise BadRecord(f"it has {len(roles)} roles for {len(dialogue.turns)} turns")
-            dialogue.roles = [expect(role, str, "a role") for role in roles]
-    return [dialogue]
+        return [Document(field(record, "text", str), **about)]
+    turns = turns_of(turns, '"turns"')
+    if len(record) == 1 + bool(source):
+        return [Conversation.from_turns(turns, source=source)]
+    roles = [expect(role, str, "a role") for role in optional(record, "roles", list) or ()]
+    if roles and len(roles) != len(turns):
+        raise BadRecord(f"it has {len(roles)} roles for {len(turns)} turns")
+    if (first_role := optional(record, "first_role", str) or USER) not in (USER, ASSISTANT):
+        raise BadRecord(f'expected user or assistant for "first_role", found {first_role!r:.40}')
+    about |= {name: optional(record, name, str) for name in ("system", "domain")}
+    facts = facts_of(record.get("knowledge") or []) or None
+    return [Conversation.from_turns(turns, roles, first_role=first_role, knowledge=facts, **about)]
 
 
 def _content(message: dict[str, Any], key: str) -> str:
@@ -87,7 +96,10 @@ def _from_messages(record: Any, list_keys: Sequence[str], role_key: str, content
             turns.append(_content(message, content_key))
             roles.append(role)
     system, facts = "\n".join(filter(None, systems)), facts_of(record.get("knowledge") or [])
-    return [Dialogue(turns_of(turns), "", roles, system or None, optional(record, "domain", str), facts or None)]
+    domain = optional(record, "domain", str)
+    return [
+        Conversation.from_turns(turns_of(turns), roles, system=system or None, domain=domain, knowledge=facts or None)
+    ]
 
 
 def parse_messages(record: Any) -> list[Record]:
@@ -108,7 +120,7 @@ def _exchange(record: dict[str, Any], question: str, answer: str, system: str | 
     if not (question.strip() and answer.strip()):
         raise Unwanted("empty_field")
     turns += [question, answer]
-    return [Dialogue(turns, roles=[USER, ASSISTANT] * (len(turns) // 2), system=system or None)]
+    return [Conversation.from_turns(turns, [USER, ASSISTANT] * (len(turns) // 2), system=system or None)]
 
 
 def parse_alpaca(record: Any) -> list[Record]:
@@ -154,7 +166,7 @@ def parse_tsv(line: str) -> list[Record]:
     turns = cells_of(line)
     if len(turns) < 2:
         raise BadRecord("expected turns split by tabs, found no tab between two turns")
-    return [Dialogue(turns)]
+    return [Conversation.from_turns(turns)]
 
 
 _SPEAKER = re.compile(r"([^\W\d][\w ]{0,11}?)\d{0,3}(?: ?[:：]|\t)\s*(?=\S)")
@@ -187,9 +199,9 @@ def parse_block(block: str) -> list[Record]:
     lines = block.split("\n")
     said = labelled_turns(lines)
     if said is None:
-        return [Dialogue([line.strip() for line in lines])]
+        return [Conversation.from_turns([line.strip() for line in lines])]
     system = said.pop(0)[1] if said[0][0] == SYSTEM else None
-    return [Dialogue([turn for _, turn in said], roles=[role for role, _ in said], system=system)]
+    return [Conversation.from_turns([turn for _, turn in said], [role for role, _ in said], system=system)]
 
 
 def parse_text_line(line: str) -> list[Record]:

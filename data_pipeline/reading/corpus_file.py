@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.reading.encoding import detect_encoding, open_text
 from pangu_dialogue.data_pipeline.reading.frames import Frame, Framer, keyed_frames, line_frames, paired_frames
 from pangu_dialogue.data_pipeline.reading.layouts import Layout, Unwanted
 from pangu_dialogue.data_pipeline.reading.sources import Source, split_in_name
 from pangu_dialogue.data_pipeline.reading.spacing import Spacing, undo_spacing
-from pangu_dialogue.data_pipeline.records import Dialogue, Record
+from pangu_dialogue.data_pipeline.records import Record
 
 _DIALOGUE_ID = re.compile(r'"dialog_id"\s*:\s*"([^"]*)"')
 
@@ -107,7 +108,7 @@ class CorpusFile:
             raise
         for record in records:
             record.source = record.source or self.corpus
-            if self.domain and isinstance(record, Dialogue):
+            if self.domain and isinstance(record, Conversation):
                 record.domain = self.domain
             if self.spacing is not Spacing.NONE:
                 _undo_spacing(record, self.spacing)
@@ -115,10 +116,10 @@ class CorpusFile:
 
 
 def _undo_spacing(record: Record, spacing: Spacing) -> None:
-    if not isinstance(record, Dialogue):
+    if not isinstance(record, Conversation):
         record.text = undo_spacing(record.text, spacing)
         return
-    record.turns = [undo_spacing(turn, spacing) for turn in record.turns]
+    record.messages = record.with_turns([undo_spacing(turn, spacing) for turn in record.turns]).messages
     for fact in record.knowledge or ():
         fact.value = undo_spacing(fact.value, spacing)
         fact.subject = fact.subject and undo_spacing(fact.subject, spacing)

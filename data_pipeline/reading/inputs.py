@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import xxhash
-
 from pangu_dialogue.data_pipeline.reading.bad_records import BadRecords
 from pangu_dialogue.data_pipeline.reading.corpus_file import CorpusFile
 from pangu_dialogue.data_pipeline.reading.detection import detect
+from pangu_dialogue.data_pipeline.reading.fingerprints import PREFIX, fingerprint_of, version_1_fingerprint
 from pangu_dialogue.data_pipeline.reading.layouts import BadRecord, Unwanted
 from pangu_dialogue.data_pipeline.reading.options import DETECT, ReadOptions
 from pangu_dialogue.data_pipeline.reading.sources import SPLIT_NAMES, Source, find_sources
@@ -124,11 +123,15 @@ class Selection:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Depends on the content alone: not on paths, dates, encodings or compression."""
-        digest = xxhash.xxh3_128()
-        for file in self._files():
-            digest.update(f"\x1e{file.layout.name} {file.spacing}\x1e".encode())
-            for _, split, text in file.frames():
-                if self._wants(split or file.source.split):
-                    digest.update(f"{text}\x1e".encode(errors="surrogatepass"))
-        return digest.hexdigest()
+        return fingerprint_of(self)
+
+    def matches(self, stored: str) -> bool:
+        """Whether this is the data behind a fingerprint that any release has stored."""
+        return stored == (self.fingerprint if stored.startswith(PREFIX) else self._version_1_fingerprint)
+
+    @cached_property
+    def _version_1_fingerprint(self) -> str:
+        def texts(file: CorpusFile) -> Iterator[str]:
+            return (text for _, split, text in file.frames() if self._wants(split or file.source.split))
+
+        return version_1_fingerprint((file.layout.name, file.spacing, texts(file)) for file in self._files())

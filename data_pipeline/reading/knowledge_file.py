@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pangu_dialogue.data_pipeline.conversation import Fact
 from pangu_dialogue.data_pipeline.reading.encoding import detect_encoding, open_text
 from pangu_dialogue.data_pipeline.reading.layouts import BadRecord, facts_of
 from pangu_dialogue.data_pipeline.reading.sources import Source
-from pangu_dialogue.data_pipeline.records import Fact
 from pangu_dialogue.errors import CorpusError
 
 MOST_CHARS = 50_000_000

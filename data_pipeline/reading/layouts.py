@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 import orjson
 
+from pangu_dialogue.data_pipeline.conversation import Conversation, Fact
 from pangu_dialogue.data_pipeline.reading.limits import MAX_NESTING
-from pangu_dialogue.data_pipeline.records import Dialogue, Fact, Record
+from pangu_dialogue.data_pipeline.records import Record
 
 T = TypeVar("T")
 
@@ -21,7 +22,7 @@ class BadRecord(Exception):
 class Unwanted(Exception):
     """The record is well formed but must not be learned from. The message is the reason in the report."""
 
-    def __init__(self, reason: str, true_part: Dialogue | None = None) -> None:
+    def __init__(self, reason: str, true_part: Conversation | None = None) -> None:
         super().__init__(reason)
         # In a test split, what is real in the record must still be kept out of training.
         self.true_part = true_part
@@ -101,6 +102,10 @@ def field(record: Any, key: str, kind: type[T]) -> T:
 def optional(record: dict[str, Any], key: str, kind: type[T]) -> T | None:
     value = record.get(key)
     return None if value is None or value == "" or value == [] else expect(value, kind, f'"{key}"')
+
+
+def optional_id(record: dict[str, Any]) -> str | None:
+    return str(record["id"]) if type(record.get("id")) in (str, int) else None
 
 
 def turns_of(value: Any, what: str = "the turns") -> list[str]:

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from pangu_dialogue.data_pipeline.conversation import Conversation, Fact
 from pangu_dialogue.data_pipeline.reading.layouts import (
     BadRecord,
     Unwanted,
@@ -13,11 +14,11 @@ from pangu_dialogue.data_pipeline.reading.layouts import (
     optional,
     turns_of,
 )
-from pangu_dialogue.data_pipeline.records import Dialogue, Fact, Record
+from pangu_dialogue.data_pipeline.records import Record
 
 
 def parse_lccc(record: Any) -> list[Record]:
-    return [Dialogue(turns_of(record, "the record"))]
+    return [Conversation.from_turns(turns_of(record, "the record"))]
 
 
 def parse_kdconv(record: Any) -> list[Record]:
@@ -28,7 +29,7 @@ def parse_kdconv(record: Any) -> list[Record]:
         for index, message in enumerate(messages)
         for attr in optional(message, "attrs", list) or ()
     ]
-    return [Dialogue(turns, knowledge=facts or None)]
+    return [Conversation.from_turns(turns, knowledge=facts or None)]
 
 
 _DOUBAN_LABEL = re.compile(r' *"?([01])(\.0+)?"? *')
@@ -40,12 +41,12 @@ def parse_douban(line: str) -> list[Record]:
     if not match or len(turns) < 2:
         raise BadRecord("expected a label of 0 or 1, a context and a reply, split by tabs")
     if match[1] == "0":
-        raise Unwanted("wrong_reply", Dialogue(turns[:-1]))
-    return [Dialogue(turns)]
+        raise Unwanted("wrong_reply", Conversation.from_turns(turns[:-1]))
+    return [Conversation.from_turns(turns)]
 
 
 def parse_stc_pair(pair: str) -> list[Record]:
-    return [Dialogue([turn.strip() for turn in pair.split("\n")])]
+    return [Conversation.from_turns([turn.strip() for turn in pair.split("\n")])]
 
 
 def parse_rgc(line: str) -> list[Record]:
@@ -53,12 +54,12 @@ def parse_rgc(line: str) -> list[Record]:
     fields = line.split("|")
     if len(fields) != 4 or not fields[0].strip():
         raise BadRecord(f"expected four fields split by |, found {len(fields)}")
-    return [Dialogue([fields[0].strip(), fields[1].strip()])]
+    return [Conversation.from_turns([fields[0].strip(), fields[1].strip()])]
 
 
 def parse_naturalconv(record: Any) -> list[Record]:
     field(record, "dialog_id", str)
-    return [Dialogue(turns_of(field(record, "content", list)))]
+    return [Conversation.from_turns(turns_of(field(record, "content", list)))]
 
 
 def _tagged_text(entry: Any) -> str:
@@ -73,7 +74,7 @@ def parse_emotional_stc(record: Any) -> list[Record]:
         raise BadRecord("expected a post and its replies")
     post, replies = record
     return [
-        Dialogue([_tagged_text(post), _tagged_text(reply)])
+        Conversation.from_turns([_tagged_text(post), _tagged_text(reply)])
         for reply in (replies if isinstance(replies[0], list) else [replies])
     ]
 
@@ -94,10 +95,10 @@ def parse_luge(record: Any) -> list[Record]:
         reply = [] if record.get("response") is None and "goal" in record else [field(record, "response", str)]
         turns = turns_of([*filter(lambda turn: turn != "", history), *reply], '"history"')
     if str(record.get("label")).lower() in ("0", "0.0", "false"):  # Douban again, as JSON or under a header.
-        raise Unwanted("wrong_reply", Dialogue(turns[:-1]) if len(turns) > 1 else None)
+        raise Unwanted("wrong_reply", Conversation.from_turns(turns[:-1]) if len(turns) > 1 else None)
     if isinstance(record.get("goal"), str):
         turns = [_DURECDIAL_MARK.sub("", turn) for turn in turns]
-    return [Dialogue(turns, knowledge=facts_of(record.get("knowledge") or []) or None)]
+    return [Conversation.from_turns(turns, knowledge=facts_of(record.get("knowledge") or []) or None)]
 
 
 def parse_duconv(record: Any) -> list[Record]:
@@ -116,7 +117,11 @@ def _forum_answer(record: Any, answer_key: str, domain_key: str) -> list[Record]
         question = title
     else:
         question = detail if detail.startswith(title.rstrip("?？.… ")) else f"{title}\n{detail}"
-    return [Dialogue([question, field(record, answer_key, str).strip()], domain=optional(record, domain_key, str))]
+    return [
+        Conversation.from_turns(
+            [question, field(record, answer_key, str).strip()], domain=optional(record, domain_key, str)
+        )
+    ]
 
 
 def parse_webtext(record: Any) -> list[Record]:

@@ -14,7 +14,7 @@ from pangu_dialogue.eval.items import seeded_hash
 from pangu_dialogue.eval.rating.form import Task
 from pangu_dialogue.folders import FolderKind
 
-RATINGS, DATABASE = FolderKind("ratings", "ratings.json", version=1), "ratings.sqlite"
+RATINGS, DATABASE = FolderKind("ratings", "ratings.json"), "ratings.sqlite"
 PERSON, MODEL = "person", "model"
 _SCHEMA = f"""
 CREATE TABLE IF NOT EXISTS tasks (

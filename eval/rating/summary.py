@@ -18,7 +18,7 @@ from pangu_dialogue.eval.rating.store import MODEL, PERSON, Rating, Store
 from pangu_dialogue.eval.report import write_report
 from pangu_dialogue.folders import FolderKind, write_text
 
-RATING_REPORT = FolderKind("rating report", "report.json", version=1)
+RATING_REPORT = FolderKind("rating report", "report.json")
 Marks = Mapping[tuple[int, Field], Sequence[int]]
 
 

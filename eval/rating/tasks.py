@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pangu_dialogue.console import printable, warn
+from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.reading.inputs import Input
-from pangu_dialogue.data_pipeline.records import Dialogue
 from pangu_dialogue.errors import CorpusError
 from pangu_dialogue.eval.formats import DIALOGUES_FILE, SELF_CHAT, STATIC_EVALUATION, Chat
 from pangu_dialogue.eval.items import seeded_hash
@@ -27,9 +27,11 @@ def _dialogues(path: Path) -> list[tuple[str | None, list[str], Sequence[int]]]:
     if STATIC_EVALUATION.read_manifest(path):
         return [(each.domain, [*each.context, each.hypothesis], [len(each.context)]) for each in read_replies(path)]
     if manifest := SELF_CHAT.read_manifest(path):
-        chats: Sequence[Chat | Dialogue] = read_records(path / DIALOGUES_FILE, Chat, '{"turns": ["…", "…"]}')
+        chats: Sequence[Chat | Conversation] = read_records(path / DIALOGUES_FILE, Chat, '{"turns": ["…", "…"]}')
     else:
-        chats = [each for each in Input(path).for_evaluation() if isinstance(each, Dialogue) and len(each.turns) > 1]
+        chats = [
+            each for each in Input(path).for_evaluation() if isinstance(each, Conversation) and len(each.turns) > 1
+        ]
     # A partner's turns are not the model's.
     stride = 2 if manifest and manifest["model"] != manifest["partner"] else 1
     return [(chat.domain, chat.turns, range(1, len(chat.turns), stride)) for chat in chats]

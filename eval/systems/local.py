@@ -6,11 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.reading.inputs import Input
 from pangu_dialogue.data_pipeline.reading.knowledge_file import read_knowledge
 from pangu_dialogue.errors import ModelError
 from pangu_dialogue.eval.systems.questions import Answer, Question
-from pangu_dialogue.model.chatbot import Chatbot, Conversation, bank_path
+from pangu_dialogue.model.chatbot import Chatbot, bank_path
 from pangu_dialogue.model.engine.jobs import Job, Scoring
 from pangu_dialogue.model.folder import load_tokenizer, locate_model, weights_fingerprint
 from pangu_dialogue.model.options import DecodingOptions
@@ -66,7 +67,7 @@ class LocalModel:
         def jobs() -> Iterator[Job | Replying]:
             for index in in_cache_order(questions):
                 turns, system, seed, reference = questions[index]
-                conversation = Conversation(turns, system)
+                conversation = Conversation.from_turns(turns, system=system)
                 replying = self.chatbot.replying(self.chatbot.request(conversation, options.but(seed=seed)))
                 scorings = [] if reference is None else self.chatbot.scorings(conversation, reference)
                 own: list[Job | Replying] = [replying, *scorings]
@@ -83,7 +84,10 @@ class LocalModel:
     def losses(self, pairs: Sequence[tuple[Sequence[str], str]]) -> Iterator[tuple[float, int]]:
         """The nats and the tokens of each reply after its context."""
         for start in range(0, len(pairs), 256):
-            jobs = [self.chatbot.scorings(Conversation(turns), reply) for turns, reply in pairs[start : start + 256]]
+            jobs = [
+                self.chatbot.scorings(Conversation.from_turns(turns), reply)
+                for turns, reply in pairs[start : start + 256]
+            ]
             self.chatbot.engine.finish(job for own in jobs for job in own)
             yield from map(self._loss, jobs)
 

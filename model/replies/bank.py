@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pangu_dialogue.data_pipeline.conversation import Conversation, Fact
 from pangu_dialogue.data_pipeline.overlap import skeleton
-from pangu_dialogue.data_pipeline.records import Dialogue, Fact, Record
+from pangu_dialogue.data_pipeline.records import Record
 from pangu_dialogue.data_pipeline.retrieval import TextIndex
 from pangu_dialogue.errors import CorpusError
 from pangu_dialogue.model.replies.knowledge import KnowledgeBase
@@ -25,10 +26,10 @@ class Retrieved(NamedTuple):
 
 class ReplyBank:
     def __init__(self, records: Iterable[Record], place: str) -> None:
-        self.dialogues, count = list[Dialogue](), 0
+        self.dialogues, count = list[Conversation](), 0
         for record in records:
-            if isinstance(record, Dialogue) and len(record.turns) > 1:
-                self.dialogues.append(Dialogue(record.turns, knowledge=record.knowledge))
+            if isinstance(record, Conversation) and len(record.turns) > 1:
+                self.dialogues.append(record)
                 if (count := count + len(record.turns) - 1) > MOST_REPLIES:
                     raise CorpusError(f"{place}: it has over {MOST_REPLIES:,} replies to retrieve. Give a part of it.")
         self._turns = [turn for each in self.dialogues for turn in each.turns]

@@ -10,8 +10,8 @@ from pathlib import Path
 import ahocorasick
 import numpy as np
 
+from pangu_dialogue.data_pipeline.conversation import Fact
 from pangu_dialogue.data_pipeline.overlap import skeleton
-from pangu_dialogue.data_pipeline.records import Fact
 from pangu_dialogue.data_pipeline.retrieval import KeywordIndex
 from pangu_dialogue.data_pipeline.words import cuts_latin_word, read_word_list
 

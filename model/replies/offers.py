@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from pangu_dialogue.data_pipeline.records import Fact
+from pangu_dialogue.data_pipeline.conversation import Fact
 from pangu_dialogue.model.chat_format import ChatFormat
 from pangu_dialogue.model.engine.search import Prompted
 from pangu_dialogue.model.replies.bank import ReplyBank, Retrieved

@@ -11,7 +11,7 @@ from pangu_dialogue.folders import FolderKind, write_text
 from pangu_dialogue.model.options import PRESETS, RANKED, DecodingOptions
 from pangu_dialogue.model.replies.bank import ReplyBank
 
-RANKED_PRESET, BANK_FILE = FolderKind("ranked preset", "ranked.json", version=1), "reply_bank.jsonl"
+RANKED_PRESET, BANK_FILE = FolderKind("ranked preset", "ranked.json"), "reply_bank.jsonl"
 
 
 def presets_of(place: str) -> dict[str, DecodingOptions]:

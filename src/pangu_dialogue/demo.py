@@ -23,7 +23,7 @@ from pangu_dialogue.train.placement import Placement
 from pangu_dialogue.train.recipes import load_run_config
 from pangu_dialogue.train.watchdogs.supervisor import Supervisor
 
-DEMO = FolderKind("demo", "demo.json", version=1)
+DEMO = FolderKind("demo", "demo.json")
 _HOLDOUT = 0.05
 _SAMPLES = 1000
 _SHOWN_TURNS = 6

@@ -1,11 +1,13 @@
-"""Output folders that appear complete or not at all, and the version that each one records."""
+"""Output folders that appear complete or not at all, record their format's version, and are not replaced by mistake."""
 
+import errno
 import json
+import os
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+import stat
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +16,37 @@ from filelock import FileLock, Timeout
 
 from pangu_dialogue.errors import OutputError, PanguDialogueError
 
+Manifest = dict[str, Any]
+# What macOS and Windows leave in a folder that has only been looked at.
+_LITTER = (".DS_Store", "Thumbs.db")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def unchanged(manifest: Manifest) -> Manifest:
+    """The migration to a version that only adds optional things."""
+    return manifest
+
 
 @dataclass(frozen=True)
 class FolderKind:
-    """A stored format: what it is called, the JSON file that records its version, and patterns of its other files."""
+    """A stored format: what it is called, the JSON file that records its version, and how to read older versions.
+
+    The first of `migrations` turns a manifest of version 1 into one of version 2, and so on.
+    """
 
     name: str
     manifest: str
-    version: int
-    entries: Collection[str] = ()
+    migrations: Sequence[Callable[[Manifest], Manifest]] = ()
+
+    @property
+    def version(self) -> int:
+        return len(self.migrations) + 1
 
     def write_manifest(self, folder: Path, contents: Mapping[str, Any]) -> None:
         write_json(folder / self.manifest, {"format": self.name, "format_version": self.version, **contents})
 
-    def read_manifest(self, folder: Path) -> dict[str, Any] | None:
-        """None if the folder is not of this kind; an error if a later release wrote it."""
+    def read_manifest(self, folder: Path) -> Manifest | None:
+        """In the present version. None if the folder is not of this kind; an error if a later release wrote it."""
         try:
             manifest = json.loads((folder / self.manifest).read_bytes())
         except (OSError, ValueError, RecursionError):
@@ -36,46 +54,108 @@ class FolderKind:
         if not isinstance(manifest, dict) or manifest.get("format") != self.name:
             return None
         version = manifest.get("format_version")
-        if not isinstance(version, int) or version > self.version:
+        if not isinstance(version, int) or not 1 <= version <= self.version:
             raise PanguDialogueError(
                 f"{folder / self.manifest}: this {self.name} has format version {version}, and this release reads "
                 f"up to {self.version}. Upgrade pangu-dialogue."
             )
-        return manifest
+        for migrate in self.migrations[version - 1 :]:
+            manifest = migrate(manifest)
+        return {**manifest, "format_version": self.version}
 
     def check_writable(self, folder: Path) -> None:
-        """Only an empty folder, or an earlier output of this kind with nothing added to it, may be replaced."""
+        """The folder must be new, empty or of this kind, and not read-only."""
         if not folder.exists():
             return
         if not folder.is_dir():
             raise OutputError(f"{folder}: this is a file, and a {self.name} needs a folder. Choose another path.")
-        ours = (self.manifest, *self.entries) if self.read_manifest(folder) else ()
-        ours += (beside(folder / self.manifest, "partial").name,)  # A kill during its first write leaves this.
-        for path in folder.rglob("*"):
-            name = path.relative_to(folder).as_posix()
-            if path.name != ".DS_Store" and not any(fnmatchcase(name, pattern) for pattern in ours):
-                raise OutputError(
-                    f"{folder}: it already holds {name}, which is no part of a {self.name}. "
-                    "Choose a new or empty folder."
-                )
+        # Its parent's permissions would let it be renamed away, and root's would allow anything.
+        if not (folder.stat().st_mode & stat.S_IWUSR and os.access(folder, os.W_OK)):
+            raise OutputError(f"{folder}: it is read-only. Choose another folder, or make it writable.")
+        if not self.read_manifest(folder):
+            half_written = beside(folder / self.manifest, "partial")  # A kill during its first write leaves this.
+            for path in _files_in(folder):
+                if path != half_written:
+                    raise OutputError(
+                        f"{folder}: it already holds {path.relative_to(folder)}, and is not a {self.name}. "
+                        "Choose a new or empty folder."
+                    )
+
+    def check_replaceable(self, folder: Path, inputs: Any = (), *, overwrite: bool = False) -> None:
+        """Without `overwrite`, an earlier output is replaced only if it came from the same inputs and is unchanged.
+
+        `inputs` is JSON, with a Path for each file. Files count by their place, so that a mended one can be run again.
+        """
+        self.check_writable(folder)
+        if not overwrite and self.read_manifest(folder) and (loss := _loss_in_replacing(folder, inputs)):
+            raise OutputError(f"{folder}: this {self.name} {loss}. Choose another folder, or pass --overwrite.")
 
     @contextmanager
-    def create(self, folder: Path) -> Iterator[Path]:
+    def create(self, folder: Path, inputs: Any = (), *, overwrite: bool = False) -> Iterator[Path]:
         """Yield a staging folder, which takes the place of `folder` if the block succeeds."""
-        self.check_writable(folder)
+        self.check_replaceable(folder, inputs, overwrite=overwrite)
         folder = folder.resolve()
         if Path.cwd().is_relative_to(folder):
             raise OutputError(f"{folder}: the working directory cannot be replaced. Name a folder inside it.")
         staging = beside(folder, "partial")
-        with exclusive(folder):
+        with explaining_full_disk(folder), exclusive(folder):
             shutil.rmtree(staging, ignore_errors=True)
             staging.mkdir()
             try:
                 yield staging
-                self.check_writable(folder)
+                written = {"inputs": _inputs_digest(folder, inputs), "files": _checksums(staging)}
+                CHECKSUMS.write_manifest(staging, written)
+                self.check_replaceable(folder, inputs, overwrite=overwrite)
                 replace_folder(staging, folder)
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
+
+
+CHECKSUMS = FolderKind("list of checksums", ".checksums.json")
+
+
+def _files_in(folder: Path) -> list[Path]:
+    found = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(path for path in found if path.name not in _LITTER)
+
+
+def _checksums(folder: Path) -> dict[str, str | None]:
+    return {
+        path.relative_to(folder).as_posix(): file_checksum(path) if path.is_file() else None
+        for path in _files_in(folder)
+        if path != folder / CHECKSUMS.manifest
+    }
+
+
+def _inputs_digest(folder: Path, inputs: Any) -> str:
+    """A hash, since a folder may be shared. Paths are relative to it, so that a project can move as a whole."""
+    return json_digest(inputs, default=lambda path: os.path.relpath(path.resolve(), folder.resolve()))
+
+
+def _loss_in_replacing(folder: Path, inputs: Any) -> str | None:
+    written = CHECKSUMS.read_manifest(folder)
+    if written is None:
+        return "does not record what it came from, so it may be another's result"
+    if written.get("inputs") != _inputs_digest(folder, inputs):
+        return "came from other inputs"
+    then, now = written.get("files", {}), _checksums(folder)
+    for name, _ in sorted(then.items() ^ now.items(), key=lambda entry: entry[0]):
+        change = "added" if name not in then else "removed" if name not in now else "edited"
+        return f"has been changed since it was written: {name} was {change}"
+    return None
+
+
+@contextmanager
+def explaining_full_disk(folder: Path, then: str = "run the same command again") -> Iterator[None]:
+    """A failed write reports no path of its own."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        raise OutputError(
+            f"{folder}: there is no room to write here ({os.strerror(error.errno)}). Make room, and {then}."
+        ) from None
 
 
 def beside(folder: Path, purpose: str) -> Path:
@@ -126,3 +206,8 @@ def file_checksum(path: Path) -> str:
         while chunk := file.read(2**24):
             digest.update(chunk)
     return digest.hexdigest()
+
+
+def json_digest(value: Any, default: Callable[[Any], Any] | None = None) -> str:
+    """A hash of explicit values. One of a `repr` would change whenever a class or a field is renamed."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=default).encode())

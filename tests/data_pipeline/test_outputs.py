@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.export import as_messages
-from pangu_dialogue.data_pipeline.records import Dialogue
 
 RECORDS = [
     {"turns": ["你好", "你好呀", "吃了吗"], "source": "chat"},
@@ -67,7 +67,7 @@ def test_export_loads_in_datasets_and_reads_back(cli, clean, read, tmp_path):
 
 @pytest.mark.parametrize("roles", [["小王", "user", "小王"], ["assistant", "小李", "assistant"]])
 def test_export_never_swaps_a_known_role(roles):
-    messages = as_messages(Dialogue(["一", "二", "三"], roles=roles))["messages"]
+    messages = as_messages(Conversation.from_turns(["一", "二", "三"], roles))["messages"]
     assert [message["role"] for message in messages] == ["assistant", "user", "assistant"]
 
 

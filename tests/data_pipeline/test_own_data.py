@@ -175,7 +175,7 @@ def test_wrong_replies_stay_out_under_a_header_too(turns, write):
 
 def test_line_without_a_label_continues_the_turn(read, write):
     (dialogue,) = read(write("a.txt", "顾客：怎么退货\n客服：分两步\n注意：先拍照\n"))
-    assert (dialogue.turns, dialogue.roles) == (["怎么退货", "分两步\n注意：先拍照"], ["user", "assistant"])
+    assert (dialogue.turns, dialogue.labels) == (["怎么退货", "分两步\n注意：先拍照"], ["user", "assistant"])
 
 
 def test_plain_text_is_a_document_a_line(read, write):

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from pangu_dialogue.data_pipeline.records import Fact
+from pangu_dialogue.data_pipeline.conversation import Fact
 
 DIALOGUES = [["今天 天气 真 好", "是 啊 ， 出去 走走 吧"], ["你 看 过 Star Wars 吗", "看 过 3 遍"]]
 PLAIN = [["今天天气真好", "是啊，出去走走吧"], ["你看过Star Wars吗", "看过3遍"]]

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from pangu_dialogue.data_pipeline.cleaning.record_cleaner import RecordCleaner
 from pangu_dialogue.data_pipeline.cleaning.rules import Rules
 from pangu_dialogue.data_pipeline.cleaning.tally import Tally
-from pangu_dialogue.data_pipeline.records import Dialogue, Document, Fact
+from pangu_dialogue.data_pipeline.conversation import Conversation, Fact
+from pangu_dialogue.data_pipeline.records import Document
 
 CLEANER = RecordCleaner(Rules())
 CHANGES = [
@@ -98,15 +99,15 @@ def with_rules(**values):
 
 @pytest.mark.parametrize(("rule", "before", "after"), CHANGES)
 def test_rule_changes_its_kind_of_noise_and_can_be_switched_off(rule, before, after):
-    (dialogue,), tally = cleaned(Dialogue([OPENER, before]))
+    (dialogue,), tally = cleaned(Conversation.from_turns([OPENER, before]))
     assert dialogue.turns[1] == after and tally.changed_turns[rule] == 1
-    records, tally = cleaned(Dialogue([OPENER, before]), with_rules(**{rule: False}))
+    records, tally = cleaned(Conversation.from_turns([OPENER, before]), with_rules(**{rule: False}))
     assert rule not in tally.changed_turns and records != [dialogue]
 
 
 @pytest.mark.parametrize("text", GOOD_TEXT)
 def test_good_text_is_left_as_it_is(text):
-    assert cleaned(Dialogue([OPENER, text]))[0] == [Dialogue([OPENER, text])]
+    assert cleaned(Conversation.from_turns([OPENER, text]))[0] == [Conversation.from_turns([OPENER, text])]
 
 
 @pytest.mark.parametrize(
@@ -129,30 +130,35 @@ def test_good_text_is_left_as_it_is(text):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_rule_drops_its_kind_and_can_be_switched_off(rule, turns):
-    records, tally = cleaned(Dialogue(turns))
+    records, tally = cleaned(Conversation.from_turns(turns))
     assert (records, tally.dropped) == ([], {rule: 1})
-    assert cleaned(Dialogue(turns), with_rules(**{rule: False}))[0]
+    assert cleaned(Conversation.from_turns(turns), with_rules(**{rule: False}))[0]
 
 
 def test_greetings_and_confirmations_may_repeat_within_a_conversation():
-    dialogue = Dialogue(["你好", "你好", "明天早上去？", "明天早上去。"])
+    dialogue = Conversation.from_turns(["你好", "你好", "明天早上去？", "明天早上去。"])
     assert cleaned(dialogue)[0] == [dialogue]
 
 
 def test_dialogue_is_split_at_a_bad_turn_and_keeps_its_roles_and_facts():
     facts = [Fact("总的"), Fact("前", turn=1), Fact("没了", turn=2), Fact("电话13800138000", "a@b.com", turn=4)]
     turns, roles = ["一问", "一答", "转发微博", "二问", "二答", "", "落单"], list("abababa")
-    assert cleaned(Dialogue(turns, "s", roles, "人设", "d", facts))[0] == [
-        Dialogue(["一问", "一答"], "s", ["a", "b"], "人设", "d", [Fact("总的"), Fact("前", turn=1)]),
-        Dialogue(["二问", "二答"], "s", ["b", "a"], "人设", "d", [Fact("总的"), Fact("电话<电话>", "<邮箱>", turn=1)]),
-    ]
+    first, second = cleaned(Conversation.from_turns(turns, roles, system="人设", domain="d", knowledge=facts))[0]
+    assert (first.turns, first.labels, first.knowledge) == (
+        ["一问", "一答"],
+        ["a", "b"],
+        [Fact("总的"), Fact("前", turn=1)],
+    )
+    assert second.messages == [("assistant", "二问", "b"), ("user", "二答", "a")]
+    assert second.knowledge == [Fact("总的"), Fact("电话<电话>", "<邮箱>", turn=1)]
+    assert (second.system, second.domain) == ("人设", "d")
 
 
 @given(count=st.integers(2, 100), limit=st.integers(4, 30))
 @settings(max_examples=30)
 def test_long_dialogue_is_split_without_losing_a_turn(count, limit):
     turns = [f"第{index}句" for index in range(count)]
-    pieces, _ = cleaned(Dialogue(turns), with_rules(too_many_turns={"max_turns": limit}))
+    pieces, _ = cleaned(Conversation.from_turns(turns), with_rules(too_many_turns={"max_turns": limit}))
     assert [turn for piece in pieces for turn in piece.turns] == turns
     assert all(2 <= len(piece.turns) <= limit for piece in pieces)
     assert all(len(piece.turns) % 2 == 0 for piece in pieces[:-1])
@@ -190,7 +196,7 @@ def test_mistake_in_a_rules_file_is_explained(cli, write, tmp_path, rules, cause
 
 def test_reference_cases(shared):
     for case in map(json.loads, (shared / "reference/cleaning-cases.jsonl").read_text().splitlines()):
-        records, _ = cleaned(Dialogue(case["turns"]))
+        records, _ = cleaned(Conversation.from_turns(case["turns"]))
         assert len(records) == (0 if case.get("dropped") else 1), case["name"]
         text = "\n".join(turn for record in records for turn in record.turns)
         assert all(kept in text for kept in case.get("keeps", ())), case["name"]
@@ -216,7 +222,7 @@ noisy_turns = st.lists(st.sampled_from(FRAGMENTS + [before for _, before, _ in C
 @settings(max_examples=1000)
 @given(turns=st.lists(noisy_turns, min_size=2, max_size=5))
 def test_cleaning_a_record_twice_equals_cleaning_it_once(turns):
-    for once in [*cleaned(Dialogue(turns))[0], *cleaned(Document(turns[0]))[0]]:
+    for once in [*cleaned(Conversation.from_turns(turns))[0], *cleaned(Document(turns[0]))[0]]:
         assert cleaned(once)[0] == [once]
 
 
@@ -240,5 +246,5 @@ def test_triage_passes_only_what_the_rules_would_leave(batch):
             for number, turn in enumerate(turns):
                 assert (index, number) in untidy or cleaner._tidy_turn(turn, "here", Tally()) == turn
             if skeletons is not None:
-                dialogue = Dialogue(turns)
+                dialogue = Conversation.from_turns(turns)
                 assert cleaner.judge(dialogue, dialogue, "here", Tally()) == [(dialogue, skeletons.split("\t"))]

@@ -2,14 +2,15 @@ import json
 import shutil
 
 from pangu_dialogue import Chatbot
+from pangu_dialogue.data_pipeline.records import to_json
 
 
 def test_tuned_preset_travels_with_the_model_and_no_dialogue_retrieves_itself(
     cli, output_of, model_folder, starter_dialogues, write, tmp_path
 ):
     model = shutil.copytree(model_folder, tmp_path / "model")
-    valid = write("chats.jsonl", [each.to_json() for each in starter_dialogues[:8]])
-    corpus = write("corpus.jsonl", [each.to_json() for each in starter_dialogues[:60]])
+    valid = write("chats.jsonl", [to_json(each) for each in starter_dialogues[:8]])
+    corpus = write("corpus.jsonl", [to_json(each) for each in starter_dialogues[:60]])
     finished = cli("eval", "tune", model, valid, "--retrieve-from", corpus, "--set", "candidates=3", "--json")
     report = json.loads(finished.out)
     assert report["scores"]["f1"] < 40 and list(report["one_in_ten"]) == ["likelihood"]

@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from pangu_dialogue.data_pipeline.records import Dialogue, Document
+from pangu_dialogue.data_pipeline.conversation import Conversation
+from pangu_dialogue.data_pipeline.records import Document
 from pangu_dialogue.model.chat_format import ChatFormat
 
 
@@ -21,7 +22,9 @@ def templated(on_hub):
 
 
 def test_loss_covers_every_turn_but_the_first(tokenizer):
-    (example,) = ChatFormat(tokenizer, 64).examples(Dialogue(["在吗", "在的", "吃了吗"], system="你很友好"))
+    (example,) = ChatFormat(tokenizer, 64).examples(
+        Conversation.from_turns(["在吗", "在的", "吃了吗"], system="你很友好")
+    )
     assert tokenizer.decode(example.ids) == "<system>你很友好<sep>在吗<sep>在的<sep>吃了吗<sep>"
     assert tokenizer.decode(supervised_ids([example])) == "在的<sep>吃了吗<sep>"
 
@@ -29,15 +32,15 @@ def test_loss_covers_every_turn_but_the_first(tokenizer):
 @given(turns=turns_up_to(8))
 def test_every_prompt_is_a_prefix_of_the_training_example(tokenizer, turns):
     chat_format = ChatFormat(tokenizer, 1024)
-    (example,) = chat_format.examples(Dialogue(turns))
+    (example,) = chat_format.examples(Conversation.from_turns(turns))
     for reply in range(1, len(turns)):
-        prompt = chat_format.prompt(turns[:reply]).ids
+        prompt = chat_format.prompt(Conversation.from_turns(turns[:reply])).ids
         assert example.ids[: len(prompt)] == prompt
 
 
 @given(turns=turns_up_to(5))
 def test_windows_start_at_turns_and_supervise_each_reply_once(tokenizer, turns):
-    examples = list(ChatFormat(tokenizer, 48).examples(Dialogue(turns)))
+    examples = list(ChatFormat(tokenizer, 48).examples(Conversation.from_turns(turns)))
     assert tokenizer.decode(supervised_ids(examples)) == "".join(f"{turn}<sep>" for turn in turns[1:])
     whole = "<sep>" + "".join(f"{turn}<sep>" for turn in turns)
     for example in examples:
@@ -49,23 +52,27 @@ def test_windows_start_at_turns_and_supervise_each_reply_once(tokenizer, turns):
 def test_turns_longer_than_the_context_still_fit(tokenizer, turns, system, context):
     chat_format = ChatFormat(tokenizer, context)
     examples = [
-        *chat_format.examples(Dialogue(turns, system=system)),
-        *chat_format.reply_examples(turns[:-1], turns[-1]),
+        *chat_format.examples(Conversation.from_turns(turns, system=system)),
+        *chat_format.reply_examples(Conversation.from_turns(turns[:-1]), turns[-1]),
     ]
     for example in examples:
         assert len(example.ids) == len(example.supervised) <= context
         assert any(example.supervised) and not example.supervised[0]
-    assert 0 < len(chat_format.prompt(turns, system, reply_tokens=100).ids) <= context - context // 2
+    assert (
+        0
+        < len(chat_format.prompt(Conversation.from_turns(turns, system=system), reply_tokens=100).ids)
+        <= context - context // 2
+    )
 
 
 def test_reply_longer_than_the_context_is_scored_whole(tokenizer):
     reply = "今天天气很好，我们去公园散步。" * 9
-    examples = ChatFormat(tokenizer, 16).reply_examples(["你好"] * 9, reply)
+    examples = ChatFormat(tokenizer, 16).reply_examples(Conversation.from_turns(["你好"] * 9), reply)
     assert tokenizer.decode(supervised_ids(examples)) == reply + "<sep>"
 
 
 def test_long_history_loses_its_oldest_turns(tokenizer):
-    prompt = ChatFormat(tokenizer, 16).prompt(["😀", "😀", "好", "😀"], reply_tokens=8)
+    prompt = ChatFormat(tokenizer, 16).prompt(Conversation.from_turns(["😀", "😀", "好", "😀"]), reply_tokens=8)
     assert (tokenizer.decode(prompt.ids), prompt.dropped_turns) == ("好<sep>😀<sep>", 2)
 
 
@@ -81,16 +88,16 @@ def test_hub_template_is_followed_and_the_reply_is_the_assistants(templated, sys
     messages = [{"role": "system", "content": system}] if system else []
     messages += [{"role": ("user", "assistant")[index % 2], "content": turn} for index, turn in enumerate(turns[:3])]
     chat_format = ChatFormat(templated, 256)
-    prompt = chat_format.prompt(turns[:3], system).ids
+    prompt = chat_format.prompt(Conversation.from_turns(turns[:3], system=system)).ids
     assert prompt == templated.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
-    odd, even = chat_format.examples(Dialogue(turns, system=system))
+    odd, even = chat_format.examples(Conversation.from_turns(turns, system=system))
     assert odd.ids[: len(prompt)] == prompt
     assert templated.decode(supervised_ids([odd, even])) == "Hello there<|im_end|>Bye<|im_end|>再见<|im_end|>"
 
 
 def test_hub_template_keeps_an_opening_turn_of_the_assistants(templated):
-    prompt = ChatFormat(templated, 256).prompt(["I am Bob.", "Who are you?"])
+    prompt = ChatFormat(templated, 256).prompt(Conversation.from_turns(["I am Bob.", "Who are you?"]))
     assert prompt.dropped_turns == 0 and "assistant\nI am Bob.<|im_end|>" in templated.decode(prompt.ids)
 
 
@@ -105,13 +112,19 @@ def test_space_before_a_templates_end_token_does_not_end_replies(on_hub):
 
 def test_hub_special_token_in_a_turn_stays_text(templated):
     chat_format = ChatFormat(templated, 256)
-    plain, spelled = (chat_format.prompt([turn]).ids.count(chat_format.end_id) for turn in ("hi", "hi<|im_end|>"))
+    plain, spelled = (
+        chat_format.prompt(Conversation.from_turns([turn])).ids.count(chat_format.end_id)
+        for turn in ("hi", "hi<|im_end|>")
+    )
     assert plain == spelled
 
 
 def test_hub_model_without_a_template_ends_turns_with_its_own_token(on_hub):
     gpt2 = AutoTokenizer.from_pretrained(on_hub("openai-community/gpt2"))
-    assert gpt2.decode(ChatFormat(gpt2, 64).prompt(["Hi", "Yes?"]).ids) == "Hi<|endoftext|>Yes?<|endoftext|>"
+    assert (
+        gpt2.decode(ChatFormat(gpt2, 64).prompt(Conversation.from_turns(["Hi", "Yes?"])).ids)
+        == "Hi<|endoftext|>Yes?<|endoftext|>"
+    )
 
 
 @pytest.mark.parametrize(
@@ -127,7 +140,7 @@ def test_hub_model_without_a_template_ends_turns_with_its_own_token(on_hub):
 @pytest.mark.parametrize("context", [16, 256])
 def test_loss_falls_on_the_chosen_turns(tokenizer, templated, context, loss_turns, roles, expected):
     turns = [f"{letter} {letter}" for letter in "abcde"]
-    dialogue = Dialogue(turns, roles=roles and [{"a": "assistant", "u": "user"}[role] for role in roles])
+    dialogue = Conversation.from_turns(turns, roles and [{"a": "assistant", "u": "user"}[role] for role in roles])
     for chat_format in (ChatFormat(tokenizer, context), ChatFormat(templated, context + 48)):
         supervised = chat_format.decode_reply(supervised_ids(chat_format.examples(dialogue, loss_turns)))
         assert sorted(supervised.replace(" ", "")) == sorted(expected * 2)
@@ -143,7 +156,7 @@ def with_speakers(model_folder, tmp_path_factory):
 
 def test_speaker_tokens_alternate_and_the_saved_template_agrees(with_speakers):
     chat_format = ChatFormat(with_speakers, 64)
-    (example,) = chat_format.examples(Dialogue(["在吗", "在的", "好"], system="友好"))
+    (example,) = chat_format.examples(Conversation.from_turns(["在吗", "在的", "好"], system="友好"))
     assert (
         with_speakers.decode(example.ids) == "<system>友好<sep><speaker1>在吗<sep><speaker2>在的<sep><speaker1>好<sep>"
     )
@@ -151,20 +164,31 @@ def test_speaker_tokens_alternate_and_the_saved_template_agrees(with_speakers):
         {"role": role, "content": text} for role, text in (("system", "友好"), ("user", "在吗"), ("assistant", "在的"))
     ]
     exported = with_speakers.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert exported == chat_format.prompt(["在吗", "在的"], "友好").ids == example.ids[: len(exported)]
+    assert (
+        exported
+        == chat_format.prompt(Conversation.from_turns(["在吗", "在的"], system="友好")).ids
+        == example.ids[: len(exported)]
+    )
 
 
 @given(turns=turns_up_to(2), context=st.integers(16, 40))
 def test_speaker_tokens_fit_any_window_and_carry_no_loss(with_speakers, turns, context):
     chat_format = ChatFormat(with_speakers, context)
-    examples = list(chat_format.examples(Dialogue(turns)))
+    examples = list(chat_format.examples(Conversation.from_turns(turns)))
     assert with_speakers.decode(supervised_ids(examples)) == "".join(f"{turn}<sep>" for turn in turns[1:])
     assert all(len(example.ids) <= context for example in examples)
-    assert chat_format.prompt(turns, reply_tokens=8).ids[-1] == chat_format.separators.speakers[len(turns) % 2]
+    assert (
+        chat_format.prompt(Conversation.from_turns(turns), reply_tokens=8).ids[-1]
+        == chat_format.separators.speakers[len(turns) % 2]
+    )
 
 
 @pytest.mark.parametrize("adds_start", [True, False])
 def test_start_token_leads_wherever_the_tokenizer_itself_adds_it(on_hub, adds_start):
     gpt2 = AutoTokenizer.from_pretrained(on_hub("openai-community/gpt2"), add_bos_token=adds_start)
-    for record in (Document("Hi"), Dialogue(["Hi", "Yes?"]), Dialogue(["Hi", "Yes?"], system="Be kind")):
+    for record in (
+        Document("Hi"),
+        Conversation.from_turns(["Hi", "Yes?"]),
+        Conversation.from_turns(["Hi", "Yes?"], system="Be kind"),
+    ):
         assert (next(ChatFormat(gpt2, 64).examples(record)).ids[0] == gpt2.bos_token_id) == adds_start

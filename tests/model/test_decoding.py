@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from pangu_dialogue import Chatbot, DecodingOptions, PanguDialogueError
+from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.model.engine.search import Prompted
 from pangu_dialogue.model.options import PRESETS
 
@@ -15,7 +16,7 @@ CONTEXTS = [
 
 @pytest.fixture
 def prompts(chatbot):
-    return [chatbot.chat_format.prompt(turns).ids for turns in CONTEXTS]
+    return [chatbot.chat_format.prompt(Conversation.from_turns(turns)).ids for turns in CONTEXTS]
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pangu_dialogue import Chatbot, DecodingOptions, PanguDialogueError
-from pangu_dialogue.model.chatbot import Conversation
+from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.model.engine import kernels, scheduler
 from pangu_dialogue.model.engine.jobs import Scoring
 from pangu_dialogue.model.engine.layers import Int8Linear, PackedLinear
@@ -51,7 +51,10 @@ def backend(request, monkeypatch):
 
 @pytest.fixture(scope="module")
 def prompts(chatbot, starter_dialogues):
-    return [chatbot.chat_format.prompt(each.turns[:3], reply_tokens=30).ids for each in starter_dialogues[:400:50]]
+    return [
+        chatbot.chat_format.prompt(Conversation.from_turns(each.turns[:3]), reply_tokens=30).ids
+        for each in starter_dialogues[:400:50]
+    ]
 
 
 def decode(chatbot, requests):
@@ -110,7 +113,7 @@ def test_unusual_model_answers_in_int8_within_the_context_that_is_exact(tokenize
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_hub_models_equal_transformers_and_their_text_is_the_tokenizers(on_hub, name):
     chatbot, network = Chatbot.load(on_hub(name)), load_network(name, torch.float32)
-    prompt = chatbot.chat_format.prompt(["Where would you like to travel, and why?"]).ids
+    prompt = chatbot.chat_format.prompt(Conversation.from_turns(["Where would you like to travel, and why?"])).ids
     searches = [DecodingOptions(max_tokens=8, no_repeat_ngram_size=3, num_beams=beams) for beams in (1, 3)]
     assert_equals_transformers(network, chatbot, [prompt], searches)
     text = " Don’t say 𠮷野家, ok ?\n"
@@ -215,7 +218,11 @@ def test_interrupted_step_leaves_no_uncomputed_token_in_the_cache(monkeypatch, m
         patch.setattr(PagedRunner, "__call__", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         own.reply(["今天天气怎么样？"])
     own.engine.finish(
-        [job := own.engine.generation(own.request(Conversation(["今天天气怎么样？"]), PRESETS["beam"]).prompted)]
+        [
+            job := own.engine.generation(
+                own.request(Conversation.from_turns(["今天天气怎么样？"]), PRESETS["beam"]).prompted
+            )
+        ]
     )
     assert (job.cached_tokens, job.settled_text) == (0, chatbot.reply(["今天天气怎么样？"], decoding="beam"))
 
@@ -262,7 +269,7 @@ def test_int8_keeps_the_perplexity(backend, model_folder, starter_dialogues):
         jobs = [
             job
             for each in starter_dialogues[::20]
-            for job in chatbot.scorings(Conversation(each.turns[:1]), each.turns[1])
+            for job in chatbot.scorings(Conversation.from_turns(each.turns[:1]), each.turns[1])
         ]
         chatbot.engine.finish(jobs)
         values = [value for job in jobs for value in job.log_probabilities]

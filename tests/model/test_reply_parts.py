@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pangu_dialogue import DecodingOptions, PanguDialogueError
+from pangu_dialogue.data_pipeline.conversation import Conversation, Fact
 from pangu_dialogue.data_pipeline.reading.inputs import Input
 from pangu_dialogue.data_pipeline.reading.knowledge_file import read_knowledge
-from pangu_dialogue.data_pipeline.records import Dialogue, Fact
 from pangu_dialogue.model.replies.bank import ReplyBank
 from pangu_dialogue.model.replies.calculator import calculate
 from pangu_dialogue.model.replies.knowledge import KnowledgeBase, fact_text
@@ -182,7 +182,10 @@ def test_bad_knowledge_is_refused_with_its_place(write, name, content, place):
 
 
 def test_bank_answers_the_closest_context_and_never_with_an_opener():
-    bank = ReplyBank([Dialogue(["去故宫", "多少钱", "六十"]), Dialogue(["去天坛", "多少钱", "十五"])], "bank")
+    bank = ReplyBank(
+        [Conversation.from_turns(["去故宫", "多少钱", "六十"]), Conversation.from_turns(["去天坛", "多少钱", "十五"])],
+        "bank",
+    )
     assert [text for text, *_ in bank.retrieve(["想去天坛", "多少钱呀"], 2)] == ["十五", "六十"]
     assert bank.retrieve(["六十"], 5) == []
 

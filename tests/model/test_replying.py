@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from pangu_dialogue import Chatbot, DecodingOptions, PanguDialogueError
+from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.overlap import repeats_any
 from pangu_dialogue.model.chat_format import ChatFormat, Example
-from pangu_dialogue.model.chatbot import Conversation
 from pangu_dialogue.model.copying import start_copying
 from pangu_dialogue.model.folder import load_tokenizer
 from pangu_dialogue.model.loss import token_nats
@@ -17,7 +17,7 @@ TURNS = ["今天天气怎么样？", "挺好的。", "我们去公园吧"]
 
 
 def finished(chatbot, options, turns=TURNS):
-    chatbot.engine.finish([job := chatbot.replying(chatbot.request(Conversation(turns), options))])
+    chatbot.engine.finish([job := chatbot.replying(chatbot.request(Conversation.from_turns(turns), options))])
     return job
 
 
@@ -34,7 +34,10 @@ def test_signals_equal_those_of_a_plain_forward_pass(model_folder, network, writ
         plain = Example([*prompt, *each.tokens], [False] * len(prompt) + [True] * len(each.tokens))
         good, bad = (
             -token_nats(network, [own]).mean().item()
-            for own in (plain, chat_format.bad_reply_example(chat_format.rating_history(TURNS), [each.text]))
+            for own in (
+                plain,
+                chat_format.bad_reply_example(chat_format.rating_history(Conversation.from_turns(TURNS)), [each.text]),
+            )
         )
         assert (each.likelihood, each.rating) == pytest.approx((good, good - bad), abs=1e-3)
     assert job.reply.text == max(job.candidates, key=lambda each: each.likelihood + each.rating).text
@@ -86,11 +89,11 @@ def test_facts_come_from_the_request_or_else_from_the_lookup(model_folder, write
 
 
 def test_facts_close_the_last_turn_in_any_format(tokenizer, on_hub):
-    assert tokenizer.decode(ChatFormat(tokenizer, 96).prompt(["你好"], "友好", ["甲", "<fact>"]).ids) == (
-        "<system>友好<sep>你好<fact>甲<fact><fact><sep>"
-    )
+    assert tokenizer.decode(
+        ChatFormat(tokenizer, 96).prompt(Conversation.from_turns(["你好"], system="友好"), ["甲", "<fact>"]).ids
+    ) == ("<system>友好<sep>你好<fact>甲<fact><fact><sep>")
     hub = load_tokenizer(on_hub("HuggingFaceTB/SmolLM2-135M-Instruct"))
-    text = hub.decode(ChatFormat(hub, 256).prompt(["Hi"], facts=["A"]).ids)
+    text = hub.decode(ChatFormat(hub, 256).prompt(Conversation.from_turns(["Hi"]), facts=["A"]).ids)
     assert text.endswith("user\nHi\n资料：A<|im_end|>\n<|im_start|>assistant\n")
 
 

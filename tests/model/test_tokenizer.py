@@ -3,7 +3,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from pangu_dialogue.data_pipeline.records import STARTER_CORPUS, Dialogue
+from pangu_dialogue.data_pipeline.conversation import Conversation
+from pangu_dialogue.data_pipeline.records import STARTER_CORPUS
 from pangu_dialogue.model.chat_format import ChatFormat
 from pangu_dialogue.model.tokenizer_training import train_tokenizer
 
@@ -51,13 +52,13 @@ def test_a_corpus_full_of_special_spellings_trains_a_lossless_tokenizer(trained_
 
 @pytest.fixture(scope="module")
 def trained_on_awkward_text(tmp_path_factory):
-    dialogues = [Dialogue(["".join(AWKWARD), *AWKWARD])] * 50
+    dialogues = [Conversation.from_turns(["".join(AWKWARD), *AWKWARD])] * 50
     return train_tokenizer(dialogues, tmp_path_factory.mktemp("awkward") / "tokenizer", 8000)
 
 
 def test_more_characters_than_tokens_keeps_the_frequent_ones(tmp_path):
     rare = "".join(map(chr, range(0x5000, 0x6000)))
-    small = train_tokenizer([Dialogue([rare, "你好" * 50])], tmp_path / "tokenizer", 512)
+    small = train_tokenizer([Conversation.from_turns([rare, "你好" * 50])], tmp_path / "tokenizer", 512)
     assert len(small) <= 512
     assert len(small.encode("你")) == 1
     assert small.decode(small.encode(rare)) == rare
@@ -68,7 +69,7 @@ def test_exported_chat_template_gives_the_ids_of_the_chat_format(loaded):
     messages = [{"role": "system", "content": "你很友好"}]
     messages += [{"role": ("user", "assistant")[index % 2], "content": turn} for index, turn in enumerate(turns)]
     exported = loaded.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert exported == ChatFormat(loaded, 96).prompt(turns, "你很友好").ids
+    assert exported == ChatFormat(loaded, 96).prompt(Conversation.from_turns(turns, system="你很友好")).ids
 
 
 def test_command_trains_on_the_train_split_alone(cli, write, tmp_path):

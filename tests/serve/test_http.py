@@ -9,6 +9,7 @@ import openai
 import pytest
 import torch
 
+from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.model.options import PRESETS
 from pangu_dialogue.serve.schema import ChatRequest
 
@@ -33,7 +34,7 @@ def ask(client):
 def test_official_client_gets_the_reply_that_python_gets(ask, chatbot):
     completion = ask(seed=5)
     assert completion.choices[0].message.content == chatbot.reply(["你好"], decoding=PRESETS["chat"].but(seed=5))
-    assert completion.usage.prompt_tokens == len(chatbot.chat_format.prompt(["你好"]).ids)
+    assert completion.usage.prompt_tokens == len(chatbot.chat_format.prompt(Conversation.from_turns(["你好"])).ids)
     assert completion.usage.total_tokens == completion.usage.prompt_tokens + completion.usage.completion_tokens
 
 
@@ -47,7 +48,9 @@ def test_system_text_parts_nulls_and_unknown_fields_are_understood(ask, chatbot)
     messages = [{"role": "developer", "content": "你很友好"}, {"role": "user", "content": parts}]
     completion = ask(messages, stop=None, user="someone", extra_body={"preset": "greedy", "top_k": 0})
     assert completion.choices[0].message.content == chatbot.reply(["吃饭了吗？"], system="你很友好", decoding="greedy")
-    assert completion.usage.prompt_tokens == len(chatbot.chat_format.prompt(["吃饭了吗？"], "你很友好").ids)
+    assert completion.usage.prompt_tokens == len(
+        chatbot.chat_format.prompt(Conversation.from_turns(["吃饭了吗？"], system="你很友好")).ids
+    )
 
 
 def test_one_speakers_messages_in_a_row_are_one_turn_where_speakers_are_marked():
@@ -93,7 +96,11 @@ def test_clients_own_accumulator_rebuilds_several_choices_with_their_log_probabi
 
 def test_log_probability_is_the_networks_own(ask, chatbot, network):
     (first,) = ask(max_tokens=1, logprobs=True, extra_body={"preset": "greedy"}).choices[0].logprobs.content
-    chances = network(torch.tensor([chatbot.chat_format.prompt(["你好"]).ids])).logits[0, -1].softmax(-1)
+    chances = (
+        network(torch.tensor([chatbot.chat_format.prompt(Conversation.from_turns(["你好"])).ids]))
+        .logits[0, -1]
+        .softmax(-1)
+    )
     chances[chatbot.chat_format.end_id] = 0
     assert math.exp(first.logprob) == pytest.approx(chances.max().item(), rel=1e-4)
 

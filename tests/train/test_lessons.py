@@ -5,13 +5,12 @@ import re
 import pytest
 
 from pangu_dialogue import Chatbot, PanguDialogueError
-from pangu_dialogue.data_pipeline.records import Dialogue, Fact
+from pangu_dialogue.data_pipeline.conversation import Conversation, Fact
 from pangu_dialogue.eval.items import Item
 from pangu_dialogue.eval.rating.form import Task, Transcript
 from pangu_dialogue.eval.rating.store import MODEL, PERSON, Rating, Store
 from pangu_dialogue.eval.selection import _scores
 from pangu_dialogue.model.chat_format import ChatFormat
-from pangu_dialogue.model.chatbot import Conversation
 from pangu_dialogue.model.options import DecodingOptions
 from pangu_dialogue.train.lessons import grounded_examples, self_labelled_examples
 
@@ -19,15 +18,15 @@ from pangu_dialogue.train.lessons import grounded_examples, self_labelled_exampl
 @pytest.mark.parametrize("turn", [1, None])
 def test_served_prompt_is_a_prefix_of_the_grounded_example(model_folder, write, turn):
     """KdConv names the turn that uses a fact, and DuConv does not."""
-    dialogue = Dialogue(["故宫多少钱？", "要60元。"], knowledge=[Fact("60元", "故宫", "门票", turn)])
+    dialogue = Conversation.from_turns(["故宫多少钱？", "要60元。"], knowledge=[Fact("60元", "故宫", "门票", turn)])
     chatbot = Chatbot.load(model_folder, knowledge=write("kb.tsv", "故宫\t门票\t60元"))
     (example,) = grounded_examples([dialogue], chatbot.chat_format, "all")
-    request = chatbot.request(Conversation(dialogue.turns[:1]), DecodingOptions())
+    request = chatbot.request(Conversation.from_turns(dialogue.turns[:1]), DecodingOptions())
     assert request.facts and example.ids[: example.supervised.index(True)] == request.prompted.ids
 
 
 def test_fact_that_the_lookup_misses_is_given_all_the_same(tokenizer):
-    dialogue = Dialogue(
+    dialogue = Conversation.from_turns(
         ["说点什么", "天坛15元。"], knowledge=[Fact("15元", "天坛", "门票"), Fact("很远", "长城", "距离")]
     )
     (example,) = grounded_examples([dialogue], ChatFormat(tokenizer, 96), "all")
@@ -36,7 +35,7 @@ def test_fact_that_the_lookup_misses_is_given_all_the_same(tokenizer):
 
 @pytest.mark.parametrize("context", [16, 96])
 def test_only_wrong_replies_stand_behind_the_mark(tokenizer, starter_dialogues, context):
-    dialogues = [Dialogue(each.turns[:2]) for each in starter_dialogues[:50]]
+    dialogues = [Conversation.from_turns(each.turns[:2]) for each in starter_dialogues[:50]]
     examples = list(self_labelled_examples(dialogues, ChatFormat(tokenizer, context)))
     for dialogue, example in zip(dialogues, examples, strict=True):
         wrong = tokenizer.decode(example.ids).split("<bad>")[1:]
@@ -61,6 +60,8 @@ def test_knowledge_share_needs_a_corpus_with_knowledge(one_rank, run):
 
 
 def test_swapped_value_is_the_same_in_the_fact_and_in_the_reply(tokenizer):
-    dialogue = Dialogue(["故宫电话？", "是85007421呀。"], knowledge=[Fact("85007421", "故宫", "电话", 1)])
+    dialogue = Conversation.from_turns(
+        ["故宫电话？", "是85007421呀。"], knowledge=[Fact("85007421", "故宫", "电话", 1)]
+    )
     texts = [tokenizer.decode(each.ids) for each in grounded_examples([dialogue], ChatFormat(tokenizer, 96), "all", 3)]
     assert len(set(texts)) == 4 and all(re.search(r"：(\d{8})<sep>是\1呀", text) for text in texts)

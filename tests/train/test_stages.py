@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from pangu_dialogue import Chatbot, PanguDialogueError
+from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.model.folder import read_lineage
 from pangu_dialogue.train.loss_plot import validation_curves
 
@@ -53,7 +54,10 @@ def test_stage_added_later_is_the_only_one_trained(two_ranks, run, recipe):
     assert run.said.count("already finished") == 2 and "replay earlier data: prose, chat" in run.said
     assert [stage["name"] for stage in read_lineage(str(run.path / "model"))] == ["prose", "chat", "more"]
     chat_format = Chatbot.load(run.path).chat_format
-    assert chat_format.tokenizer.decode(chat_format.prompt(["你好"]).ids) == "<speaker1>你好<sep><speaker2>"
+    assert (
+        chat_format.tokenizer.decode(chat_format.prompt(Conversation.from_turns(["你好"])).ids)
+        == "<speaker1>你好<sep><speaker2>"
+    )
     # The tokenizer was trained on the second stage's characters too.
     assert len(chat_format.tokenizer.encode("吗")) == 1
 

@@ -1,7 +1,7 @@
 import pytest
 from transformers import Gemma3Config
 
-from pangu_dialogue.data_pipeline.records import Dialogue
+from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.model.tokenizer_training import train_tokenizer
 from pangu_dialogue.train.data_plan import DataPlan
@@ -13,7 +13,7 @@ from pangu_dialogue.train.starting_point import StartingPoint, given_tokenizer
 
 
 def test_earlier_model_refuses_a_tokenizer_that_is_not_its_own(model_folder, tmp_path):
-    train_tokenizer([Dialogue(["别的", "词表"])], tmp_path / "other", 512)
+    train_tokenizer([Conversation.from_turns(["别的", "词表"])], tmp_path / "other", 512)
     with pytest.raises(ConfigError, match="another vocabulary"):
         given_tokenizer(load_run_config("tiny", [f"init_from={model_folder}", f"tokenizer.path={tmp_path / 'other'}"]))
 
@@ -24,7 +24,7 @@ def test_files_that_changed_under_the_same_path_cannot_be_resumed_with(write, tm
     run = RunFolder(tmp_path / "run")
 
     def claim(tokenizer="你好", data="你好"):
-        train_tokenizer([Dialogue([tokenizer])], tmp_path / "tokenizer", 512)
+        train_tokenizer([Conversation.from_turns([tokenizer])], tmp_path / "tokenizer", 512)
         write("a.jsonl", [["在吗", data]])
         run.claim(identity_of(config, DataPlan.of(config.data), given_tokenizer(config)))
 

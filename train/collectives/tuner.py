@@ -14,7 +14,7 @@ from pangu_dialogue.train.collectives.router import Router
 from pangu_dialogue.train.collectives.search import Search
 from pangu_dialogue.train.job import Job
 
-TUNING_TABLE = FolderKind("tuning table", "table.json", version=1)
+TUNING_TABLE = FolderKind("tuning table", "table.json")
 
 
 class Tuner:

@@ -12,12 +12,7 @@ from pangu_dialogue.settings import Settings
 from pangu_dialogue.train.simulator.astra_files import CORRECTIONS, IMPLEMENTATION_KEYS, Dimension
 from pangu_dialogue.train.simulator.costs import BYTES_PER_NS_OF_A_GIB_PER_S, phase_cost
 
-CALIBRATION = FolderKind(
-    "calibration",
-    "report.json",
-    version=1,
-    entries=("network.json", "system.txt", "timings.json", *(f"{name}.txt" for name in IMPLEMENTATION_KEYS)),
-)
+CALIBRATION = FolderKind("calibration", "report.json")
 _MOST_LATENCY_SHARE = 0.05
 
 

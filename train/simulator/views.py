@@ -10,7 +10,7 @@ from pangu_dialogue.eval.report import table_of
 from pangu_dialogue.folders import FolderKind
 from pangu_dialogue.train.simulator.astra_files import CORRECTIONS
 
-PLAN = FolderKind("plan", "report.json", version=1, entries=("plan.png",))
+PLAN = FolderKind("plan", "report.json")
 
 
 def simulation_table(result: Mapping[str, Any]) -> Table:

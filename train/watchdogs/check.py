@@ -16,7 +16,7 @@ from pangu_dialogue.train.watchdogs.retest import SLOW_SHARE
 from pangu_dialogue.train.watchdogs.stragglers import behind_slow_links
 from pangu_dialogue.train.watchdogs.suspicion import odd_ones_out
 
-CLUSTER_CHECK = FolderKind("cluster check", "report.json", version=1)
+CLUSTER_CHECK = FolderKind("cluster check", "report.json")
 Device = Mapping[str, Any]
 
 

@@ -22,7 +22,7 @@ from pangu_dialogue.train.watchdogs.injection import FAULTS, LAG_STEPS, PLAN_OPT
 from pangu_dialogue.train.watchdogs.stragglers import WINDOW_STEPS
 from pangu_dialogue.train.watchdogs.supervisor import Supervisor
 
-DRILL = FolderKind("drill", "drill.json", version=1)
+DRILL = FolderKind("drill", "drill.json")
 DEADLINE_S = 5
 _SAVE_EVERY_STEPS, _STEPS_AFTER_A_SAVE = 10, 3
 _SETTINGS = (

@@ -8,6 +8,9 @@ from typer import Argument, Option
 Inputs = Annotated[list[Path], Argument(metavar="INPUT...", help="Corpus files, archives or folders, raw or cleaned.")]
 Model = Annotated[str, Argument(metavar="MODEL", help="A model folder, a run folder or a Hugging Face id.")]
 Out = Annotated[Path, Option(metavar="DIR", help="The folder to write.")]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace an output that came from other inputs, or has been changed since.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
 Decoding = Annotated[str, Option(metavar="PRESET", help="greedy, sampling, beam, chat, ranked and others.")]
 DecodingChanges = Annotated[

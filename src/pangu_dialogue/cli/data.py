@@ -8,13 +8,14 @@ from rich import box
 from rich.table import Column, Table
 from typer import Argument, Option, Typer
 
-from pangu_dialogue.cli.arguments import Inputs, Json, Out
+from pangu_dialogue.cli.arguments import Inputs, Json, Out, Overwrite
 from pangu_dialogue.console import ProgressBar, notice, printable, stdout, warn
 from pangu_dialogue.data_pipeline.cleaning.executors import ExecutorKind
 from pangu_dialogue.data_pipeline.export import export_messages
 from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection
 from pangu_dialogue.data_pipeline.reading.options import DETECT, ReadOptions, parse_columns
 from pangu_dialogue.data_pipeline.reading.spacing import Spacing
+from pangu_dialogue.data_pipeline.records import to_json
 from pangu_dialogue.data_pipeline.stats import CorpusStats
 
 app = Typer(help="Fetch, clean and measure corpora.", no_args_is_help=True)
@@ -35,12 +36,13 @@ def fetch(
     name: Annotated[str, Argument(metavar="NAME", help="The corpus: kdconv.")],
     out: Out,
     mirror: Annotated[str | None, Option(metavar="URL", help="Another server with the same files.")] = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Download a corpus from its publisher and verify it."""
     from pangu_dialogue.data_pipeline import fetch as fetching
 
     corpus = fetching.published_corpus(name)
-    fetching.fetch(corpus, out, mirror=mirror)
+    fetching.fetch(corpus, out, mirror=mirror, overwrite=overwrite)
     notice(f"Verified {len(corpus.blob_ids)} files in {out}: {corpus.credit}.")
 
 
@@ -62,6 +64,7 @@ def clean(
     spacing: SpacingOption = None,
     columns: ColumnsOption = None,
     max_bad_share: MaxBadShare = DETECT.max_bad_share,
+    overwrite: Overwrite = False,
 ) -> None:
     """Turn raw corpora into a clean corpus, with a report of what was changed and dropped."""
     from pangu_dialogue.data_pipeline.cleaning.pipeline import CleaningJob, clean_corpus
@@ -75,7 +78,7 @@ def clean(
         excluded=[Input(path) for path in exclude or ()],
         holdout=holdout,
     )
-    report = clean_corpus(job, out, workers=workers, executor=executor)
+    report = clean_corpus(job, out, workers=workers, executor=executor, overwrite=overwrite)
     if report["passed_over"]:
         notice(f"Not read as corpus files: {', '.join(Path(name).name for name in report['passed_over'][:8])}.")
     if report["written"].keys() == {"test"}:
@@ -98,7 +101,7 @@ def stats(
     counted = CorpusStats()
     with ProgressBar("Counting", None, "records") as progress:
         for source in [Input(path, options) for path in inputs]:
-            counted.add_stored(record.to_json() for record in progress.counting(Selection(source, None)))
+            counted.add_stored(to_json(record) for record in progress.counting(Selection(source, None)))
     corpora, total = counted.summary(), counted.overall().summary()
     if as_json:
         print(json.dumps({"corpora": corpora, "total": total}))
@@ -125,9 +128,9 @@ def _stats_table(corpora: list[tuple[str, dict[str, Any]]]) -> Table:
 
 
 @app.command()
-def export(inputs: Inputs, out: Out) -> None:
+def export(inputs: Inputs, out: Out, overwrite: Overwrite = False) -> None:
     """Write dialogues as OpenAI `messages`, one JSON Lines file for each split."""
-    written, documents = export_messages([Input(path) for path in inputs], out)
+    written, documents = export_messages([Input(path) for path in inputs], out, overwrite=overwrite)
     if documents:
         warn(f"{documents:,} plain texts were left out, since they have no form as messages.")
     notice(f"Wrote {', '.join(f'{split} {count:,}' for split, count in written.items())} to {out}")

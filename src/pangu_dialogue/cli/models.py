@@ -16,6 +16,7 @@ from pangu_dialogue.cli.arguments import (
     Knowledge,
     Model,
     Out,
+    Overwrite,
     Port,
     Quantize,
     Ranks,
@@ -46,7 +47,10 @@ def demo(
 
 @app.command()
 def tokenizer(
-    inputs: Inputs, out: Out, vocab_size: Annotated[int, Option(metavar="N", help="The most tokens to have.")] = 8000
+    inputs: Inputs,
+    out: Out,
+    vocab_size: Annotated[int, Option(metavar="N", help="The most tokens to have.")] = 8000,
+    overwrite: Overwrite = False,
 ) -> None:
     """Train a SentencePiece tokenizer on the inputs' training data."""
     from pangu_dialogue.data_pipeline.reading.inputs import Input
@@ -54,7 +58,7 @@ def tokenizer(
     selections = [Input(path).for_training() for path in inputs]
     from pangu_dialogue.model.tokenizer_training import train_tokenizer
 
-    trained = train_tokenizer(chain(*selections), out, vocab_size)
+    trained = train_tokenizer(chain(*selections), out, vocab_size, inputs=inputs, overwrite=overwrite)
     notice(f"A tokenizer of {trained.vocab_size:,} tokens, from {', '.join(map(str, selections))}, is in {out}")
 
 
@@ -87,11 +91,12 @@ def convert(
     heads: Annotated[
         int | None, Option(min=1, metavar="N", help="Attention heads, if the checkpoint does not say.")
     ] = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Turn a published PanGu-α checkpoint into a model folder."""
     from pangu_dialogue.model.convert import convert_checkpoint
 
-    parameters = convert_checkpoint(checkpoint, out, vocab=vocab, heads=heads)
+    parameters = convert_checkpoint(checkpoint, out, vocab=vocab, heads=heads, overwrite=overwrite)
     notice(f"A model of {parameters:,} parameters{'' if vocab else ', without a tokenizer,'} is in {out}")
 
 
