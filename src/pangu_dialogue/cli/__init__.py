@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from pangu_dialogue.cli import cluster, data, evaluate, models
+from pangu_dialogue.cli import cluster, data, evaluate, models, serving
 from pangu_dialogue.console import user_errors_exit
 
 app = typer.Typer(
@@ -15,6 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(models.app)
+app.add_typer(serving.app)
 app.add_typer(data.app, name="data")
 app.add_typer(evaluate.app, name="eval")
 app.add_typer(cluster.app, name="cluster")

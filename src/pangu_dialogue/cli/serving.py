@@ -1,0 +1,83 @@
+"""The commands that talk to a model."""
+
+from typing import Annotated
+
+from typer import Option, Typer
+
+from pangu_dialogue.cli.arguments import (
+    ApiKey,
+    Decoding,
+    DecodingChanges,
+    Host,
+    Knowledge,
+    Model,
+    Port,
+    Quantize,
+    RetrieveFrom,
+    Safety,
+)
+
+app = Typer()
+
+
+@app.command()
+def chat(
+    model: Model,
+    decoding: Decoding = "chat",
+    changes: DecodingChanges = None,
+    system: Annotated[str | None, Option(metavar="TEXT", help="A persona or an instruction.")] = None,
+    quantize: Quantize = None,
+    knowledge: Knowledge = None,
+    retrieve_from: RetrieveFrom = None,
+    safety: Safety = "default",
+) -> None:
+    """Talk to a model in the terminal."""
+    from pangu_dialogue.cli.decoding import chosen_options
+    from pangu_dialogue.model.chatbot import Chatbot
+    from pangu_dialogue.serve import terminal
+
+    chosen_options(decoding, changes)
+    chatbot = Chatbot.load(model, quantize=quantize, knowledge=knowledge, retrieve_from=retrieve_from, safety=safety)
+    terminal.chat(chatbot, chosen_options(decoding, changes, chatbot.presets, retrieve_from), system)
+
+
+@app.command()
+def serve(
+    model: Model,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    quantize: Quantize = None,
+    cache_gib: Annotated[
+        float | None, Option(metavar="GIB", help="Memory for keys and values. By default 1, or half of a GPU's rest.")
+    ] = None,
+    max_queue: Annotated[int, Option(min=1, metavar="N", help="Replies that may wait. Any more get a 429.")] = 64,
+    api_key: ApiKey = None,
+    cors_origin: Annotated[
+        list[str] | None, Option(metavar="URL", help="Another site whose pages may call the API. Repeatable.")
+    ] = None,
+    log_messages: Annotated[bool, Option("--log-messages", help="Log each last turn and its reply.")] = False,
+    knowledge: Knowledge = None,
+    retrieve_from: RetrieveFrom = None,
+    safety: Safety = "default",
+) -> None:
+    """Serve a model through OpenAI's chat completions API, with a chat page."""
+    from pangu_dialogue.serve.listening import listen
+
+    # The port is taken first, so that a clash is reported before a long load.
+    with listen(host, port, api_key) as listener:
+        from pangu_dialogue.model.chatbot import Chatbot
+        from pangu_dialogue.serve.app import create_app
+        from pangu_dialogue.serve.server import run_site
+        from pangu_dialogue.serve.service import Service
+
+        chatbot = Chatbot.load(
+            model,
+            quantize=quantize,
+            cache_gib=cache_gib,
+            knowledge=knowledge,
+            retrieve_from=retrieve_from,
+            safety=safety,
+        )
+        service = Service(chatbot, max_queue, log_messages)
+        app = create_app(service, api_key, cors_origin or ())
+        run_site(app, listener, f"Serving {service.chatbot.name}", service.work)
