@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from pangu_dialogue.cli import cluster, data, evaluate, models, serving
+from pangu_dialogue.cli import cluster, data, evaluate, models, rating, serving
 from pangu_dialogue.console import user_errors_exit
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app = typer.Typer(
 app.add_typer(models.app)
 app.add_typer(serving.app)
 app.add_typer(data.app, name="data")
+evaluate.app.add_typer(rating.app)
 app.add_typer(evaluate.app, name="eval")
 app.add_typer(cluster.app, name="cluster")
 

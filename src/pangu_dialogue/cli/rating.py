@@ -1,0 +1,76 @@
+"""pangu-dialogue eval rate: the page on which people rate dialogues."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from pangu_dialogue.cli.arguments import (
+    ApiKey,
+    Decoding,
+    DecodingChanges,
+    Host,
+    Knowledge,
+    Port,
+    Quantize,
+    RetrieveFrom,
+    Safety,
+    Seed,
+)
+from pangu_dialogue.cli.converse import Criteria, Prompts, Samples, SideBySide, ratings
+from pangu_dialogue.errors import ConfigError
+
+app = Typer()
+
+
+@app.command()
+def rate(
+    out: Annotated[Path, Option(metavar="DIR", help="The folder of the ratings. An earlier one is added to.")],
+    sources: Annotated[
+        list[str] | None,
+        Argument(metavar="SOURCE...", help="Models or endpoints to chat with, or finished dialogues to read."),
+    ] = None,
+    side_by_side: SideBySide = False,
+    prompts: Prompts = None,
+    samples: Samples = None,
+    seed: Seed = 0,
+    criteria: Criteria = None,
+    raters: Annotated[int, Option(min=1, max=1000, metavar="N", help="How many people should rate each dialogue.")] = 3,
+    decoding: Decoding = "chat",
+    changes: DecodingChanges = None,
+    quantize: Quantize = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8001,
+    api_key: ApiKey = None,
+    knowledge: Knowledge = None,
+    retrieve_from: RetrieveFrom = None,
+    safety: Safety = "none",
+) -> None:
+    """Serve a page on which people rate dialogues."""
+    from pangu_dialogue.cli.decoding import chosen_options
+    from pangu_dialogue.eval.openers import read_openers, sample_openers
+    from pangu_dialogue.eval.rating.form import chosen_criteria
+    from pangu_dialogue.eval.rating.store import Store
+    from pangu_dialogue.eval.rating.tasks import holds_dialogues, tasks_from
+    from pangu_dialogue.serve.listening import listen
+
+    names, asked = list(dict.fromkeys(sources or ())), chosen_criteria(criteria or ())
+    finished = [Path(name) for name in names if holds_dialogues(name)]
+    if side_by_side and (len(names) != 2 or len(finished) == 1):
+        raise ConfigError("--side-by-side needs two different sources: both models, or both finished dialogues.")
+    tasks = tasks_from(finished, samples, seed, side_by_side=side_by_side) if finished else []
+    chosen_options(decoding, changes)
+    openers = sample_openers(read_openers(prompts), samples, seed)
+    with listen(host, port, api_key) as listener:
+        from pangu_dialogue.eval.systems.local import Aids
+        from pangu_dialogue.eval.systems.opening import Access
+        from pangu_dialogue.serve.rating import LiveChats, create_rating_app
+        from pangu_dialogue.serve.server import run_site
+
+        access = Access(quantize, aids=Aids(knowledge, retrieve_from, safety))
+        systems = [access.ready_talker(name) for name in names if not holds_dialogues(name)]
+        (store := Store(out, create=bool(names))).add_tasks(tasks)
+        options = {each.name: chosen_options(decoding, changes, each.presets, retrieve_from) for each in systems}
+        live = LiveChats(systems, openers, options, side_by_side)
+        run_site(create_rating_app(store, live, asked, raters, api_key), listener, "The rating page is")
+    ratings(out)
