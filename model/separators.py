@@ -33,6 +33,12 @@ class Separators:
         """1 if any turn can be a reply. 2 if the speakers are marked, since the reply is always the assistant's."""
         return 1 if self.after_query == self.after_reply else 2
 
+    def to_json(self) -> list[Ids | int]:
+        """For fingerprints, which runs store. Renaming a field must not change it."""
+        between_turns = (self.opening, self.before_system, self.after_system, self.after_query, self.after_reply)
+        marks = (self.speakers, self.document_start, self.before_fact, self.before_bad_reply)
+        return [*between_turns, self.document_end, *marks]
+
 
 def text_encoder(tokenizer: PreTrainedTokenizerBase) -> Callable[[str], list[int]]:
     """Encodes content, in which the spelling of a special token is only text."""
