@@ -1,7 +1,6 @@
 """The layouts in which people keep their own data."""
 
 import re
-import unicodedata
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
@@ -14,22 +13,16 @@ from pangu_dialogue.data_pipeline.reading.layouts import (
     expect,
     facts_of,
     field,
+    id_of,
     optional,
-    optional_id,
+    plain_name,
     turns_of,
 )
+from pangu_dialogue.data_pipeline.reading.roles import ROLES, TOOL, labelled_conversation, role_of
 from pangu_dialogue.data_pipeline.records import Document, Record
 
 Columns = tuple[str, str]
 
-_ROLES = {
-    **dict.fromkeys(("user", "human", "q", "用户", "问", "客户", "顾客"), USER),
-    **dict.fromkeys(
-        ("assistant", "gpt", "chatgpt", "bot", "model", "ai", "bing", "bard", "助手", "答", "客服"), ASSISTANT
-    ),
-    **dict.fromkeys(("system", "developer"), SYSTEM),
-}
-_TOOL_ROLES = frozenset(("tool", "function", "function_call", "observation", "ipython"))
 # In each, a name of the first group wins over one of the second.
 QUESTION_NAMES = (
     {"question", "questions", "q", "query", "prompt", "post", "user", "human", "ask",
@@ -50,11 +43,7 @@ def parse_turns(record: Any) -> list[Record]:
     """The clean corpus's own layout, which holds plain text as well."""
     turns = expect(record, dict, "the record").get("turns") or record.get("dialog") or record.get("dialogue")
     source = (optional(record, "source", str) or "") if "source" in record else ""
-    about: dict[str, Any] = {
-        "source": source,
-        "id": optional_id(record),
-        "train_only": record.get("train_only") is True,
-    }
+    about: dict[str, Any] = {"source": source, "id": id_of(record), "train_only": record.get("train_only") is True}
     if turns is None and record.get("text") is not None:
         return [Document(field(record, "text", str), **about)]
     turns = turns_of(turns, '"turns"')
@@ -63,11 +52,20 @@ def parse_turns(record: Any) -> list[Record]:
     roles = [expect(role, str, "a role") for role in optional(record, "roles", list) or ()]
     if roles and len(roles) != len(turns):
         raise BadRecord(f"it has {len(roles)} roles for {len(turns)} turns")
+    about |= _about(record)
+    return [labelled_conversation(turns, roles, **about) if roles else Conversation.from_turns(turns, **about)]
+
+
+def _about(record: dict[str, Any]) -> dict[str, Any]:
+    """What a record says beside its turns."""
     if (first_role := optional(record, "first_role", str) or USER) not in (USER, ASSISTANT):
         raise BadRecord(f'expected user or assistant for "first_role", found {first_role!r:.40}')
-    about |= {name: optional(record, name, str) for name in ("system", "domain")}
-    facts = facts_of(record.get("knowledge") or []) or None
-    return [Conversation.from_turns(turns, roles, first_role=first_role, knowledge=facts, **about)]
+    return {
+        "first_role": first_role,
+        "system": optional(record, "system", str),
+        "domain": optional(record, "domain", str),
+        "knowledge": facts_of(record.get("knowledge") or []) or None,
+    }
 
 
 def _content(message: dict[str, Any], key: str) -> str:
@@ -83,23 +81,14 @@ def _from_messages(record: Any, list_keys: Sequence[str], role_key: str, content
     if isinstance(record, list):
         record = {list_keys[0]: record}
     found = next((record[key] for key in list_keys if expect(record, dict, "the record").get(key)), None)
-    systems, turns, roles = [optional(record, "system", str)], [], []
+    turns, labels = [], []
     for message in expect(found, list, f'"{list_keys[0]}"'):
-        name = field(message, role_key, str)
-        # A tool's call and result only make sense together, and neither is a turn.
-        if name.lower() in _TOOL_ROLES or message.get("tool_calls") or message.get("function_call"):
+        labels.append(field(message, role_key, str))
+        # These have no text of their own to read.
+        if role_of(labels[-1]) == TOOL or message.get("tool_calls") or message.get("function_call"):
             raise Unwanted("tool_use")
-        role = _ROLES.get(name.lower(), name)
-        if role == SYSTEM:
-            systems.append(_content(message, content_key))
-        else:
-            turns.append(_content(message, content_key))
-            roles.append(role)
-    system, facts = "\n".join(filter(None, systems)), facts_of(record.get("knowledge") or [])
-    domain = optional(record, "domain", str)
-    return [
-        Conversation.from_turns(turns_of(turns), roles, system=system or None, domain=domain, knowledge=facts or None)
-    ]
+        turns.append(_content(message, content_key))
+    return [labelled_conversation(turns_of(turns), labels, **_about(record))]
 
 
 def parse_messages(record: Any) -> list[Record]:
@@ -126,11 +115,6 @@ def _exchange(record: dict[str, Any], question: str, answer: str, system: str | 
 def parse_alpaca(record: Any) -> list[Record]:
     question = "\n".join(filter(None, (field(record, "instruction", str), optional(record, "input", str))))
     return _exchange(record, question, field(record, "output", str), optional(record, "system", str))
-
-
-def plain_name(header: str) -> str:
-    """`Question *`, `问题（必填）` and `USER_INPUT` without their decoration."""
-    return re.sub(r"\(.*\)|[\W_]", "", unicodedata.normalize("NFKC", header).lower())
 
 
 def _named(keys: Iterable[str], groups: Iterable[set[str]]) -> list[str]:
@@ -170,26 +154,32 @@ def parse_tsv(line: str) -> list[Record]:
 
 
 _SPEAKER = re.compile(r"([^\W\d][\w ]{0,11}?)\d{0,3}(?: ?[:：]|\t)\s*(?=\S)")
-_KNOWN_SPEAKERS = frozenset((*"ab甲乙男女", *_ROLES))
+_KNOWN_SPEAKERS = frozenset((*"ab甲乙男女", *ROLES))
 _NAME_CHARS = 4
 
 
 def labelled_turns(lines: Sequence[str]) -> list[tuple[str, str]] | None:
     """Each speaker and turn, if the lines start with speakers' names and not with words such as 注意."""
     labels = [_SPEAKER.match(line.strip()) for line in lines]
-    if labels[0] and labels[0][1].lower() in _KNOWN_SPEAKERS:
+    known = [label if label and label[1].lower() in _KNOWN_SPEAKERS else None for label in labels]
+    if known[0] and len({role_of(label[1]) for label in known if label} - {SYSTEM}) > 1:
         # Among labels that are certain, any other line continues the turn before it.
-        labels = [label if label and label[1].lower() in _KNOWN_SPEAKERS else None for label in labels]
+        labels = known
     else:
         # Without a colon, a short first turn before a tab would pass for a name.
-        labels = [label if label and re.search("[:：]", label[0]) else None for label in labels]
-        names = {label[1] for label in labels if label}
-        if not all(labels) or len(names) != 2 or (len(lines) == 2 and max(map(len, names)) > _NAME_CHARS):
+        named = [label if label and re.search("[:：]", label[0]) else None for label in labels]
+        names = {role_of(label[1]) for label in named if label} - {SYSTEM}
+        longest = max(map(len, names - {USER, ASSISTANT}), default=0)
+        if all(named) and len(names) == 2 and (len(lines) > 2 or longest <= _NAME_CHARS):
+            labels = named
+        elif known[0]:
+            labels = known
+        else:
             return None
     said: list[tuple[str, str]] = []
     for line, label in zip(lines, labels, strict=True):
         if label:
-            said.append((_ROLES.get(label[1].lower(), label[1]), label.string[label.end() :]))
+            said.append((label[1], label.string[label.end() :]))
         else:
             said[-1] = (said[-1][0], f"{said[-1][1]}\n{line.strip()}")
     return said if len(said) > 1 else None
@@ -200,8 +190,7 @@ def parse_block(block: str) -> list[Record]:
     said = labelled_turns(lines)
     if said is None:
         return [Conversation.from_turns([line.strip() for line in lines])]
-    system = said.pop(0)[1] if said[0][0] == SYSTEM else None
-    return [Conversation.from_turns([turn for _, turn in said], [role for role, _ in said], system=system)]
+    return [labelled_conversation([turn for _, turn in said], [label for label, _ in said])]
 
 
 def parse_text_line(line: str) -> list[Record]:

@@ -88,6 +88,9 @@ class CorpusFile:
     corpus: str
     spacing: Spacing = Spacing.NONE
     domain: str | None = None
+    # Only where there is evidence of a published corpus, and of one from Weibo or Douban.
+    is_published: bool = False
+    is_social: bool = False
 
     def frames(self) -> Iterator[Frame]:
         return self.container.frames(self.source)

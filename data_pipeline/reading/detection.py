@@ -16,11 +16,19 @@ from pangu_dialogue.data_pipeline.reading.corpus_file import (
     TextContainer,
 )
 from pangu_dialogue.data_pipeline.reading.encoding import SAMPLE_BYTES, detect_encoding, open_text
-from pangu_dialogue.data_pipeline.reading.frames import Frame, array_frames, keyed_frames, line_frames, value_frames
+from pangu_dialogue.data_pipeline.reading.frames import (
+    Frame,
+    array_frames,
+    id_keyed_frames,
+    keyed_frames,
+    line_frames,
+    value_frames,
+)
 from pangu_dialogue.data_pipeline.reading.layouts import BadRecord, Layout, Unwanted, decode_json
 from pangu_dialogue.data_pipeline.reading.limits import MAX_RECORD_CHARS
 from pangu_dialogue.data_pipeline.reading.options import ReadOptions
 from pangu_dialogue.data_pipeline.reading.plain_detection import detect_plain, find_delimiter, read_as
+from pangu_dialogue.data_pipeline.reading.provenance import is_published, is_social
 from pangu_dialogue.data_pipeline.reading.readings import SAMPLE_RECORDS, Reading, fault_of, take_sample, try_layout
 from pangu_dialogue.data_pipeline.reading.sources import GZIP_MAGIC, ZIP_MAGIC, Source
 from pangu_dialogue.data_pipeline.reading.spacing import Spacing, detect_spacing
@@ -59,8 +67,17 @@ def detect(source: Source, input_name: str, options: ReadOptions) -> CorpusFile 
         id_lists = [found for name in ("train.txt", "dev.txt", "test.txt") if (found := source.sibling(name))]
         container = ListedSplitsContainer(container, id_lists) if id_lists else container
     domain = source.folder_name if layout.name == "kdconv" and source.folder_name in _KDCONV_DOMAINS else None
+    spacing = _spacing(reading)
+    published = is_published(source, reading, spacing)
     return CorpusFile(
-        source, container, layout, layout.corpus or input_name, options.spacing or _spacing(reading), domain
+        source,
+        container,
+        layout,
+        corpus=layout.corpus if layout.corpus and published else input_name,
+        spacing=options.spacing or spacing,
+        domain=domain,
+        is_published=published,
+        is_social=is_social(source, reading, spacing),
     )
 
 
@@ -137,7 +154,7 @@ def _detect_json(source: Source, encoding: str, head: str, options: ReadOptions)
     layouts = formats.json_layouts(options.format, options.columns)
     readings = []
     # An array with one record a line reads as lines too, so arrays come first and win the tie.
-    for framer in (array_frames, keyed_frames, line_frames, value_frames):
+    for framer in (array_frames, keyed_frames, line_frames, value_frames, id_keyed_frames):
         sample = take_sample(framer(io.StringIO(head), source))
         readings += [try_layout(TextContainer(encoding, framer), layout, sample) for layout in layouts]
     best = max(readings, key=lambda reading: reading.understood)

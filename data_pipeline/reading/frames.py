@@ -84,6 +84,21 @@ def keyed_frames(text: TextIO, place: object) -> Iterator[Frame]:
         raise scanner.broken("more text follows the closing brace")
 
 
+def id_keyed_frames(text: TextIO, place: object) -> Iterator[Frame]:
+    """The values of `{"17": {...}, "18": {...}}`. Each gets its key as `id`, unless it has one of its own."""
+    scanner = JsonScanner(text, place)
+    scanner.take("{")
+    for _ in scanner.until("}"):
+        key = scanner.value().text
+        scanner.take(":")
+        if scanner.peek() != "{":
+            raise scanner.broken(f"{key[:40]} should hold a dialogue, as the keys before it do")
+        line, record = scanner.value()
+        yield line, None, f'{{"id": {key},{record[1:]}'
+    if scanner.peek():
+        raise scanner.broken("more text follows the closing brace")
+
+
 def value_frames(text: TextIO, place: object) -> Iterator[Frame]:
     """Records one after another, each spread over any number of lines."""
     for line, value in JsonScanner(text, place).values():

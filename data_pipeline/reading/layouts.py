@@ -1,8 +1,10 @@
 """What a layout is: a parser that takes one record and returns what it holds, or raises BadRecord."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any, TypeVar
 
@@ -26,6 +28,7 @@ class Unwanted(Exception):
         super().__init__(reason)
         # In a test split, what is real in the record must still be kept out of training.
         self.true_part = true_part
+        self.id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,44 @@ class Layout:
     is_json: bool = True
 
     def read(self, text: str) -> Sequence[Record]:
-        if self.is_json:
-            return self.parse(decode_json(text))
-        _as_utf8(text)
-        return self.parse(text)
+        if not self.is_json:
+            _as_utf8(text)
+            return self.parse(text)
+        value = decode_json(text)
+        if type(value) is not dict or (own_id := id_of(value)) is None:
+            return self.parse(value)
+        try:
+            records = self.parse(value)
+        except Unwanted as reason:
+            reason.id = own_id
+            raise
+        for record in records:
+            record.id = own_id
+        return records
+
+
+def plain_name(header: str) -> str:
+    """`Question *`, `问题（必填）` and `USER_INPUT` without their decoration."""
+    return re.sub(r"\(.*\)|[\W_]", "", unicodedata.normalize("NFKC", header).lower())
+
+
+# An earlier name wins over a later one.
+ID_NAMES = (
+    "id", "dialogid", "dialogueid", "conversationid", "convid", "sessionid", "chatid", "ticketid", "uuid", "answerid",
+    "qid", "questionid", "faqid", "对话id", "会话id", "问题id", "工单id", "对话编号", "会话编号", "问题编号",
+    "工单编号", "工单号", "编号", "編號", "序号", "序號", "no", "idx", "index",
+)  # fmt: skip
+
+
+@lru_cache(maxsize=64)
+def _id_key(keys: tuple[str, ...]) -> str | None:
+    by_name = {plain_name(key): key for key in reversed(keys)}
+    return next((by_name[name] for name in ID_NAMES if name in by_name), None)
+
+
+def id_of(record: dict[str, Any]) -> str | None:
+    key = _id_key(tuple(record))
+    return (str(record[key]) or None) if key and type(record[key]) in (str, int) else None
 
 
 def _as_utf8(text: str) -> bytes:
@@ -102,10 +139,6 @@ def field(record: Any, key: str, kind: type[T]) -> T:
 def optional(record: dict[str, Any], key: str, kind: type[T]) -> T | None:
     value = record.get(key)
     return None if value is None or value == "" or value == [] else expect(value, kind, f'"{key}"')
-
-
-def optional_id(record: dict[str, Any]) -> str | None:
-    return str(record["id"]) if type(record.get("id")) in (str, int) else None
 
 
 def turns_of(value: Any, what: str = "the turns") -> list[str]:

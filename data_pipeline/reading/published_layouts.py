@@ -14,11 +14,15 @@ from pangu_dialogue.data_pipeline.reading.layouts import (
     optional,
     turns_of,
 )
+from pangu_dialogue.data_pipeline.reading.roles import labelled_conversation
 from pangu_dialogue.data_pipeline.records import Record
 
 
 def parse_lccc(record: Any) -> list[Record]:
     return [Conversation.from_turns(turns_of(record, "the record"))]
+
+
+_SPEAKER_KEYS = ("role", "speaker", "sender", "from")
 
 
 def parse_kdconv(record: Any) -> list[Record]:
@@ -29,7 +33,17 @@ def parse_kdconv(record: Any) -> list[Record]:
         for index, message in enumerate(messages)
         for attr in optional(message, "attrs", list) or ()
     ]
+    # KdConv names no speakers, but a user's log of the same shape may.
+    if key := next((key for key in _SPEAKER_KEYS if type(messages[0].get(key)) is str), None):
+        return [labelled_conversation(turns, [field(message, key, str) for message in messages], knowledge=facts)]
     return [Conversation.from_turns(turns, knowledge=facts or None)]
+
+
+def parse_crosswoz(record: Any) -> list[Record]:
+    field(record, "sys-usr", list)
+    messages = field(record, "messages", list)
+    turns = turns_of([field(message, "content", str) for message in messages])
+    return [labelled_conversation(turns, [field(message, "role", str) for message in messages])]
 
 
 _DOUBAN_LABEL = re.compile(r' *"?([01])(\.0+)?"? *')

@@ -38,6 +38,7 @@ _NOT_CORPUS = re.compile(
     re.IGNORECASE,
 )
 _MANIFESTS = (FETCH_MANIFEST, EXPORT_MANIFEST)
+_BESIDE_CLEAN_PARTS = frozenset((CLEAN_CORPUS.manifest, "report.html", "README.md", "dropped.jsonl"))
 _DAMAGE = (EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
@@ -202,7 +203,7 @@ def _is_hidden(name: str) -> bool:
 def _walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
     if (real := folder.resolve()) in ancestors:
         return
-    own_files = {CLEAN_CORPUS.manifest, "report.html", "README.md"} if CLEAN_CORPUS.read_manifest(folder) else set()
+    own_files = _BESIDE_CLEAN_PARTS if CLEAN_CORPUS.read_manifest(folder) else frozenset()
     for entry in sorted(folder.iterdir()):
         if _is_hidden(entry.name) or entry.name in own_files or entry.name in _MANIFESTS:
             continue
@@ -234,6 +235,8 @@ def _unpack(path: Path, folder_split: str | None) -> tuple[list[Source], list[st
     for name in names:
         parts = PurePosixPath(name).parts
         if not parts or any(map(_is_hidden, parts)):
+            continue
+        if parts[-1] in _BESIDE_CLEAN_PARTS and name.removesuffix(parts[-1]) + CLEAN_CORPUS.manifest in names:
             continue
         if _NOT_CORPUS.fullmatch(parts[-1]) or parts[-1] in (CLEAN_CORPUS.manifest, *_MANIFESTS):
             passed_over.append(f"{path}/{name}")

@@ -16,10 +16,10 @@ from typing import Any, TextIO
 import orjson
 
 from pangu_dialogue.console import warn
-from pangu_dialogue.data_pipeline.reading.common_layouts import Columns, plain_name, qa_keys
+from pangu_dialogue.data_pipeline.reading.common_layouts import Columns, qa_keys
 from pangu_dialogue.data_pipeline.reading.encoding import detect_encoding, numbered_lines, open_text, record_too_large
 from pangu_dialogue.data_pipeline.reading.frames import Frame
-from pangu_dialogue.data_pipeline.reading.layouts import faulty_record
+from pangu_dialogue.data_pipeline.reading.layouts import faulty_record, plain_name
 from pangu_dialogue.data_pipeline.reading.limits import MAX_RECORD_CHARS, expansion_limit
 from pangu_dialogue.data_pipeline.reading.sources import (
     ZIP_MAGIC,

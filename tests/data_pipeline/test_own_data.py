@@ -214,4 +214,4 @@ def test_splits_come_from_names_but_not_from_where_a_file_happens_to_lie(clean, 
         write(name, [pair])
     cleaned = clean(tmp_path / "a")
     assert [cleaned.turns(split) for split in ("train", "valid", "test")] == [[pair] for pair in PAIRS]
-    assert clean(write("test/chat.jsonl", PAIRS)).report["written"] == {"train": 3}
+    assert clean(write("test/chat.jsonl", PAIRS), out="other").report["written"] == {"train": 3}
