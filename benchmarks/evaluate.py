@@ -16,7 +16,6 @@ from runs import lines, train
 from transformers import GenerationConfig
 from varied_corpus import add_common_arguments
 
-from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.eval.items import TestSet
 from pangu_dialogue.eval.metrics import score
 from pangu_dialogue.eval.protocols import Protocol
@@ -45,9 +44,7 @@ def static(test_set: TestSet, model: Path, folder: Path, rounds: int) -> dict[st
         ours.append(time.perf_counter() - started)
         started = time.perf_counter()
         for index in range(turn, len(items), rounds):
-            ids = torch.tensor(
-                [chat_format.prompt(Conversation.from_turns(items[index].context), reply_tokens=BEAM.max_tokens).ids]
-            )
+            ids = torch.tensor([chat_format.prompt(items[index].context, reply_tokens=BEAM.max_tokens).ids])
             with torch.inference_mode():
                 config = generation_config(BEAM, chat_format)
                 row = network.generate(ids, attention_mask=torch.ones_like(ids), generation_config=config)[0]
@@ -61,7 +58,7 @@ def static(test_set: TestSet, model: Path, folder: Path, rounds: int) -> dict[st
 def scoring(test_set: TestSet, rounds: int) -> dict[str, Any]:
     """Each true reply is paired with turns of its context. NLTK gives four BLEUs in one pass; we, ten scores."""
     rng, items = random.Random(0), test_set.sample(None, 0)
-    pairs = [(item.reference, rng.choice(item.context)) for item in rng.choices(items, k=PAIRS)]
+    pairs = [(item.reference, rng.choice(item.context.turns)) for item in rng.choices(items, k=PAIRS)]
     references, hypotheses = [[list(reference)] for reference, _ in pairs], [list(reply) for _, reply in pairs]
     weights, ours, theirs = [(1 / order,) * order for order in range(1, 5)], [], []
     for _ in range(rounds):

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.overlap import skeleton
 from pangu_dialogue.data_pipeline.reading.inputs import Input
 from pangu_dialogue.data_pipeline.reading.knowledge_file import read_knowledge
@@ -53,7 +54,8 @@ def asked_outright(model: Path, knowledge: Path) -> dict[str, float]:
     """One question about a random place, as a conversation's first turn."""
     facts, rng = read_knowledge(knowledge), random.Random(0)
     asked = [fact for name in QUESTIONS for fact in rng.sample([f for f in facts if f.relation == name], PLACES_EACH)]
-    questions = [Question([QUESTIONS[fact.relation].format(fact.subject)], seed=at) for at, fact in enumerate(asked)]
+    texts = [QUESTIONS[fact.relation].format(fact.subject) for fact in asked]
+    questions = [Question(Conversation.from_turns([text]), seed=at) for at, text in enumerate(texts)]
     system = LocalModel(str(model), aids=Aids(str(knowledge)))
     hits = [states(answer.text, asked[at].value) for at, answer in system.answer(questions, system.presets["ranked"])]
     return {"asked": len(hits), "with": percent(hits)}

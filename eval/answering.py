@@ -7,11 +7,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import IO, Any
 
-import xxhash
-
 from pangu_dialogue.console import ProgressBar, notice
 from pangu_dialogue.eval.systems.questions import Answer, Question, System
-from pangu_dialogue.folders import FolderKind, beside
+from pangu_dialogue.folders import FolderKind, beside, json_digest
 from pangu_dialogue.model.options import DecodingOptions
 
 
@@ -33,8 +31,8 @@ class Answering:
     ) -> list[Answer]:
         if system not in self._fingerprints:
             self._fingerprints[system] = system.fingerprint()
-        setting = _digest([version("pangu-dialogue"), self._fingerprints[system], options.model_dump()])
-        keys = [_digest([setting, question]) for question in questions]
+        setting = json_digest([version("pangu-dialogue"), self._fingerprints[system], options.model_dump()])
+        keys = [json_digest([setting, question.to_json()]) for question in questions]
         answers = {index: self._known[key] for index, key in enumerate(keys) if key in self._known}
         if answers:
             notice(f"Resuming with {len(answers):,} of {len(keys):,} replies.")
@@ -48,10 +46,6 @@ class Answering:
                     self._file.write(json.dumps([keys[missing[at]], answer]).encode() + b"\n")
                     self._file.flush()
         return [answers[index] for index in range(len(keys))]
-
-
-def _digest(value: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(value).encode())
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pangu_dialogue.console import ProgressBar
+from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.records import STARTER_CORPUS
 from pangu_dialogue.errors import CorpusError
 from pangu_dialogue.eval.intervals import Floats, groups_of
@@ -38,7 +39,7 @@ class Coherence:
         dialogues = validation_dialogues(self._scorer.place, "--check")
         return "the scorer's validation data", sample_items(items_of(dialogues), _CHECKED_ITEMS, 0)
 
-    def of(self, exchanges: Sequence[tuple[Sequence[str], str]]) -> Floats:
+    def of(self, exchanges: Sequence[tuple[Conversation, str]]) -> Floats:
         """In nats a token. About 0 for a reply that would fit anywhere."""
         pairs = [*exchanges, *((context, reply) for context in self._unrelated for _, reply in exchanges)]
         with ProgressBar("Scoring coherence", len(pairs), "readings") as progress:

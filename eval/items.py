@@ -1,4 +1,4 @@
-"""Test items: every turn but a dialogue's first, with the turns before it."""
+"""Test items: each reply of a conversation, with the messages before it."""
 
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,16 +18,13 @@ from pangu_dialogue.errors import CorpusError
 class Item(NamedTuple):
     """`dialogue` is the same for the items of one dialogue."""
 
-    context: list[str]
+    context: Conversation
     reference: str
-    system: str | None = None
-    domain: str | None = None
     dialogue: str = ""
-    source: str = ""
     other_references: Sequence[str] = ()
 
     def rank(self, seed: int) -> int:
-        return seeded_hash(seed, *self.context, self.reference)
+        return seeded_hash(seed, *self.context.turns, self.reference)
 
 
 def seeded_hash(seed: int, *texts: str) -> int:
@@ -37,18 +34,16 @@ def seeded_hash(seed: int, *texts: str) -> int:
 def items_of(records: Iterable[Record], *, assistant_only: bool = False) -> Iterator[Item]:
     for record in records:
         if isinstance(record, Conversation):
-            about = (record.system, record.domain, f"{content_hash(record):016x}", record.source)
-            merged = record.merged()
-            turns = merged.turns
+            merged, dialogue = record.merged(), f"{content_hash(record):016x}"
             for reply in merged.replies("assistant" if assistant_only else "auto"):
-                yield Item(turns[:reply], turns[reply], *about)
+                yield Item(merged.before(reply), merged.messages[reply].content, dialogue)
 
 
 def merge_references(items: Iterable[Item]) -> Iterator[Item]:
     """One item for each context, with all the replies that it has."""
     by_context: dict[tuple[str | None, ...], dict[str, Item]] = {}
     for item in items:
-        by_context.setdefault((item.system, *item.context), {}).setdefault(item.reference, item)
+        by_context.setdefault((item.context.system, *item.context.turns), {}).setdefault(item.reference, item)
     for replies in by_context.values():
         first, *others = sorted(replies, key=lambda reply: seeded_hash(0, reply))
         yield replies[first]._replace(other_references=others)
@@ -77,8 +72,14 @@ class TestSet:
 
     def sample(self, samples: int | None, seed: int) -> list[Item]:
         if not (items := sample_items(self, samples, seed)):
-            raise CorpusError(f"{self.selections[0]}: there is no reply to score. Give dialogues of two turns or more.")
+            raise self.empty_error()
         return items
+
+    def empty_error(self) -> CorpusError:
+        return CorpusError(
+            f"{self.selections[0]}: there is no reply to score. "
+            "Give dialogues in which the assistant, or a second speaker, answers."
+        )
 
     def describe(self) -> dict[str, object]:
         return {
@@ -90,5 +91,8 @@ class TestSet:
 
 
 def sample_fingerprint(items: Sequence[Item]) -> str:
-    rows = ((item.system or "", *item.context, item.reference, *item.other_references, "\x1e") for item in items)
+    rows = (
+        (item.context.system or "", *item.context.turns, item.reference, *item.other_references, "\x1e")
+        for item in items
+    )
     return f"{seeded_hash(0, *chain(*rows)):016x}"

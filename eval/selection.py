@@ -6,7 +6,6 @@ from statistics import fmean
 from typing import Any
 
 from pangu_dialogue.console import ProgressBar
-from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.overlap import skeleton
 from pangu_dialogue.eval.intervals import groups_of
 from pangu_dialogue.eval.items import Item
@@ -37,8 +36,8 @@ def one_in_ten(chatbot: Chatbot, items: Sequence[Item], seed: int) -> dict[str, 
 
 
 def _scores(chatbot: Chatbot, item: Item, replies: Sequence[str]) -> dict[str, list[float]]:
-    scorings = [chatbot.scorings(Conversation.from_turns(item.context, system=item.system), reply) for reply in replies]
-    history = chatbot.chat_format.rating_history(Conversation.from_turns(item.context, system=item.system))
+    scorings = [chatbot.scorings(item.context, reply) for reply in replies]
+    history = chatbot.chat_format.rating_history(item.context)
     ratings = [rating_job(chatbot.chat_format, history, each) for each in replies if chatbot.can_rate]
     chatbot.engine.finish([*(job for own in scorings for job in own), *ratings])
     likelihood = [fmean(value for job in own for value in job.log_probabilities) for own in scorings]

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pangu_dialogue.console import warn
+from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.overlap import repeats_any, skeleton
 from pangu_dialogue.errors import PanguDialogueError
 from pangu_dialogue.eval.answering import Answering, resumable
 from pangu_dialogue.eval.coherence import Coherence
 from pangu_dialogue.eval.formats import DIALOGUES_FILE, SELF_CHAT, Chat
 from pangu_dialogue.eval.intervals import groups_of
-from pangu_dialogue.eval.items import seeded_hash
+from pangu_dialogue.eval.items import items_of, seeded_hash
 from pangu_dialogue.eval.json_records import write_records
 from pangu_dialogue.eval.metrics import distinct, mean
 from pangu_dialogue.eval.openers import Opener
@@ -85,7 +86,9 @@ def _converse(
     longest = max(each.turns for each in openers)
     for turn in range(1, longest):
         going = [at for at in said if turn < openers[at].turns]
-        questions = [Question(tuple(said[at]), seed=seeded_hash(seed, *said[at]) % 2**31) for at in going]
+        questions = [
+            Question(Conversation.from_turns(said[at]), seed=seeded_hash(seed, *said[at]) % 2**31) for at in going
+        ]
         side = (turn - 1) % len(speakers)
         answers = answering.answers(speakers[side], questions, options[side], f"Turn {turn + 1} of {longest}")
         for at, answer in zip(going, answers, strict=True):
@@ -102,12 +105,14 @@ def _converse(
 
 
 def _judge(chats: Sequence[Chat], coherence: Coherence | None) -> list[Judged]:
-    exchanges = [[(chat.turns[:at], chat.turns[at]) for at in range(1, len(chat.turns))] for chat in chats]
+    exchanges = [
+        [(item.context, item.reference) for item in items_of([Conversation.from_turns(chat.turns)])] for chat in chats
+    ]
     scores = iter(coherence.of([each for own in exchanges for each in own]).tolist() if coherence else ())
     return [
         Judged(
             chat,
-            [repeats_any(reply, context) for context, reply in own],
+            [repeats_any(reply, context.turns) for context, reply in own],
             [bool(default_check().fallback_for(reply)) for _, reply in own],
             list(islice(scores, len(own))),
         )

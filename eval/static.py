@@ -45,7 +45,7 @@ def evaluate_static(
     """Write the replies and the reports to `out`, and return what report.json holds."""
     STATIC_EVALUATION.check_writable(out)
     asked, sources = test_set.sample(samples, seed), training_sources(system, train)
-    if len({tuple(item.context) for item in asked}) < 0.8 * len(asked):
+    if len({tuple(item.context.turns) for item in asked}) < 0.8 * len(asked):
         notice(
             "Many of these items share a context. --multi-reference would score each context against all its replies."
         )
@@ -89,13 +89,12 @@ def answer_items(
     """Each item's seed is its own, whatever the batch."""
     seed = seed if options.seed is None else options.seed
     questions = [
-        Question(each.context, each.system, each.rank(seed) % _SEEDS, each.reference if with_loss else None)
-        for each in items
+        Question(each.context, each.rank(seed) % _SEEDS, each.reference if with_loss else None) for each in items
     ]
     replies, failed = {}, []
     for at, (item, answer) in enumerate(zip(items, answering.answers(system, questions, options, label), strict=True)):
         if answer.text is None:
-            failed.append({"context": item.context, "reference": item.reference, "error": answer.error})
+            failed.append({"context": item.context.turns, "reference": item.reference, "error": answer.error})
         else:
             loss = {"reference_nats": answer.reference_nats, "reference_tokens": answer.reference_tokens}
             replies[at] = scored(item, answer.text, source=answer.source, facts=answer.facts or None, **loss)
@@ -113,11 +112,11 @@ def answer_items(
 
 def scored(item: Item, hypothesis: str, **details: Any) -> ScoredReply:
     return ScoredReply(
-        context=item.context,
+        context=item.context.turns,
         reference=item.reference,
         references=[item.reference, *item.other_references] if item.other_references else None,
         hypothesis=hypothesis,
-        domain=item.domain,
+        domain=item.context.domain,
         dialogue=item.dialogue,
         **details,
     )

@@ -20,7 +20,7 @@ def static_scores(
     items: Sequence[Item], replies: Sequence[ScoredReply], protocol: Protocol, sources: Sequence[Source]
 ) -> dict[str, Any]:
     truths = [item.reference for item in items]
-    said = {"model": [reply.hypothesis for reply in replies], "echo": [item.context[-1] for item in items]}
+    said = {"model": [reply.hypothesis for reply in replies], "echo": [item.context.turns[-1] for item in items]}
     # The items are in hash order, so a distant one is a random other item. A neighbour could be a duplicate.
     distance = 1 + len(truths) // 3
     said |= {"random": truths[distance:] + truths[:distance]}
@@ -48,7 +48,7 @@ def static_scores(
         "retrieval_turns": overlap.retrieval_turns if overlap else None,
         "by_domain": _by_part(_domains(items), systems, protocol),
         "by_context_turns": _by_part(list(map(_context_length, items)), systems, protocol, list(_CONTEXT_TURNS)),
-        "published": published_for(item.source for item in items),
+        "published": published_for(item.context.source for item in items),
     }
 
 
@@ -56,7 +56,8 @@ def reply_habits(items: Sequence[Item], texts: Sequence[str], protocol: Protocol
     return {
         "length": fmean(len(protocol.units(text)) for text in texts),
         "empty": 100 * fmean(not text.strip() for text in texts),
-        "copies_context": 100 * fmean(repeats_any(text, item.context) for item, text in zip(items, texts, strict=True)),
+        "copies_context": 100
+        * fmean(repeats_any(text, item.context.turns) for item, text in zip(items, texts, strict=True)),
     }
 
 
@@ -66,13 +67,13 @@ def _instead(replies: Sequence[ScoredReply], texts: Sequence[str]) -> list[Score
 
 
 def _domains(items: Sequence[Item]) -> list[str]:
-    domains = [item.domain or item.source for item in items]
+    domains = [item.context.domain or item.context.source for item in items]
     commonest = dict(Counter(domains).most_common(_MOST_DOMAINS))
     return [domain if domain in commonest else "other" for domain in domains]
 
 
 def _context_length(item: Item) -> str:
-    return next(name for name, most in _CONTEXT_TURNS.items() if len(item.context) <= most)
+    return next(name for name, most in _CONTEXT_TURNS.items() if len(item.context.messages) <= most)
 
 
 def _by_part(

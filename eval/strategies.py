@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pangu_dialogue.errors import ConfigError, CorpusError, PanguDialogueError
+from pangu_dialogue.errors import ConfigError, PanguDialogueError
 from pangu_dialogue.eval.answering import resumable
 from pangu_dialogue.eval.items import Item, TestSet, sample_fingerprint, sample_items
 from pangu_dialogue.eval.json_records import write_records
@@ -31,11 +31,11 @@ def compare_strategies(
         raise ConfigError(f"{system.name}: it cannot be asked for beams. Give a model, or a pangu-dialogue server.")
     DECODING_STUDY.check_writable(out)
     kinds = {
-        "single_turn": sample_items((item for item in test_set if len(item.context) == 1), samples, seed),
-        "multi_turn": sample_items((item for item in test_set if len(item.context) > 1), samples, seed),
+        "single_turn": sample_items((item for item in test_set if len(item.context.messages) == 1), samples, seed),
+        "multi_turn": sample_items((item for item in test_set if len(item.context.messages) > 1), samples, seed),
     }
-    if not kinds["single_turn"]:
-        raise CorpusError(f"{test_set.selections[0]}: there is no reply to score. Give dialogues of two turns or more.")
+    if not any(kinds.values()):
+        raise test_set.empty_error()
     contexts, failed = {}, list[dict[str, Any]]()
     with resumable(DECODING_STUDY, out) as (staging, answering):
         for kind, asked in ((kind, asked) for kind, asked in kinds.items() if asked):
@@ -65,7 +65,7 @@ def _on_shared_items(asked: Sequence[Item], runs: Mapping[str, Answered], protoc
         raise PanguDialogueError("No item got a reply under every strategy. Mend the failures above, and run again.")
     items = [asked[at] for at in shared]
     replies = {name: [run.replies[at] for at in shared] for name, run in runs.items()}
-    replies["echo"] = [scored(item, item.context[-1]) for item in items]
+    replies["echo"] = [scored(item, item.context.turns[-1]) for item in items]
     rows = {name: _row(items, own, protocol) for name, own in replies.items()}
     return {"samples": len(items), "sample_fingerprint": sample_fingerprint(items), "strategies": rows}
 

@@ -2,7 +2,6 @@
 
 import heapq
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -78,7 +77,7 @@ class TrainingOverlap(NamedTuple):
 
 
 def _pairs_of(item: Item) -> list[tuple[str, str]]:
-    return [(skeleton(item.context[-1]), skeleton(reply)) for reply in (item.reference, *item.other_references)]
+    return [(skeleton(item.context.turns[-1]), skeleton(reply)) for reply in (item.reference, *item.other_references)]
 
 
 def overlap_with(sources: Sequence[Source], items: Sequence[Item], replies: Iterable[str]) -> TrainingOverlap | None:
@@ -89,15 +88,17 @@ def overlap_with(sources: Sequence[Source], items: Sequence[Item], replies: Iter
 
     def exchanges(progress: ProgressBar) -> Iterator[tuple[str, str]]:
         for dialogue in progress.counting(each for source in sources for each in source.dialogues()):
-            skeletons = list(map(skeleton, dialogue.turns))
+            merged = dialogue.merged()
+            said, replies = merged.turns, merged.replies()
+            skeletons = list(map(skeleton, said))
             turns.update(asked_turns.intersection(skeletons))
-            pairs.update(asked_pairs.intersection(pairwise(skeletons)))
-            counts["all"] += len(skeletons) - 1
-            yield from (pair for pair in pairwise(dialogue.turns) if pair[0])
+            pairs.update(asked_pairs.intersection((skeletons[at - 1], skeletons[at]) for at in replies))
+            counts["all"] += len(replies)
+            yield from ((said[at - 1], said[at]) for at in replies if said[at - 1])
 
     with ProgressBar("Reading the training data", None, "dialogues") as progress:
         indexed = heapq.nsmallest(_MOST_INDEXED_PAIRS, exchanges(progress), key=lambda pair: seeded_hash(0, *pair))
     if not indexed:
         return None
-    nearest = TextIndex([said for said, _ in indexed]).nearest([item.context[-1] for item in items])
+    nearest = TextIndex([said for said, _ in indexed]).nearest([item.context.turns[-1] for item in items])
     return TrainingOverlap(turns, pairs, [indexed[at][1] for at in nearest], counts | {"searched": len(indexed)})

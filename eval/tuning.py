@@ -104,14 +104,7 @@ def _dialogues(place: str, inputs: Sequence[Path]) -> list[Conversation]:
 def draw_pools(chatbot: Chatbot, items: Sequence[Item], options: DecodingOptions, seed: int) -> list[Pool]:
     measured = options.but(likelihood_weight=1, rating_weight=options.rating_weight or int(chatbot.can_rate))
     with ProgressBar("Drawing candidates", len(items), "contexts") as progress:
-        jobs = [
-            chatbot.replying(
-                chatbot.request(
-                    Conversation.from_turns(each.context, system=each.system), measured.but(seed=each.rank(seed))
-                )
-            )
-            for each in items
-        ]
+        jobs = [chatbot.replying(chatbot.request(each.context, measured.but(seed=each.rank(seed)))) for each in items]
         for finished in chatbot.engine.steps(sorted(jobs, key=lambda job: list(job.request.prompted.ids))):
             progress.advance(len(finished))
     drawn = (job.candidates or [Candidate(job.reply.text, job.reply.source)] for job in jobs)

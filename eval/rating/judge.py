@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from pangu_dialogue.console import ProgressBar, notice, warn
+from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.errors import PanguDialogueError
 from pangu_dialogue.eval.rating.form import CRITERIA, SCALE, SIDES, YES_NO, Task, checked_answers, fields_of
 from pangu_dialogue.eval.rating.store import MODEL, Rating, Store
@@ -39,9 +40,8 @@ def judge_tasks(store: Store, judge: System, criteria: Sequence[str]) -> int:
         for attempt in range(_TRIES):
             swapped = {number: store.is_swapped(number, judge.name) for number in pending}
             numbers, advice = list(pending), " Your last answer was not such an object." * attempt
-            questions = [
-                Question([_form(pending[at], criteria, swapped[at])], _INSTRUCTIONS + advice) for at in numbers
-            ]
+            forms = (_form(pending[at], criteria, swapped[at]) for at in numbers)
+            questions = [Question(Conversation.from_turns([form], system=_INSTRUCTIONS + advice)) for form in forms]
             for index, answer in judge.answer(questions, _OPTIONS):
                 number = numbers[index]
                 try:

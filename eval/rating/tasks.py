@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pangu_dialogue.console import printable, warn
-from pangu_dialogue.data_pipeline.conversation import Conversation
+from pangu_dialogue.data_pipeline.conversation import Conversation, LossTurns
 from pangu_dialogue.data_pipeline.reading.inputs import Input
 from pangu_dialogue.errors import CorpusError
 from pangu_dialogue.eval.formats import DIALOGUES_FILE, SELF_CHAT, STATIC_EVALUATION, Chat
@@ -27,14 +27,12 @@ def _dialogues(path: Path) -> list[tuple[str | None, list[str], Sequence[int]]]:
     if STATIC_EVALUATION.read_manifest(path):
         return [(each.domain, [*each.context, each.hypothesis], [len(each.context)]) for each in read_replies(path)]
     if manifest := SELF_CHAT.read_manifest(path):
-        chats: Sequence[Chat | Conversation] = read_records(path / DIALOGUES_FILE, Chat, '{"turns": ["…", "…"]}')
-    else:
-        chats = [
-            each for each in Input(path).for_evaluation() if isinstance(each, Conversation) and len(each.turns) > 1
-        ]
-    # A partner's turns are not the model's.
-    stride = 2 if manifest and manifest["model"] != manifest["partner"] else 1
-    return [(chat.domain, chat.turns, range(1, len(chat.turns), stride)) for chat in chats]
+        chats = read_records(path / DIALOGUES_FILE, Chat, '{"turns": ["…", "…"]}')
+        # A partner's turns are not the model's, which answers the opener.
+        which: LossTurns = "all" if manifest["model"] == manifest["partner"] else "assistant"
+        return [(chat.domain, chat.turns, Conversation.from_turns(chat.turns).replies(which)) for chat in chats]
+    merged = (each.merged() for each in Input(path).for_evaluation() if isinstance(each, Conversation))
+    return [(each.domain, each.turns, replies) for each in merged if (replies := each.replies())]
 
 
 def _transcripts(path: Path) -> list[tuple[str | None, Transcript]]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import unquote
 
+from pangu_dialogue.data_pipeline.conversation import SYSTEM, USER, Conversation, Message
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.eval.systems.client import Client, Outcome, may_pass
 from pangu_dialogue.eval.systems.questions import Answer, Question
@@ -78,20 +79,22 @@ class Endpoint:
             called_off.set()
 
     def _ask(self, question: Question, fields: dict[str, Any], called_off: threading.Event) -> Outcome:
-        def send(turns: Sequence[str]) -> Outcome:
-            messages = [{"role": "system", "content": question.system}] if question.system else []
-            for index, turn in enumerate(turns):
-                messages.append({"role": "user" if (len(turns) - index) % 2 else "assistant", "content": turn})
+        def send(said: Sequence[Message]) -> Outcome:
+            system = [Message(SYSTEM, question.context.system)] if question.context.system else []
+            messages = [{"role": message.role, "content": message.content} for message in (*system, *said)]
             return self._client.complete(
                 {"model": self._model, "messages": messages, "seed": question.seed, **fields}, called_off
             )
 
-        outcome = send(question.turns)
+        outcome = send(said := _as_chat(question.context))
         # Some chat templates insist that the user speaks first.
-        if (
-            outcome.status == 400
-            and len(question.turns) % 2 == 0
-            and re.search("alternate|first", outcome.answer.error or "")
-        ):
-            return send([_EMPTY_TURN, *question.turns])
+        if outcome.status == 400 and said[0].role != USER and re.search("alternate|first", outcome.answer.error or ""):
+            return send([Message(USER, _EMPTY_TURN), *said])
         return outcome
+
+
+def _as_chat(context: Conversation) -> list[Message]:
+    """An endpoint always speaks as the assistant. So, of equal speakers, the one to be answered is the user."""
+    if not context.equal_speakers:
+        return context.messages
+    return Conversation.from_turns(context.turns[::-1]).messages[::-1]

@@ -23,7 +23,7 @@ from pangu_dialogue.model.separators import separators_of
 
 def in_cache_order(questions: Sequence[Question]) -> list[int]:
     """A dialogue's contexts follow each other, so that each finds the one before it in the cache."""
-    return sorted(range(len(questions)), key=lambda index: list(questions[index].turns))
+    return sorted(range(len(questions)), key=lambda index: questions[index].context.turns)
 
 
 class Aids(NamedTuple):
@@ -66,10 +66,9 @@ class LocalModel:
 
         def jobs() -> Iterator[Job | Replying]:
             for index in in_cache_order(questions):
-                turns, system, seed, reference = questions[index]
-                conversation = Conversation.from_turns(turns, system=system)
-                replying = self.chatbot.replying(self.chatbot.request(conversation, options.but(seed=seed)))
-                scorings = [] if reference is None else self.chatbot.scorings(conversation, reference)
+                context, seed, reference = questions[index]
+                replying = self.chatbot.replying(self.chatbot.request(context, options.but(seed=seed)))
+                scorings = [] if reference is None else self.chatbot.scorings(context, reference)
                 own: list[Job | Replying] = [replying, *scorings]
                 under_way.update(dict.fromkeys(own, (index, replying, scorings)))
                 yield from own
@@ -81,13 +80,10 @@ class LocalModel:
                     reply, (nats, tokens) = replying.reply, self._loss(scorings) if scorings else (None, None)
                     yield index, Answer(reply.text, None, nats, tokens, reply.source, reply.facts)
 
-    def losses(self, pairs: Sequence[tuple[Sequence[str], str]]) -> Iterator[tuple[float, int]]:
+    def losses(self, pairs: Sequence[tuple[Conversation, str]]) -> Iterator[tuple[float, int]]:
         """The nats and the tokens of each reply after its context."""
         for start in range(0, len(pairs), 256):
-            jobs = [
-                self.chatbot.scorings(Conversation.from_turns(turns), reply)
-                for turns, reply in pairs[start : start + 256]
-            ]
+            jobs = [self.chatbot.scorings(context, reply) for context, reply in pairs[start : start + 256]]
             self.chatbot.engine.finish(job for own in jobs for job in own)
             yield from map(self._loss, jobs)
 

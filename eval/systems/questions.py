@@ -3,16 +3,21 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.model.options import DecodingOptions
 
 
 class Question(NamedTuple):
     """With a `reference`, a local model also gives its loss on that."""
 
-    turns: Sequence[str]
-    system: str | None = None
+    context: Conversation
     seed: int = 0
     reference: str | None = None
+
+    def to_json(self) -> list[Any]:
+        """All that an answer depends on."""
+        messages = [[message.role, message.content, message.name] for message in self.context.messages]
+        return [messages, self.context.equal_speakers, self.context.system, self.seed, self.reference]
 
 
 class Answer(NamedTuple):

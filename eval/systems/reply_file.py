@@ -42,7 +42,8 @@ class ReplyFile:
         for line in self._lines:
             found[_key(line.context), None].append(line.hypothesis)
             found[_key(line.context), _key(str(line.reference))].append(line.hypothesis)
-        for index, (turns, _, _, reference) in enumerate(questions):
-            replies = found[_key(turns), _key(reference or "")] or found[_key(turns), None] or deque([None])
+        for index, (context, _, reference) in enumerate(questions):
+            turns = _key(context.turns)
+            replies = found[turns, _key(reference or "")] or found[turns, None] or deque([None])
             replies.rotate(-1)
             yield index, Answer(replies[-1], "the file has no reply to this context" if replies[-1] is None else None)

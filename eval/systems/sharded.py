@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import queue
 import subprocess
 import sys
@@ -33,14 +34,14 @@ class ShardedModel(LocalModel):
         self._variables = [{"CUDA_VISIBLE_DEVICES": visible[each], "OMP_NUM_THREADS": threads} for each in names]
 
     def answer(self, questions: Sequence[Question], options: DecodingOptions) -> Iterator[tuple[int, Answer]]:
-        order, lines = in_cache_order(questions), queue.SimpleQueue[tuple[int, str]]()
+        order, lines = in_cache_order(questions), queue.SimpleQueue[tuple[int, bytes]]()
         with ExitStack() as stack:
             for shard, variables in enumerate(self._variables if questions else ()):
                 own = [
                     each for at, each in enumerate(order) if at // _QUESTIONS_IN_A_ROW % len(self._variables) == shard
                 ]
-                task = [self.name, self.quantize, self.aids, options.model_dump(), own, [questions[at] for at in own]]
-                pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+                task = [self.name, self.quantize, self.aids, options, own, [questions[at] for at in own]]
+                pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
                 worker = subprocess.Popen([sys.executable, "-P", "-m", __name__], env=os.environ | variables, **pipes)
                 stack.callback(worker.wait)
                 stack.callback(worker.kill)
@@ -55,21 +56,19 @@ class ShardedModel(LocalModel):
                 yield index, Answer(*answer)
 
 
-def _relay(worker: Any, task: Any, shard: int, lines: "queue.SimpleQueue[tuple[int, str]]") -> None:
+def _relay(worker: Any, task: Any, shard: int, lines: "queue.SimpleQueue[tuple[int, bytes]]") -> None:
     with suppress(OSError), worker.stdin:
-        json.dump(task, worker.stdin)
+        pickle.dump(task, worker.stdin)
     with worker.stdout:
         for _ in task[-1]:
             line = worker.stdout.readline()
-            lines.put((shard, line if line.endswith("\n") else ""))
+            lines.put((shard, line if line.endswith(b"\n") else b""))
 
 
 def _work() -> None:
     """If the parent dies, the next answer meets a closed pipe, and that ends this process."""
-    name, quantize, aids, options, indices, questions = json.load(sys.stdin)
-    model = LocalModel(name, quantize, Aids(*aids))
-    answers = model.answer([Question(*each) for each in questions], DecodingOptions(**options))
-    for at, answer in answers:
+    name, quantize, aids, options, indices, questions = pickle.load(sys.stdin.buffer)
+    for at, answer in LocalModel(name, quantize, aids).answer(questions, options):
         print(json.dumps([indices[at], answer]), flush=True)
 
 

@@ -124,7 +124,7 @@ def _converse(run: Path, corpus: Path) -> None:
     from pangu_dialogue.model.options import PRESETS
 
     chatbot = Chatbot.load(run)
-    turns = sample_items(items_of(Input(corpus).for_evaluation()), 1, seed=0)[0].context[:1]
+    turns = sample_items(items_of(Input(corpus).for_evaluation()), 1, seed=0)[0].context.turns[:1]
     while len(turns) < _SHOWN_TURNS:
         turns.append(chatbot.reply(turns, decoding=PRESETS["chat"].but(seed=len(turns))))
     for index, turn in enumerate(turns):

@@ -27,7 +27,9 @@ def test_command_gives_the_scores_of_evas_own_scorer(cli, write, reference, case
 
 @pytest.mark.parametrize("protocol", ["eva", "kdconv"])
 def test_echo_on_kdconv_gives_the_reference_scores(shared, reference, protocol):
-    pairs = [(item.reference, item.context[-1]) for item in items_of(Input(shared / "corpora/kdconv").for_evaluation())]
+    pairs = [
+        (item.reference, item.context.turns[-1]) for item in items_of(Input(shared / "corpora/kdconv").for_evaluation())
+    ]
     assert len(pairs) == reference["kdconv_echo"]["count"]
     assert score(pairs, Protocol(protocol)) == pytest.approx(reference["kdconv_echo"][protocol], abs=1e-3)
 

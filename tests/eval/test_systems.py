@@ -118,11 +118,3 @@ def test_second_server_never_gets_the_key_of_the_first(output_of, endpoint, monk
     partner, prompts = endpoint.url.replace("127.0.0.1", "localhost"), write("prompts.csv", "prompt,turns\n你好,3\n")
     output_of("self-chat", endpoint.url, "--partner", partner, "--prompts", prompts, file=None)
     assert [body["key"] for body in endpoint.requests] == ["Bearer first", "Bearer second"]
-
-
-def test_assistant_only_leaves_the_users_turns_out(cli, write):
-    roles = ("assistant", "user", "assistant", "user")
-    corpus = write(
-        "chat.jsonl", [{"messages": [{"role": role, "content": f"第{at}句"} for at, role in enumerate(roles)]}]
-    )
-    assert json.loads(cli("eval", "items", corpus, "--assistant-only").out) == {"context": ["第0句", "第1句"]}

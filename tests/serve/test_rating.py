@@ -103,7 +103,7 @@ def test_evaluating_our_own_server_gives_the_replies_of_the_model_itself(cli, se
 def test_refused_opener_blocks_no_one_and_a_later_model_gets_every_opener(tmp_path):
     def chats_of(name):
         def answer(questions, _):
-            return [(0, Answer(None, "refused") if questions[0].turns == ["坏"] else Answer("好的"))]
+            return [(0, Answer(None, "refused") if questions[0].context.turns == ["坏"] else Answer("好的"))]
 
         openers = [Opener(text, "闲聊", 2, []) for text in "坏甲乙"]
         live = LiveChats(

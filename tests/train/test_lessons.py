@@ -50,7 +50,7 @@ def test_model_learns_what_people_have_rated_and_not_what_a_judge_has(one_rank, 
         store.add_rating(Rating(task, labelled_by, "rater", marks))
     lessons = [f"rating.ratings={store.folder}", "rating.ratings_share=0.4", "rating.self_labelled_share=0.1"]
     one_rank.train(run, *lessons, "train.max_steps=90")
-    good, bad = _scores(Chatbot.load(run.path), Item(["你好"], ""), replies)["rating"]
+    good, bad = _scores(Chatbot.load(run.path), Item(Conversation.from_turns(["你好"]), ""), replies)["rating"]
     assert good > bad + 0.5 and run.losses("lesson_valid_loss/rating")
 
 

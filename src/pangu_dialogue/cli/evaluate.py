@@ -31,7 +31,7 @@ app = Typer(help="Score a model, an endpoint or a file of replies, or have peopl
 ProtocolOption = Annotated[Protocol, Option(help="How text is cut into units and counted.")]
 Samples = Annotated[int | None, Option(min=1, metavar="N", help="How many replies to score. By default, all.")]
 AssistantOnly = Annotated[
-    bool, Option("--assistant-only", help="Score only the assistant's, or second speaker's, turns.")
+    bool, Option("--assistant-only", help="Of two equal speakers, score only the second one's turns.")
 ]
 MultiReference = Annotated[bool, Option("--multi-reference", help="Make one item of all that share a context.")]
 
@@ -92,9 +92,8 @@ def items(
     from pangu_dialogue.eval.items import TestSet
 
     for item in TestSet(inputs, multi_reference=multi_reference, assistant_only=assistant_only).sample(samples, seed):
-        print(
-            json.dumps({"context": item.context} | ({"system": item.system} if item.system else {}), ensure_ascii=False)
-        )
+        system = {"system": item.context.system} if item.context.system else {}
+        print(json.dumps({"context": item.context.turns, **system}, ensure_ascii=False))
 
 
 @app.command()
