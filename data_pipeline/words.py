@@ -15,6 +15,7 @@ from pangu_dialogue.data_pipeline.reading.encoding import detect_encoding, numbe
 from pangu_dialogue.data_pipeline.reading.sources import Source
 from pangu_dialogue.errors import ConfigError
 
+BLOCKLIST_FILE = Path(__file__).parent / "cleaning" / "blocklist.txt"
 # An entry this short is often part of a harmless word: 操 in 操场, 妈的 in 妈妈的.
 _SHORT_ENTRY_CHARS = 2
 _NEIGHBOURHOOD_CHARS = 8

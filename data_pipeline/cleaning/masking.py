@@ -1,0 +1,139 @@
+"""Find phone numbers, identity numbers and e-mail addresses, and tell a person's from a company's or from an order's.
+
+Every repeat in a pattern is bounded, so no text can make a search slow.
+"""
+
+import html
+import re
+import unicodedata
+from collections.abc import Callable
+from functools import partial
+
+EMAIL_MASK, IDENTITY_MASK, PHONE_MASK = "<邮箱>", "<证件号>", "<电话>"
+INVISIBLE = "\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\xad\u200b\u200e\u200f\u202a-\u202e\u2060-\u2069\ufeff\ufffc\ufffd"
+
+EMAIL = re.compile(r"(?<![\w.%+-])([\w.%+-]{1,64}+)[@＠]((?:[A-Za-z0-9-]{1,63}+\.){1,5}[A-Za-z]{2,24})", re.ASCII)
+_DEPARTMENT = re.compile(
+    r"(?:support|service|services|help|helpdesk|kefu|kf|cs|customer|customerservice|care|shouhou|tousu|info|contact"
+    r"|hello|sales|marketing|business|bd|hr|jobs?|careers|zhaopin|admin|office|feedback|privacy|legal|security|abuse"
+    r"|billing|invoice|fapiao|finance|orders?|refunds?|returns|press|tech|no-?reply|git)(?:[._-](?:cn|china|team))?",
+    re.IGNORECASE,
+)
+_IMAGE_NAME = re.compile(r"\dx\.(?:png|jpe?g|webp|gif|svg)")
+
+_BIRTH_DATE = r"\d\d(?:[0０][1-9１-９]|[1１][0-2０-２])(?:[0０][1-9１-９]|[12１２]\d|[3３][01０１])"
+# Digits on either side would make it part of a longer number.
+IDENTITY_NUMBER = re.compile(r"(?<!\d)\d{6}(?:[ -]?\d{4}[ -]?\d{4}[ -]?\d{3}[\dXxＸｘ]|\d{9})(?!\d)")
+_PROVINCE = r"(?:1[1-5]|2[1-3]|3[1-7]|4[1-6]|5[0-4]|6[1-5]|71|8[1-3])"
+_IDENTITY_SHAPE = re.compile(rf"{_PROVINCE}\d{{4}}(?:(?:19|20){_BIRTH_DATE}\d{{3}}[\dx]|{_BIRTH_DATE}\d{{3}})")
+# A later date in a number with a wrong check digit is more likely an order's than a birthday.
+_LAST_LIKELY_BIRTH_YEAR = 2009
+
+_GAP = "[ .－—–-]"
+PHONE = re.compile(
+    r"(?<!\d)(?:(?P<mobile>(?:(?:\+|00)?86[ -]?)?[1１](?:[3-9３-９]\d"
+    rf"(?:(?:{_GAP}{{0,3}}\d{{4}}){{2}}|\d[ -]\d{{3}}[ -]\d{{4}}|\d[ -]\d{{4}}[ -]\d{{3}})| [3-9](?: \d){{9}}))"
+    r"|(?P<landline>(?:[0０][1-9１-９]\d{1,2}[ －—-]|[0０](?=\d{10})[1-9１-９]\d{1,2}|[(（][0０]\d{2,3}[)）] ?)"
+    r"[1-9１-９]\d{2,3}[ -]?\d{4})"
+    r"|[48]00[ -]\d{3,4}[ -]\d{3,4}|400\d{7}(?<!0000))(?!\d)"
+)
+
+_CLAUSE_CHARS = 24
+_CLAUSE_END = re.compile(r"[，。！？；,!?;\n]|\d{7}")
+_PHONE_WORD = re.compile(
+    r"手机号|手机[是为:： ]*$|手機號|电话|電話|致电|来电|回电|拨|撥|联系|聯[繫絡]|微信|同号|预留|phone(?<!iphone)|tel\b|mobile",
+    re.IGNORECASE,
+)
+_IDENTITY_WORD = re.compile(r"身[份分][证證]|[证證]件")
+_HOME_WORD = re.compile(
+    r"(?<![你您])家[里裡中庭]|[我他她]家|住宅|宅电|本人|[打给找系][我他她](?![们們])|我的?(?:电话|座机|固话|号码|联系)"
+)
+_OTHER_NUMBER_BEFORE = re.compile(
+    r"(?:(?:(?<!下)[单單]|流水|(?<!手机)[编編]|序列|交易|发票|合同|批次?|[货貨型书]|快递|物流)[号號][码碼]?|[订訂运運工][单單]"
+    r"|[条條编序][形列]?码|金额|总额|总计|共计|等于|\b(?:orders?|item|sku|sn|isbn)(?:[ _]?(?:id|no\.?|number))?)"
+    r"(?:就?[是为為]|[ :：#＃=/“\"「【(（]){0,4}$"
+    r"|[¥￥$]$|\d[.．]$|(?-i:(?<![A-Za-z])(?!TEL|QQ|VX|WX|ID)[A-Z]{2,4})$",
+    re.IGNORECASE | re.ASCII,
+)
+# 米 and 元 are surnames too. A word that can also start a clause counts as a unit only after a round number.
+_UNIT_AFTER = re.compile(
+    r" ?(?:[元块亿吨米]|[万千]元|[美日欧港]元|人民币|公里|千米|[平立]方|光年|千克|公斤|字节)(?!先生|女士|小姐|经理|师傅|老师|总)"
+    r"|(?<=00000) ?[个次人年秒条件倍万克股台]|\.\d\d?(?!\d)"
+)
+
+
+def plain_number(text: str) -> str:
+    """Its digits, in ASCII and without a country code."""
+    digits = re.sub(r"[^\dx]", "", unicodedata.normalize("NFKC", text).lower())
+    return re.sub(r"^(?:00)?86(?=1\d{10}$)", "", digits)
+
+
+def _clause_around(found: re.Match[str]) -> tuple[str, str]:
+    before = found.string[max(0, found.start() - _CLAUSE_CHARS) : found.start()]
+    after = found.string[found.end() : found.end() + _CLAUSE_CHARS]
+    return _CLAUSE_END.split(before)[-1], _CLAUSE_END.split(after)[0]
+
+
+def _is_other_number(found: re.Match[str]) -> bool:
+    """Whether the words beside it make it an order's number, an amount or the like."""
+    before = found.string[max(0, found.start() - _CLAUSE_CHARS) : found.start()]
+    return bool(_OTHER_NUMBER_BEFORE.search(before) or _UNIT_AFTER.match(found.string, found.end()))
+
+
+def is_private_email(found: re.Match[str], *, business: bool = False) -> bool:
+    """With `business`, a department's address counts too."""
+    return not _IMAGE_NAME.fullmatch(found[2]) and (business or not _DEPARTMENT.fullmatch(found[1]))
+
+
+def is_private_phone(found: re.Match[str], *, business: bool = False) -> bool:
+    """A mobile number, or a landline that is said to be somebody's own. With `business`, any landline or hotline."""
+    before, after = _clause_around(found)
+    if not (found["mobile"] or business or (found["landline"] and _HOME_WORD.search(before))):
+        return False
+    is_called_a_phone = _PHONE_WORD.search(before) or re.match("(?:就?是|也是).{0,6}(?:手机|电话)", after)
+    return bool(is_called_a_phone) or not _is_other_number(found)
+
+
+def is_identity_number(found: re.Match[str]) -> bool:
+    """A mistyped one gives away as much as a right one, so a wrong check digit alone does not clear a number."""
+    number = plain_number(found[0])
+    if not _IDENTITY_SHAPE.fullmatch(number):
+        return bool(_IDENTITY_WORD.search(_clause_around(found)[0])) and not _is_other_number(found)
+    if _has_right_check_digit(number) or _IDENTITY_WORD.search(_clause_around(found)[0]):
+        return True
+    return not _is_other_number(found) and (len(number) == 15 or int(number[6:10]) <= _LAST_LIKELY_BIRTH_YEAR)
+
+
+def _has_right_check_digit(number: str) -> bool:
+    """ISO 7064 MOD 11-2, as GB 11643 prescribes."""
+    weighted = ((10 if digit == "x" else int(digit)) * 2**place for place, digit in enumerate(reversed(number)))
+    return len(number) == 18 and sum(weighted) % 11 == 1
+
+
+def masker(pattern: re.Pattern[str], mask: str, is_private: Callable[[re.Match[str]], bool]) -> Callable[[str], str]:
+    return partial(pattern.sub, lambda found: mask if is_private(found) else found[0])
+
+
+_MAY_BE_PERSONAL = re.compile(r"[@＠]|&#|&commat;|\d(?:\D{0,40}\d){9}")
+_DISGUISE = re.compile(rf"[{INVISIBLE}\u200c\u200d]|<!--[^<>]{{0,200}}-->|</?[A-Za-z][^<>]{{0,200}}>")
+_STRICT_MASKERS = (
+    masker(EMAIL, EMAIL_MASK, lambda _: True),
+    masker(IDENTITY_NUMBER, IDENTITY_MASK, lambda _: True),
+    masker(PHONE, PHONE_MASK, lambda found: bool(found["mobile"] or found["landline"])),
+)
+
+
+def _mask_strictly(text: str) -> str:
+    for mask in _STRICT_MASKERS:
+        text = mask(text)
+    return text
+
+
+def mask_personal_data(text: str) -> str:
+    """For logs and reports. It masks whatever has the form of personal data, even if it is called an order number."""
+    if not _MAY_BE_PERSONAL.search(text):
+        return text
+    # Markup or an invisible character inside a number would hide it.
+    masked = _mask_strictly(text)
+    plain = _DISGUISE.sub("", html.unescape(masked))
+    return masked if plain == masked or (revealed := _mask_strictly(plain)) == plain else revealed
