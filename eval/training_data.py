@@ -5,8 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from pangu_dialogue.console import ProgressBar, warn
 from pangu_dialogue.data_pipeline.conversation import Conversation
+from pangu_dialogue.data_pipeline.holdout import validation_hashes
 from pangu_dialogue.data_pipeline.overlap import skeleton
 from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection
 from pangu_dialogue.data_pipeline.records import content_hash
@@ -15,7 +18,7 @@ from pangu_dialogue.errors import CorpusError
 from pangu_dialogue.eval.items import Item, seeded_hash
 from pangu_dialogue.eval.systems.local import LocalModel
 from pangu_dialogue.eval.systems.questions import System
-from pangu_dialogue.model.folder import read_lineage
+from pangu_dialogue.model.lineage import read_lineage, recorded_selection
 
 _MOST_INDEXED_PAIRS = 200_000
 
@@ -27,9 +30,14 @@ class Source(NamedTuple):
     holdout: float = 0.0
 
     def dialogues(self, *, held_out: bool = False) -> Iterator[Conversation]:
+        held = self._held_hashes() if self.holdout else ()
         for record in self.selection:
-            if isinstance(record, Conversation) and (content_hash(record) < self.holdout * 2.0**64) == held_out:
+            if isinstance(record, Conversation) and (bool(held) and content_hash(record) in held) == held_out:
                 yield record
+
+    def _held_hashes(self) -> set[int]:
+        records = np.fromiter(((content_hash(each), each.train_only) for each in self.selection), dtype="u8,?")
+        return set(validation_hashes(records["f0"], records["f1"], self.holdout).tolist())
 
 
 def recorded_sources(entries: Iterable[Mapping[str, Any]], option: str) -> list[Source]:
@@ -37,9 +45,7 @@ def recorded_sources(entries: Iterable[Mapping[str, Any]], option: str) -> list[
     sources = []
     for entry in {entry["fingerprint"]: entry for entry in entries}.values():
         try:
-            selection = Selection(Input(Path(entry["path"])), entry["split"])
-            if not selection.matches(entry["fingerprint"]):
-                raise CorpusError(f"{selection}: it has changed since the training.")
+            selection = recorded_selection(entry)
         except (CorpusError, OSError) as error:
             warn(f"Some of the model's own data is left out. {error} {option} can name where it is now.")
         else:

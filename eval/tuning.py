@@ -19,10 +19,11 @@ from pangu_dialogue.eval.protocols import Protocol
 from pangu_dialogue.eval.selection import one_in_ten
 from pangu_dialogue.eval.training_data import validation_dialogues
 from pangu_dialogue.model.chatbot import Chatbot
-from pangu_dialogue.model.folder import MODEL_FOLDER, locate_model
+from pangu_dialogue.model.folder import locate_model
+from pangu_dialogue.model.lineage import MODEL_FOLDER
 from pangu_dialogue.model.options import DecodingOptions
 from pangu_dialogue.model.replies.bank import ReplyBank
-from pangu_dialogue.model.replies.own_preset import bank_in, save_preset
+from pangu_dialogue.model.replies.own_preset import save_preset
 from pangu_dialogue.model.replies.ranking import SIGNALS, Candidate, signals
 
 _LEAST_ITEMS = 20
@@ -61,12 +62,14 @@ def tune_ranking(
     folder = Path(locate_model(model))
     if not MODEL_FOLDER.read_manifest(folder):
         raise ConfigError(f"{model}: the preset is kept in a model folder that `train` or `convert` wrote. Give one.")
+    MODEL_FOLDER.check_writable(folder)
     dialogues = _dialogues(str(folder), inputs)
     if len(items := sample_items(items_of(dialogues), samples, seed)) < _LEAST_ITEMS:
         raise CorpusError(
             f"There are {len(items)} replies to tune on. Give validation data with {_LEAST_ITEMS} or more."
         )
-    bank = bank_in(retrieve_from) if retrieve_from else None
+    corpus = Input(retrieve_from).for_training() if retrieve_from else None
+    bank = ReplyBank(corpus, str(retrieve_from)) if corpus else None
     chatbot, held = Chatbot.load(folder, safety="none"), set(map(content_hash, dialogues))
     # A dialogue that is tuned on must not find its own replies.
     others = (each for each in bank.dialogues if content_hash(each) not in held) if bank else ()
@@ -90,7 +93,7 @@ def tune_ranking(
         **best,
         "one_in_ten": one_in_ten(chatbot, items, seed),
     }
-    save_preset(folder, start.but(**best["weights"]), bank, report)
+    save_preset(folder, start.but(**best["weights"]), corpus, report)
     return report
 
 

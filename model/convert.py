@@ -16,7 +16,8 @@ from pangu_dialogue.errors import ModelError, first_line
 from pangu_dialogue.folders import write_json
 from pangu_dialogue.model.alpha_tokenizer import PanguAlphaTokenizer
 from pangu_dialogue.model.chat_format import ChatFormat
-from pangu_dialogue.model.folder import MODEL_FOLDER, check_vocabulary_fits, complete_model_folder
+from pangu_dialogue.model.folder import check_vocabulary_fits, complete_model_folder
+from pangu_dialogue.model.lineage import MODEL_FOLDER
 from pangu_dialogue.model.network import PanguAlphaConfig, PanguAlphaForCausalLM
 from pangu_dialogue.model.weight_files import Inert, read_weight_file
 

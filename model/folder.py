@@ -22,13 +22,14 @@ from transformers.utils import logging as transformers_logging
 from transformers.utils.hub import cached_file
 
 from pangu_dialogue.errors import ModelError, first_line
-from pangu_dialogue.folders import FolderKind, file_checksum, write_text
+from pangu_dialogue.folders import file_checksum, write_text
 from pangu_dialogue.model.chat_format import ChatFormat
 from pangu_dialogue.model.generation_config import generation_config
+from pangu_dialogue.model.lineage import MODEL_FOLDER, Stage, paths_in, remember_data_paths, without_paths
+from pangu_dialogue.model.lineage import read_lineage as read_lineage
 from pangu_dialogue.model.options import DEFAULT_PRESET, PRESETS
 from pangu_dialogue.model.tokenizer_training import TOKENIZER_FOLDER
 
-MODEL_FOLDER = FolderKind("model folder", TOKENIZER_FOLDER.manifest)
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?", re.ASCII)
 # For a network whose positions have no limit of their own.
 _DEFAULT_CONTEXT_TOKENS = 2048
@@ -161,20 +162,18 @@ def check_vocabulary_fits(model: PreTrainedModel, tokenizer: PreTrainedTokenizer
         )
 
 
-def read_lineage(place: str) -> list[dict[str, Any]]:
-    """The training stages behind a model, oldest first. Empty for one that was trained elsewhere."""
-    return list((MODEL_FOLDER.read_manifest(Path(place)) or {}).get("lineage", []))
-
-
-def save_model(model: PreTrainedModel, chat_format: ChatFormat, lineage: list[dict[str, Any]], folder: Path) -> None:
-    with MODEL_FOLDER.create(folder) as staging, _quietly():
+def save_model(
+    model: PreTrainedModel, chat_format: ChatFormat, lineage: list[Stage], folder: Path, *, overwrite: bool = False
+) -> None:
+    with MODEL_FOLDER.create(folder, overwrite=overwrite) as staging, _quietly():
         model.generation_config = GenerationConfig()
         model.save_pretrained(staging, max_shard_size="2GB")  # Each file is built in memory.
-        complete_model_folder(staging, model, chat_format, lineage)
+        complete_model_folder(staging, model, chat_format, without_paths(lineage))
+        remember_data_paths(folder, paths_in(lineage))
 
 
 def complete_model_folder(
-    folder: Path, model: PreTrainedModel, chat_format: ChatFormat | None, lineage: list[dict[str, Any]]
+    folder: Path, model: PreTrainedModel, chat_format: ChatFormat | None, lineage: list[Stage]
 ) -> None:
     """Add all that goes beside the weights and their config."""
     if chat_format:
@@ -186,7 +185,7 @@ def complete_model_folder(
     MODEL_FOLDER.write_manifest(folder, {"lineage": lineage, "weights_only": chat_format is None})
 
 
-def _model_card(model: PreTrainedModel, lineage: list[dict[str, Any]]) -> str:
+def _model_card(model: PreTrainedModel, lineage: list[Stage]) -> str:
     return f"""---
 language: zh
 library_name: transformers

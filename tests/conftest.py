@@ -59,10 +59,10 @@ def checkout():
     return Path(__file__).parent.parent
 
 
-@pytest.fixture(params=["version-1"])
-def released(request, checkout, tmp_path):
-    """A copy of the folders that a release has written."""
-    return shutil.copytree(checkout / "tests/released" / request.param, tmp_path / "released")
+@pytest.fixture
+def released(checkout, tmp_path):
+    """A copy of the folders that releases have written."""
+    return shutil.copytree(checkout / "tests/released", tmp_path / "released")
 
 
 @pytest.fixture

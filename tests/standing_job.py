@@ -21,7 +21,8 @@ if __name__ == "__main__":
                 time.sleep(0.02)
             error = None
             try:
-                train_stages(load_run_config(*json.loads(request.read_text())), job)
+                recipe, overrides, overwrite = json.loads(request.read_text())
+                train_stages(load_run_config(recipe, overrides), job, overwrite=overwrite)
             except PanguDialogueError as refusal:
                 error = str(refusal)
             job.sum(0)

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from pangu_dialogue.data_pipeline.conversation import LossTurns
+from pangu_dialogue.data_pipeline.conversation import Conversation, LossTurns
 from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection
-from pangu_dialogue.data_pipeline.records import STARTER_CORPUS, VALID
+from pangu_dialogue.data_pipeline.records import STARTER_CORPUS, VALID, Record
 from pangu_dialogue.errors import ConfigError, CorpusError
+from pangu_dialogue.model.lineage import recorded_selection
+from pangu_dialogue.train.migrations import as_version_1_learned
 from pangu_dialogue.train.run_config import DataConfig, WeightedInput
 
 
@@ -21,16 +22,17 @@ class Part(NamedTuple):
 
     def to_json(self) -> dict[str, Any]:
         source = self.selection
-        place = {"path": str(source.input.path), "split": source.split, "fingerprint": source.fingerprint}
+        place = {
+            "name": source.input.name,
+            "path": str(source.input.path),
+            "split": source.split,
+            "fingerprint": source.fingerprint,
+        }
         return place | {"weight": self.weight, "holdout": self.holdout}
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> "Part":
-        selection = Selection(Input(Path(entry["path"])), entry["split"])
-        # Changed data might hold what was once held out, and its loss would not compare with the earlier one.
-        if not selection.matches(entry["fingerprint"]):
-            raise CorpusError(f"{selection}: it has changed since then.")
-        return cls(selection, entry["weight"], entry["holdout"])
+        return cls(recorded_selection(entry), entry["weight"], entry["holdout"])
 
 
 class StageData(NamedTuple):
@@ -38,6 +40,8 @@ class StageData(NamedTuple):
     train: list[Part]
     valid: list[Part]
     loss_turns: LossTurns
+    # Set only to resume a run that an earlier release began.
+    began_in_version: int | None = None
 
     @classmethod
     def of(
@@ -58,9 +62,24 @@ class StageData(NamedTuple):
                 valid.append(Part(selection.input.for_validation()))
         return cls("+".join(part.selection.input.name for part in train), train, valid, config.loss_turns)
 
+    def records(self, selection: Selection) -> Iterator[Record]:
+        for record in selection:
+            if self.began_in_version == 1 and isinstance(record, Conversation):
+                record = as_version_1_learned(record, self.loss_turns)
+            yield record
+
+    @property
+    def replies(self) -> LossTurns:
+        """Which messages of `records` carry loss."""
+        return "assistant" if self.began_in_version == 1 else self.loss_turns
+
+    def cache_key(self, selection: Selection) -> list[Any]:
+        return [selection.fingerprint, self.loss_turns, self.began_in_version]
+
     def to_json(self) -> dict[str, Any]:
         train, valid = ([part.to_json() for part in parts] for parts in (self.train, self.valid))
-        return {"name": self.name, "data": train, "valid": valid, "loss_turns": self.loss_turns}
+        began = {"began_in_version": self.began_in_version} if self.began_in_version else {}
+        return {"name": self.name, "data": train, "valid": valid, "loss_turns": self.loss_turns, **began}
 
 
 def new_data(config: DataConfig) -> StageData:
@@ -75,9 +94,17 @@ class DataPlan:
     notes: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, config: DataConfig, lineage: Sequence[Mapping[str, Any]] = (), name: str | None = None) -> "DataPlan":
+    def of(
+        cls,
+        config: DataConfig,
+        lineage: Sequence[Mapping[str, Any]] = (),
+        name: str | None = None,
+        began_in_version: int | None = None,
+    ) -> "DataPlan":
         """Earlier data is what the config names, or else what the starting model was trained on."""
         new, notes = new_data(config), list[str]()
+        if began_in_version is None:
+            lineage = list(map(_with_present_defaults, lineage))
         if config.earlier:
             earlier = [_as_it_was_used(StageData.of([entry], (), config), lineage) for entry in config.earlier]
         else:
@@ -89,6 +116,7 @@ class DataPlan:
                 "data.replay_share: there is no earlier data to replay, apart from data.train itself. "
                 "Name it in data.earlier, or set the share to 0."
             )
+        new, *earlier = (stage._replace(began_in_version=began_in_version) for stage in (new, *earlier))
         return cls(new._replace(name=name or new.name), _with_distinct_names(earlier), config.replay_share, notes)
 
     @property
@@ -96,18 +124,26 @@ class DataPlan:
         return self.earlier if self.replay_share else []
 
     def describe(self) -> Iterator[str]:
-        for selection, *_ in self.new.train:
+        for selection, _, holdout in self.new.train:
             if selection.input.path == STARTER_CORPUS:
                 yield "Training on the starter corpus (model-written). Set data.train to use your own."
             elif selection.split == VALID:
                 yield f"{selection.input.path} has no train split, so training uses its dev (valid) split."
             else:
                 yield f"Training on {selection}."
+            if holdout:
+                yield f"Validation takes {100 * holdout:g}% of it, which is not learned. data.holdout=0 trains on all."
         if self.replayed:
             names = ", ".join(stage.name for stage in self.replayed)
             yield f"{self.replay_share:.0%} of the tokens replay earlier data: {names}."
         for note in self.notes:
             yield f"Warning: {note} Its loss is not reported; data.earlier can name where it is now."
+
+
+def _with_present_defaults(stage: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Version 1 learned from the user's turns by default. A new run must not replay them."""
+    is_old_default = stage.get("began_in_version") == 1 and stage["loss_turns"] == "all"
+    return {**stage, "loss_turns": "auto"} if is_old_default else stage
 
 
 def _as_it_was_used(moved: StageData, lineage: Sequence[Mapping[str, Any]]) -> StageData:
@@ -122,13 +158,15 @@ def _as_it_was_used(moved: StageData, lineage: Sequence[Mapping[str, Any]]) -> S
 
 def _recorded_stages(lineage: Sequence[Mapping[str, Any]], new: StageData, notes: list[str]) -> Iterator[StageData]:
     """Oldest first, without the data that this stage or an older one has already."""
-    current = [part.to_json() for part in new.train]
-    paths, seen = {(entry["path"], entry["split"]) for entry in current}, {entry["fingerprint"] for entry in current}
+    known, seen = [part.selection for part in new.train], set[str]()
+    paths = {(str(selection.input.path), selection.split) for selection in known}
     for stage in lineage:
         entries = [
             entry
             for entry in stage.get("data", ())
-            if entry["fingerprint"] not in seen and (entry["path"], entry["split"]) not in paths
+            if entry["fingerprint"] not in seen
+            and (entry.get("path"), entry["split"]) not in paths
+            and not any(selection.matches(entry["fingerprint"]) for selection in known)
         ]
         seen |= {entry["fingerprint"] for entry in entries}
         if entries:
@@ -137,6 +175,7 @@ def _recorded_stages(lineage: Sequence[Mapping[str, Any]], new: StageData, notes
             except (CorpusError, OSError) as error:
                 notes.append(f"the data of the earlier stage {stage['name']} cannot be read as it was ({error}).")
             else:
+                known += [part.selection for part in train]
                 yield StageData(stage["name"], train, valid, stage["loss_turns"])
 
 

@@ -102,6 +102,10 @@ class RatedReply(NamedTuple):
     reply: str
     is_good: bool
 
+    def to_json(self) -> tuple[list[str], str, bool]:
+        """For fingerprints, which runs store."""
+        return self.context, self.reply, self.is_good
+
     def examples(self, chat_format: ChatFormat) -> list[Example]:
         context = Conversation.from_turns(self.context)
         if self.is_good:

@@ -1,4 +1,4 @@
-"""Train a model: deepspeed train/main.py [--config FILE] [KEY=VALUE ...]"""
+"""Train a model: deepspeed train/main.py [--config FILE] [--overwrite] [KEY=VALUE ...]"""
 
 import argparse
 from collections.abc import Callable, Sequence
@@ -11,6 +11,7 @@ from pangu_dialogue.train.watchdogs.keeper import keep_place
 def main(argv: Sequence[str] | None = None, on_start: Callable[[Rank], None] = lambda _: None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--config", default=DEFAULT_RECIPE, help="a YAML file, or the name of a packaged recipe")
+    parser.add_argument("--overwrite", action="store_true", help="replace a model/ folder that has been changed")
     parser.add_argument("--encoded-config", help=argparse.SUPPRESS)
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # The launcher also gives it in the environment.
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for example train.max_steps=100")
@@ -29,7 +30,7 @@ def main(argv: Sequence[str] | None = None, on_start: Callable[[Rank], None] = l
         from pangu_dialogue.train.stages import train_stages
 
         with joined_job(rank) as job:
-            train_stages(config, job)
+            train_stages(config, job, overwrite=arguments.overwrite)
 
 
 if __name__ == "__main__":

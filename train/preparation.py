@@ -2,34 +2,44 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
+from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.folders import exclusive
-from pangu_dialogue.model.folder import locate_model, read_lineage
+from pangu_dialogue.model.folder import locate_model
+from pangu_dialogue.model.lineage import read_lineage
 from pangu_dialogue.train.checkpoints import saved_checkpoints, set_aside_damaged
 from pangu_dialogue.train.data_plan import DataPlan
 from pangu_dialogue.train.engine import compute_dtype
 from pangu_dialogue.train.job import Job
 from pangu_dialogue.train.lora import add_adapters
 from pangu_dialogue.train.memory import ModelSize, Workload, available_memory, check_fits
+from pangu_dialogue.train.recipes import with_old_defaults
 from pangu_dialogue.train.run_config import DataConfig, RunConfig
 from pangu_dialogue.train.run_data import TokenizedData
-from pangu_dialogue.train.run_folder import RunFolder, identity_of
+from pangu_dialogue.train.run_folder import RunFolder
+from pangu_dialogue.train.run_identity import affects_weights, changeable_settings, identity_of
 from pangu_dialogue.train.starting_point import StartingPoint, given_tokenizer, own_tokenizer
 
 
 class ClaimedRun:
     """A run whose folder is locked, and holds nothing or this same run."""
 
-    def __init__(self, config: RunConfig, name: str | None, job: Job, resources: ExitStack) -> None:
-        self.config, self.folder = config, RunFolder(config.output_dir)
+    def __init__(self, config: RunConfig, name: str | None, job: Job, resources: ExitStack, overwrite: bool) -> None:
+        self.folder, self.overwrite = RunFolder(config.output_dir), overwrite
         with job.leader_first():
-            self._earlier_stages = read_lineage(locate_model(config.init_from)) if config.init_from else []
-            self.plan, self.tokenizer = DataPlan.of(config.data, self._earlier_stages, name), given_tokenizer(config)
             if job.rank.is_leader:
                 resources.enter_context(exclusive(self.folder.path))
-                self.folder.claim(identity_of(config, self.plan, self.tokenizer))
+            self._history = self.folder.history()
+            self.config = with_old_defaults(config, self._history.get("old_defaults", {}))
+            self._earlier_stages = read_lineage(locate_model(config.init_from)) if config.init_from else []
+            self.plan = DataPlan.of(self.config.data, self._earlier_stages, name, self._history.get("began_in_version"))
+            self.tokenizer = given_tokenizer(config)
+            if job.rank.is_leader:
+                identity = partial(identity_of, self.config, self.plan, self.tokenizer)
+                self.folder.claim(identity(), partial(identity, version_1_hashes=True))
             self.folder.check_is_shared()
         self._limits = {"max_steps": config.train.max_steps, "max_epochs": config.train.max_epochs}
         self._exported = (read_lineage(str(self.folder.model)) or [{}])[-1]
@@ -44,7 +54,31 @@ class ClaimedRun:
         newest = max(saved_checkpoints(self.folder.checkpoints), default=0)
         return self._limits.items() <= self._exported.items() and newest <= self._exported["steps"]
 
-    def lineage(self, steps: int) -> list[dict[str, Any]]:
+    @property
+    def changed_settings(self) -> dict[str, tuple[Any, Any]]:
+        """The old and the new value of each setting that differs from the last start's."""
+        before, now = self._history.get("settings", {}), changeable_settings(self.config.model_dump(mode="json"))
+        return {key: (before[key], value) for key, value in now.items() if key in before and before[key] != value}
+
+    def check_was_trained_so(self) -> None:
+        """For a run with no step left. Its model must not pass for the result of other settings."""
+        for key, (old, new) in self.changed_settings.items():
+            if affects_weights(key):
+                raise ConfigError(
+                    f"{self.folder.path}: this run has finished with {key}={old}, so {key}={new} would change nothing. "
+                    "Choose another output_dir, or raise train.max_steps to go on under the new value."
+                )
+
+    def changes(self, steps_done: int) -> list[dict[str, Any]]:
+        """Every change of a setting so far, with the first step that it holds for."""
+        new = [{"key": key, "old": old, "new": value} for key, (old, value) in self.changed_settings.items()]
+        # After a damaged checkpoint, steps from before an earlier change are taken again under it.
+        return [
+            change | {"from_step": min(change.get("from_step", steps_done + 1), steps_done + 1)}
+            for change in (*self._history.get("changes", ()), *new)
+        ]
+
+    def lineage(self, steps: int, changes: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """The stages behind the finished model. A later stage finds the earlier data through it."""
         stage = self.plan.new.to_json() | {
             "init_from": self.config.init_from,
@@ -55,6 +89,7 @@ class ClaimedRun:
             "steps": steps,
             **self._limits,
             "seed": self.config.seed,
+            "changes": changes,
             "pangu_dialogue": version("pangu-dialogue"),
         }
         return [*self._earlier_stages, stage]

@@ -3,13 +3,13 @@
 import base64
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pangu_dialogue import configs
 from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.settings import apply_override, read_yaml
+from pangu_dialogue.settings import apply_override, dotted_values, read_yaml
 from pangu_dialogue.train.run_config import RunConfig
 
 DEFAULT_RECIPE = "tiny"
@@ -46,7 +46,7 @@ def stage_configs(config: RunConfig, place: str = "The config") -> dict[str | No
     for name, changes in config.stages.items():
         if not _STAGE_NAME.fullmatch(name):
             raise ConfigError(f"{place}: the stage {name!r} names a folder. Use only letters, digits, - and _ in it.")
-        for key, _ in _dotted(changes or {}):
+        for key in dotted_values(changes or {}):
             if key in _SHARED_KEYS or key.startswith("stages."):
                 raise ConfigError(f"{place}: stage {name} sets {key}, which all stages share. Set it at the top.")
         folder = config.output_dir / "stages" / name
@@ -57,6 +57,15 @@ def stage_configs(config: RunConfig, place: str = "The config") -> dict[str | No
     if first.lora.rank and not first.init_from:
         raise ConfigError(f"{place}: LoRA adapts a trained model, and the run starts from none. Set init_from.")
     return stages
+
+
+def with_old_defaults(config: RunConfig, old_defaults: Mapping[str, Any]) -> RunConfig:
+    """Each of these keys that has today's default gets the old one."""
+    values, today = config.model_dump(mode="json"), RunConfig(output_dir=config.output_dir).model_dump(mode="json")
+    for key, old in old_defaults.items():
+        if dotted_values(values)[key] == dotted_values(today)[key]:
+            apply_override(values, f"{key}={json.dumps(old)}")
+    return RunConfig.parse(values, str(config.output_dir))
 
 
 def encode_config(config: RunConfig) -> str:
@@ -100,17 +109,9 @@ def _merged(values: Mapping[str, Any], changes: Mapping[str, Any], depth: int = 
     return merged
 
 
-def _dotted(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from _dotted(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
 def _check_all_given(values: dict[str, Any], place: str, needs_values: bool) -> None:
     stages = values["stages"] if isinstance(values.get("stages"), dict) else {}
-    given = dict(_dotted(values))
+    given = dotted_values(values)
     for key in [key for key, value in given.items() if value == _TO_BE_GIVEN]:
         own_keys = [f"stages.{name}.{key}" for name in stages]
         missing = [own for own in own_keys if own not in given] if any(map(given.get, own_keys)) else [key]

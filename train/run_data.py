@@ -8,8 +8,6 @@ from itertools import chain, islice
 import numpy as np
 from numpy.typing import NDArray
 
-from pangu_dialogue.data_pipeline.holdout import held_out
-from pangu_dialogue.data_pipeline.records import VALID
 from pangu_dialogue.model.chat_format import ChatFormat, Example
 from pangu_dialogue.train.data_plan import DataPlan, Part, StageData
 from pangu_dialogue.train.lesson_data import tokenize_lessons
@@ -55,14 +53,14 @@ def _tokenize_stage(stage: StageData, chat_format: ChatFormat, config: DataConfi
     """What is trained on, and what is validated on."""
 
     def corpus_of(part: Part) -> TokenizedCorpus:
-        return tokenize(part.selection, chat_format, stage.loss_turns, config.cache_dir)
+        return tokenize(part.selection, stage, chat_format, config.cache_dir)
 
     train, valid = [], [(corpus_of(part), part.weight) for part in stage.valid]
     for part in stage.train:
         if trains or part.holdout:
             corpus = corpus_of(part)
-            held = held_out(corpus.record_hashes, part.holdout, VALID)
-            if held.any() and not held.all():
+            held = np.isin(corpus.record_hashes, corpus.held_hashes(stage, part.holdout))
+            if held.any():
                 valid.append((corpus.subset(held), None))
                 corpus = corpus.subset(~held)
             train.append((corpus, part.weight))

@@ -1,58 +1,22 @@
 """The run folder: what it holds, and whether a command may continue what is in it."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
-
+from pangu_dialogue.console import notice
 from pangu_dialogue.errors import ConfigError, OutputError
-from pangu_dialogue.folders import FolderKind, beside, write_text
-from pangu_dialogue.model.folder import MODEL_FOLDER, weights_fingerprint
+from pangu_dialogue.folders import CHECKSUMS, FolderKind, Manifest, beside, unused_path, write_text
+from pangu_dialogue.model.lineage import MODEL_FOLDER, read_lineage
+from pangu_dialogue.settings import read_yaml
 from pangu_dialogue.train.checkpoints import saved_checkpoints
-from pangu_dialogue.train.data_plan import DataPlan, Part
-from pangu_dialogue.train.lesson_data import ratings_fingerprint
+from pangu_dialogue.train.migrations import MIGRATIONS
 from pangu_dialogue.train.run_config import RunConfig
-from pangu_dialogue.train.tokenized import tokenizer_fingerprint
+from pangu_dialogue.train.run_identity import BY_CONTENT, changeable_settings
 
-RUN = FolderKind("run", "run.json")
-_BY_CONTENT = {
-    "init_from": "another starting model",
-    "tokenizer": "another tokenizer",
-    "data.train": "other data",
-    "data.earlier": "other replayed data",
-    "rating.ratings": "other ratings",
-}
-
-
-def _contents(parts: Sequence[Part]) -> list[Any]:
-    return [[part.selection.fingerprint, part.weight, part.holdout] for part in parts]
-
-
-def identity_of(config: RunConfig, plan: DataPlan, tokenizer: PreTrainedTokenizerBase | None) -> dict[str, Any]:
-    """What must stay the same for a resumed run to be the same run. Files count by content, so they may move."""
-    return {
-        "init_from": config.init_from and weights_fingerprint(config.init_from),
-        "seed": config.seed,
-        "tokenizer": None if tokenizer is None else tokenizer_fingerprint(tokenizer),
-        "tokenizer.vocab_size": config.tokenizer.vocab_size,
-        "tokenizer.speaker_tokens": config.tokenizer.speaker_tokens,
-        **{f"model.{key}": value for key, value in config.model},
-        **{f"lora.{key}": value for key, value in config.lora.model_dump(mode="json").items()},
-        "data.holdout": config.data.holdout,
-        "data.train": _contents(plan.new.train),
-        "data.loss_turns": config.data.loss_turns,
-        "data.replay_share": config.data.replay_share,
-        "data.earlier": [_contents(stage.train) for stage in plan.replayed],
-        "data.knowledge_share": config.data.knowledge_share,
-        "data.knowledge_swaps": config.data.knowledge_swaps,
-        **{f"rating.{key}": value for key, value in config.rating if key != "ratings"},
-        "rating.ratings": ratings_fingerprint(config.rating),
-        "train.batch_tokens": config.train.batch_tokens,
-        "train.weight_decay": config.train.weight_decay,
-    }
+RUN = FolderKind("run", "run.json", MIGRATIONS)
 
 
 @dataclass(frozen=True)
@@ -75,26 +39,60 @@ class RunFolder:
     def plot(self) -> Path:
         return self.path / "losses.png"
 
-    def claim(self, identity: dict[str, Any]) -> None:
-        """Start a run here, or check that the one here is the same."""
-        earlier = RUN.read_manifest(self.path)
-        if earlier is None:
-            RUN.check_writable(self.path)
-        elif "identity" not in earlier:
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    def history(self) -> Manifest:
+        """What run.json says of the steps that a start would go on from. Empty if there are none."""
+        earlier = RUN.read_manifest(self.path) or {}
+        if earlier and "identity" not in earlier:
             raise ConfigError(
                 f"{self.path}: it holds a run in stages, and this config has none. Choose another output_dir."
             )
-        elif changed := [key for key, value in earlier["identity"].items() if identity.get(key) != value]:
-            if saved_checkpoints(self.checkpoints) or self.model.exists():
+        if not (earlier and (saved_checkpoints(self.checkpoints) or self.model.exists())):
+            return {}
+        if "settings" not in earlier and self.config.exists():  # Version 1 kept them only there.
+            earlier["settings"] = changeable_settings(read_yaml(self.config))
+        return earlier
+
+    def claim(self, identity: dict[str, Any], with_version_1_hashes: Callable[[], dict[str, Any]]) -> None:
+        """Start a run here, or check that the one here is the same."""
+        RUN.check_writable(self.path)
+        history, earlier = self.history(), RUN.read_manifest(self.path) or {}
+        comparable = with_version_1_hashes() if history.pop("has_version_1_hashes", False) else identity
+        if earlier and (changed := [key for key, value in comparable.items() if earlier["identity"][key] != value]):
+            if history:
                 key = changed[0]
-                how = _BY_CONTENT.get(key) or f"{key}={earlier['identity'][key]}"
+                how = BY_CONTENT.get(key) or f"{key}={earlier['identity'][key]}"
                 raise ConfigError(
                     f"{self.path}: this folder holds a run with {how}, which cannot resume under the new {key}. "
                     f"Choose another output_dir, with init_from={self.path} to build on its model."
                 )
             shutil.rmtree(self.tokenizer, ignore_errors=True)
         self.path.mkdir(parents=True, exist_ok=True)
-        RUN.write_manifest(self.path, {"identity": identity})
+        RUN.write_manifest(self.path, history | {"identity": identity})
+
+    def record_settings(self, config: RunConfig, changes: list[dict[str, Any]]) -> None:
+        """run.json has them too, since config.yaml may be edited and given as the next --config."""
+        settings = changeable_settings(config.model_dump(mode="json"))
+        RUN.write_manifest(self.path, (RUN.read_manifest(self.path) or {}) | {"settings": settings, "changes": changes})
+        write_text(self.config, config.to_yaml())
+
+    def check_model_is_replaceable(self, *, overwrite: bool) -> None:
+        if not self._has_unchecked_model():
+            MODEL_FOLDER.check_replaceable(self.model, overwrite=overwrite, instead="Move what you want to keep")
+
+    def set_aside_unchecked_model(self) -> None:
+        """A model of version 1 has no checksums to show whether the user has changed it, so it is kept."""
+        if self._has_unchecked_model():
+            aside = self.model.rename(
+                unused_path(self.path / f"model-step-{read_lineage(str(self.model))[-1].get('steps')}")
+            )
+            notice(f"The earlier model is kept in {aside}")
+
+    def _has_unchecked_model(self) -> bool:
+        return bool(read_lineage(str(self.model))) and not CHECKSUMS.read_manifest(self.model)
 
     def check_can_go_on(self) -> None:
         if self.model.exists() and not saved_checkpoints(self.checkpoints):
@@ -115,12 +113,13 @@ class RunFolder:
             )
         self.path.mkdir(parents=True, exist_ok=True)
         RUN.write_manifest(self.path, {"stages": list(config.stages)})
-        self.record_config(config)
+        write_text(self.config, config.to_yaml())
 
-    def link_model(self, last_stage: "RunFolder") -> None:
+    def link_model(self, last_stage: "RunFolder", *, overwrite: bool) -> None:
         if self.model.exists() and not self.model.is_symlink():  # A copy of the run has made a folder of the link.
-            MODEL_FOLDER.check_writable(self.model)
-            shutil.rmtree(self.model)
+            self.check_model_is_replaceable(overwrite=overwrite)
+            self.set_aside_unchecked_model()
+            shutil.rmtree(self.model, ignore_errors=True)
         link = beside(self.model, "partial")
         link.unlink(missing_ok=True)
         link.symlink_to(last_stage.model.relative_to(self.path), target_is_directory=True)
@@ -132,6 +131,3 @@ class RunFolder:
                 f"{self.path}: this host does not see what rank 0 has written there. "
                 "Put output_dir on a file system that all hosts share."
             )
-
-    def record_config(self, config: RunConfig) -> None:
-        write_text(self.path / "config.yaml", config.to_yaml())

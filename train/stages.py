@@ -19,7 +19,7 @@ from pangu_dialogue.train.trainer import Trainer
 from pangu_dialogue.train.watchdogs.heartbeat import watched
 
 
-def train_stages(config: RunConfig, job: Job) -> None:
+def train_stages(config: RunConfig, job: Job, *, overwrite: bool = False) -> None:
     stages, folder = stage_configs(config), RunFolder(config.output_dir)
     all_data = [stage.data for stage in stages.values()]
     with ExitStack() as lock:
@@ -33,21 +33,23 @@ def train_stages(config: RunConfig, job: Job) -> None:
         for number, (name, stage) in enumerate(stages.items(), start=1):
             if name:
                 job.say(f"\nStage {number} of {len(stages)}: {name}")
-            _train(stage, job, name, all_data)
+            _train(stage, job, name, all_data, overwrite)
             _free_memory()
             if name and (signal_number := job.agreed_signal()):
                 sys.exit(128 + signal_number)
         if job.rank.is_leader:
             if config.stages:
-                folder.link_model(RunFolder(stage.output_dir))
+                folder.link_model(RunFolder(stage.output_dir), overwrite=overwrite)
             plot_losses([stage.output_dir for stage in stages.values()], folder.plot)
 
 
-def _train(config: RunConfig, job: Job, name: str | None, all_data: Sequence[DataConfig]) -> None:
+def _train(config: RunConfig, job: Job, name: str | None, all_data: Sequence[DataConfig], overwrite: bool) -> None:
     with ExitStack() as resources:
-        run = ClaimedRun(config, name, job, resources)
+        run = ClaimedRun(config, name, job, resources, overwrite)
         has_trained = False
-        if not run.has_finished:
+        if run.has_finished:
+            run.check_was_trained_so()
+        else:
             with watched(run.folder.path, config.watchdog, job) as heartbeat:
                 has_trained = Trainer(PreparedRun(run, all_data, job), job, heartbeat, resources).fit()
         if not has_trained:

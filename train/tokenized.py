@@ -3,22 +3,23 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import numpy as np
-import xxhash
 from datasets.exceptions import DatasetGenerationError
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from pangu_dialogue.console import ProgressBar
-from pangu_dialogue.data_pipeline.conversation import LossTurns
+from pangu_dialogue.data_pipeline.holdout import held_out, validation_hashes
 from pangu_dialogue.data_pipeline.reading.inputs import Selection
-from pangu_dialogue.data_pipeline.records import content_hash
+from pangu_dialogue.data_pipeline.records import VALID, content_hash
 from pangu_dialogue.errors import CorpusError, PanguDialogueError
+from pangu_dialogue.folders import json_digest
 from pangu_dialogue.model.chat_format import FORMAT_REVISION, ChatFormat, Example
 from pangu_dialogue.model.separators import separators_of
+from pangu_dialogue.train.data_plan import StageData
 
 _FEATURES = datasets.Features(
     {
@@ -26,8 +27,18 @@ _FEATURES = datasets.Features(
         "supervised": datasets.List(datasets.Value("bool")),
         "length": datasets.Value("int32"),
         "record_hash": datasets.Value("int64"),  # The same bits, signed: `datasets` cannot write the upper half.
+        "starts_record": datasets.Value("bool"),
+        "train_only": datasets.Value("bool"),
     }
 )
+
+
+class Origin(NamedTuple):
+    """The record that an example is from, which decides whether it is held out."""
+
+    record_hash: int = 0
+    starts_record: bool = False
+    train_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,14 @@ class TokenizedCorpus:
     def tokens(self) -> int:
         return int(self.lengths.sum(dtype=np.int64))
 
+    def held_hashes(self, stage: StageData, share: float) -> NDArray[np.uint64]:
+        """The records that validation takes. Call it on a whole corpus."""
+        if stage.began_in_version == 1:
+            held = held_out(self.record_hashes, share, VALID)
+            return self.record_hashes[held & ~held.all()]
+        starts, train_only = (self.table.data.column(name).to_numpy() for name in ("starts_record", "train_only"))
+        return validation_hashes(self.record_hashes[starts], train_only[starts], share)
+
     def subset(self, chosen: NDArray[np.bool_]) -> "TokenizedCorpus":
         return replace(
             self, rows=self.rows[chosen], lengths=self.lengths[chosen], record_hashes=self.record_hashes[chosen]
@@ -54,16 +73,19 @@ class TokenizedCorpus:
 
 
 def tokenize(
-    selection: Selection, chat_format: ChatFormat, loss_turns: LossTurns, cache_dir: Path | None
+    selection: Selection, stage: StageData, chat_format: ChatFormat, cache_dir: Path | None
 ) -> TokenizedCorpus:
-    def examples() -> Iterator[tuple[Example, int]]:
-        for record in selection:
+    def examples() -> Iterator[tuple[Example, Origin]]:
+        for record in stage.records(selection):
             record_hash = content_hash(record)
-            yield from ((example, record_hash) for example in chat_format.examples(record, loss_turns))
+            for index, example in enumerate(chat_format.examples(record, stage.replies)):
+                yield example, Origin(record_hash, index == 0, record.train_only)
 
-    corpus = cached_corpus(examples, selection.input.name, (selection.fingerprint, loss_turns), chat_format, cache_dir)
+    corpus = cached_corpus(examples, selection.input.name, stage.cache_key(selection), chat_format, cache_dir)
     if not corpus:
-        raise CorpusError(f"{selection}: the corpus has nothing to learn from. A dialogue needs two turns.")
+        raise CorpusError(
+            f"{selection}: the corpus has nothing to learn from. A dialogue needs a turn and a reply to it."
+        )
     return corpus
 
 
@@ -72,20 +94,20 @@ class _NoExamples(Exception):
 
 
 def cached_corpus(
-    examples: Callable[[], Iterable[tuple[Example, int]]],
+    examples: Callable[[], Iterable[tuple[Example, Origin]]],
     name: str,
     key: object,
     chat_format: ChatFormat,
     cache_dir: Path | None,
 ) -> TokenizedCorpus | None:
-    """Each example comes with its record's hash. `key` is all that they depend on, besides the chat format."""
+    """Each example comes with its origin. `key` is JSON of all that they depend on, besides the chat format."""
 
     def rows() -> Iterator[dict[str, Any]]:
         example = None
         with ProgressBar(f"Tokenising {name}", None, "examples") as progress:
-            for example, record_hash in progress.counting(examples()):
-                signed = int(np.uint64(record_hash).view(np.int64))
-                yield {**vars(example), "length": len(example.ids), "record_hash": signed}
+            for example, origin in progress.counting(examples()):
+                signed = int(np.uint64(origin.record_hash).view(np.int64))
+                yield {**vars(example), **origin._asdict(), "length": len(example.ids), "record_hash": signed}
         if example is None:
             raise _NoExamples
 
@@ -105,14 +127,13 @@ def cached_corpus(
         raise
     lengths, hashes = (table.data.column(name).to_numpy() for name in ("length", "record_hash"))
     return TokenizedCorpus(
-        table.select_columns(["ids", "supervised"]), np.arange(len(table)), lengths, hashes.view(np.uint64)
+        table.remove_columns(["length", "record_hash"]), np.arange(len(table)), lengths, hashes.view(np.uint64)
     )
 
 
 def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
-    return xxhash.xxh3_128_hexdigest(ascii((sorted(tokenizer.get_vocab().items()), separators_of(tokenizer))).encode())
+    return json_digest([sorted(tokenizer.get_vocab().items()), separators_of(tokenizer).to_json()])
 
 
 def _cache_key(key: object, chat_format: ChatFormat) -> str:
-    parts = (FORMAT_REVISION, key, tokenizer_fingerprint(chat_format.tokenizer), chat_format.context_tokens)
-    return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+    return json_digest([FORMAT_REVISION, key, tokenizer_fingerprint(chat_format.tokenizer), chat_format.context_tokens])

@@ -50,9 +50,15 @@ class Trainer:
 
     def fit(self) -> bool:
         """False if nothing was left to do."""
-        steps_done = self._steps_done()
-        if steps_done == self._last_step == self._run.claimed.exported_step:
-            return False
+        steps_done, claimed = self._steps_done(), self._run.claimed
+        if steps_done == self._last_step:
+            claimed.check_was_trained_so()
+            if steps_done == claimed.exported_step:
+                return False
+        with self._job.failing_together():
+            if self._job.rank.is_leader:  # Asked now, so that the answer does not come after days of training.
+                self._folder.check_model_is_replaceable(overwrite=claimed.overwrite)
+        self._changes = claimed.changes(steps_done)
         start = self._set_up(steps_done)
         with self._job.deferring_signals():
             self._take_steps(steps_done, start)
@@ -112,9 +118,12 @@ class Trainer:
             job.say(*describe(0, losses, []))
         self._log = self._resources.enter_context(closing(RunLog(self._folder.path, job.rank, steps_done)))
         if job.rank.is_leader:
-            self._folder.record_config(self._config)
+            self._folder.record_settings(self._config, self._changes)
         details = {"ranks": job.rank.count, "estimated_memory_bytes": round(run.workload.estimate().device), **losses}
         place = {"first_host": os.environ["MASTER_ADDR"], "devices": devices}
+        for key, (old, new) in run.claimed.changed_settings.items():
+            job.say(f"{key} was {old}, and is {new} from step {steps_done + 1:,}.")
+            self._log.event("change", steps_done + 1, key=key, old=old, new=new)
         self._log.event("resume" if steps_done else "start", steps_done, 0, **details, **place)
         self._monitor = Unwatched()
         if self._config.watchdog.enabled:
@@ -146,6 +155,11 @@ class Trainer:
             self._job.say("Warning: the run ends within its warm-up. Lower train.warmup_steps or train.batch_tokens.")
         if steps_done:
             self._job.say(f"Resuming after step {steps_done:,}.")
+        if self._run.claimed.plan.new.began_in_version:
+            self._job.say(
+                f"An earlier release began this run, so it goes on as it began: data.loss_turns is "
+                f"{self._config.data.loss_turns}, and the speakers alternate. A new output_dir gets today's defaults."
+            )
 
     def _take_step(self, step: int, batches: Iterator[StepBatch]) -> tuple[StepBatch, dict[str, float]]:
         self._heartbeat.enter(STEP, step)
@@ -208,9 +222,10 @@ class Trainer:
         ):
             if self._job.rank.is_leader:
                 self._merge_adapters()
-                save_model(
-                    network, self._run.start.chat_format, self._run.claimed.lineage(self._last_step), self._folder.model
-                )
+                claimed, chat_format = self._run.claimed, self._run.start.chat_format
+                self._folder.set_aside_unchecked_model()
+                lineage = claimed.lineage(self._last_step, self._changes)
+                save_model(network, chat_format, lineage, self._folder.model, overwrite=claimed.overwrite)
                 self._log.event("finish", self._last_step, peak_memory_bytes=peak_memory_bytes(self._job.device))
         self._job.say(f"The model is in {self._folder.model}")
 

@@ -1,17 +1,35 @@
-"""A model's own `ranked` preset, and the replies that it retrieves from, as kept in its folder."""
+"""A model's own `ranked` preset, and the corpus that it retrieves from, as recorded in its folder."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pangu_dialogue.data_pipeline.reading.inputs import Input
-from pangu_dialogue.data_pipeline.records import to_line
+from pangu_dialogue.console import notice, warn
+from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection
 from pangu_dialogue.errors import ModelError
-from pangu_dialogue.folders import FolderKind, write_text
+from pangu_dialogue.folders import FolderKind, Manifest, unused_path
+from pangu_dialogue.model.lineage import data_paths, remember_data_paths
 from pangu_dialogue.model.options import PRESETS, RANKED, DecodingOptions
 from pangu_dialogue.model.replies.bank import ReplyBank
 
-RANKED_PRESET, BANK_FILE = FolderKind("ranked preset", "ranked.json"), "reply_bank.jsonl"
+# Version 1 kept a copy of the corpus in the model folder, under this name.
+BANK_FILE = "reply_bank.jsonl"
+_VERSION_1_DEFAULTS = {
+    "temperature": 0.0, "top_k": None, "top_p": 1.0, "num_beams": 1, "length_penalty": 1.0, "min_tokens": 1,
+    "max_tokens": 64, "repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0,
+    "no_repeat_ngram_size": None, "no_repeat_unit": "tokens", "no_repeat_scope": "context", "seed": None,
+    "candidates": 1, "retrieved": 0, "likelihood_weight": 1.0, "consensus_weight": 0.0, "rating_weight": 0.0,
+    "similarity_weight": 0.0, "grounding_weight": 0.0, "drop_repeats": False, "looked_up_facts": 2, "calculator": False,
+}  # fmt: skip
+
+
+def _from_version_1(manifest: Manifest) -> Manifest:
+    """Version 1 left out the options that had their default, so a new default would have changed the preset."""
+    options = manifest.get("options")
+    return manifest | {"options": _VERSION_1_DEFAULTS | options} if isinstance(options, dict) else manifest
+
+
+RANKED_PRESET = FolderKind("ranked preset", "ranked.json", migrations=[_from_version_1])
 
 
 def presets_of(place: str) -> dict[str, DecodingOptions]:
@@ -21,16 +39,39 @@ def presets_of(place: str) -> dict[str, DecodingOptions]:
     options = (RANKED_PRESET.read_manifest(path.parent) or {}).get("options")
     if not isinstance(options, dict):
         raise ModelError(f"{path}: it is damaged. Delete it, and run `eval tune` again.")
-    return PRESETS | {RANKED: DecodingOptions.parse(options, str(path))}
+    if unknown := sorted(options.keys() - DecodingOptions.model_fields.keys()):
+        warn(f"{path}: this release has no option {', '.join(unknown)}, so the ranked preset goes without.")
+    known = {name: value for name, value in options.items() if name not in unknown}
+    return PRESETS | {RANKED: DecodingOptions.parse(known, str(path))}
+
+
+def own_corpus(place: str) -> Path | None:
+    """The corpus that the model's preset was tuned to retrieve from, if this machine has it."""
+    folder = Path(place)
+    named = (RANKED_PRESET.read_manifest(folder) or {}).get("retrieves_from")
+    if not named:
+        return folder / BANK_FILE if (folder / BANK_FILE).exists() else None
+    path = data_paths(folder).get(named["fingerprint"])
+    if path and Path(path).exists():
+        return Path(path)
+    warn(
+        f"{place}: its ranked preset retrieves from {named['name']}, which was not found, so it only generates. "
+        "Name that corpus with --retrieve-from."
+    )
+    return None
 
 
 def bank_in(corpus: Path) -> ReplyBank:
     return ReplyBank(Input(corpus).for_training(), str(corpus))
 
 
-def save_preset(folder: Path, options: DecodingOptions, bank: ReplyBank | None, report: Mapping[str, Any]) -> None:
-    if bank:
-        write_text(folder / BANK_FILE, b"".join(map(to_line, bank.dialogues)).decode())
-    else:
-        (folder / BANK_FILE).unlink(missing_ok=True)
-    RANKED_PRESET.write_manifest(folder, {**report, "options": options.model_dump(exclude_defaults=True)})
+def save_preset(folder: Path, options: DecodingOptions, corpus: Selection | None, report: Mapping[str, Any]) -> None:
+    """The corpus is named and never copied, since whoever gets the model would get its text."""
+    named = corpus and {"name": corpus.input.name, "fingerprint": corpus.fingerprint}
+    path, copy = corpus and corpus.input.path.resolve(), folder.resolve() / BANK_FILE
+    if copy.exists():  # It may be the only copy, so it is moved and not deleted.
+        moved = copy.rename(unused_path(copy.parent.with_name(f"{copy.parent.name}-{BANK_FILE}")))
+        notice(f"The corpus that was in the model folder is in {moved}")
+        path = moved if path == copy else path
+    RANKED_PRESET.write_manifest(folder, {**report, "retrieves_from": named, "options": options.model_dump()})
+    remember_data_paths(folder, {named["fingerprint"]: str(path)} if named else {})

@@ -18,7 +18,7 @@ from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection
 from pangu_dialogue.data_pipeline.records import SPLITS, STARTER_CORPUS, TEST, TRAIN, VALID
 from pangu_dialogue.errors import CorpusError
 from pangu_dialogue.eval.items import TestSet, items_of, sample_items
-from pangu_dialogue.folders import FolderKind
+from pangu_dialogue.folders import CHECKSUMS, FolderKind, change_since_written
 from pangu_dialogue.train.placement import Placement
 from pangu_dialogue.train.recipes import load_run_config
 from pangu_dialogue.train.watchdogs.supervisor import Supervisor
@@ -35,22 +35,29 @@ _CAVEAT = (
 )
 
 
-def run_demo(data: str | None, out: Path | None, steps: int | None = None) -> int:
+def run_demo(data: str | None, out: Path | None, steps: int | None = None, *, overwrite: bool = False) -> int:
     """Returns the exit status. Running it again resumes the training."""
+
+    def may_replace(folder: Path) -> bool:
+        """`_claim` checks that the data is the same, wherever it lies. What the user has changed still counts."""
+        return overwrite or not change_since_written(folder)
+
     if data in PUBLISHED and not Path(data).exists():
         out = _claim(out or Path("runs") / f"demo-{data}", data)
-        fetch(PUBLISHED[data], out / "raw")
+        fetch(PUBLISHED[data], out / "raw", overwrite=may_replace(out / "raw"))
         training = Input(out / "raw").for_training()
     else:
         training = Input(Path(data).expanduser() if data else STARTER_CORPUS).for_training()
-        identity = xxhash.xxh3_64_hexdigest(training.fingerprint.encode())[:6]
-        out = _claim(out or Path("runs") / (f"demo-{training.input.name}-{identity}" if data else "demo"), identity)
+        out = _claim(*_place_for(training, out or (None if data else Path("runs/demo"))))
     corpus, run = out / "corpus", out / "run"
 
     _heading("1/4 Cleaning")
     if not data:
         notice("Using the starter corpus, which is model-written. Pass DATA= or --data to use your own.")
-    _clean(training, corpus)
+    if run.exists() and corpus.exists() and not CHECKSUMS.read_manifest(corpus):
+        notice("An earlier release cleaned this corpus. It stays as it is, so that the run can resume.")
+    else:
+        _clean(training, corpus, may_replace(corpus))
 
     _heading("2/4 Training with DeepSpeed")
     limits = _TRAINING if steps is None else {"train.max_steps": steps}
@@ -59,7 +66,7 @@ def run_demo(data: str | None, out: Path | None, steps: int | None = None) -> in
     config = load_run_config(
         "tiny", [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()]
     )
-    if status := Supervisor(config).run(Placement.of(1, None)):
+    if status := Supervisor(config, arguments=["--overwrite"] if overwrite else []).run(Placement.of(1, None)):
         return status
 
     _heading("3/4 Scoring on the test split")
@@ -74,6 +81,16 @@ def _heading(text: str) -> None:
     notice(f"\n{text}", "bold")
 
 
+def _place_for(training: Selection, out: Path | None) -> tuple[Path, str]:
+    """The folder, and a short hash of the data. A demo that version 1 began goes on under the hash that it has."""
+    for fingerprint in (training._version_1_fingerprint, training.fingerprint):
+        identity = xxhash.xxh3_64_hexdigest(fingerprint.encode())[:6]
+        folder = out or Path("runs") / f"demo-{training.input.name}-{identity}"
+        if (DEMO.read_manifest(folder) or {}).get("data") == identity:
+            break
+    return folder, identity
+
+
 def _claim(out: Path, data_identity: str) -> Path:
     earlier = DEMO.read_manifest(out)
     if earlier is None:
@@ -85,7 +102,7 @@ def _claim(out: Path, data_identity: str) -> Path:
     return out
 
 
-def _clean(training: Selection, corpus: Path) -> None:
+def _clean(training: Selection, corpus: Path, overwrite: bool) -> None:
     source = training.input
     relabel: dict[str | None, str] = {}
     if training.split is None:
@@ -95,7 +112,9 @@ def _clean(training: Selection, corpus: Path) -> None:
         notice(f"{source.path} has no train split, so the demo trains on its dev split, less a slice for validation.")
     if not source.has(TEST):
         notice(f"{source.path} has no test split, so {_HOLDOUT:.0%} of its dialogues are held out as one.")
-    report = clean_corpus(CleaningJob([source], Rules(), holdout=_HOLDOUT, relabel=relabel), corpus)
+    report = clean_corpus(
+        CleaningJob([source], Rules(), holdout=_HOLDOUT, relabel=relabel), corpus, overwrite=overwrite
+    )
     notice(summary_line(report))
     if not ({TRAIN, TEST} <= report["written"].keys() and next(items_of(Input(corpus).for_evaluation()), None)):
         raise CorpusError(

@@ -8,6 +8,7 @@ import stat
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -81,14 +82,16 @@ class FolderKind:
                         "Choose a new or empty folder."
                     )
 
-    def check_replaceable(self, folder: Path, inputs: Any = (), *, overwrite: bool = False) -> None:
+    def check_replaceable(
+        self, folder: Path, inputs: Any = (), *, overwrite: bool = False, instead: str = "Choose another folder"
+    ) -> None:
         """Without `overwrite`, an earlier output is replaced only if it came from the same inputs and is unchanged.
 
         `inputs` is JSON, with a Path for each file. Files count by their place, so that a mended one can be run again.
         """
         self.check_writable(folder)
         if not overwrite and self.read_manifest(folder) and (loss := _loss_in_replacing(folder, inputs)):
-            raise OutputError(f"{folder}: this {self.name} {loss}. Choose another folder, or pass --overwrite.")
+            raise OutputError(f"{folder}: this {self.name} {loss}. {instead}, or pass --overwrite.")
 
     @contextmanager
     def create(self, folder: Path, inputs: Any = (), *, overwrite: bool = False) -> Iterator[Path]:
@@ -138,6 +141,13 @@ def _loss_in_replacing(folder: Path, inputs: Any) -> str | None:
         return "does not record what it came from, so it may be another's result"
     if written.get("inputs") != _inputs_digest(folder, inputs):
         return "came from other inputs"
+    return change_since_written(folder)
+
+
+def change_since_written(folder: Path) -> str | None:
+    """None if there is none, or if the folder has no checksums."""
+    if (written := CHECKSUMS.read_manifest(folder)) is None:
+        return None
     then, now = written.get("files", {}), _checksums(folder)
     for name, _ in sorted(then.items() ^ now.items(), key=lambda entry: entry[0]):
         change = "added" if name not in then else "removed" if name not in now else "edited"
@@ -161,6 +171,12 @@ def explaining_full_disk(folder: Path, then: str = "run the same command again")
 def beside(folder: Path, purpose: str) -> Path:
     """A hidden sibling. Being on the same file system, it can be renamed into place."""
     return folder.with_name(f".{folder.name}.{purpose}")
+
+
+def unused_path(path: Path) -> Path:
+    """The path itself, or else the first free one with a number before its suffix."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in count(2))
+    return next(each for each in chain([path], numbered) if not os.path.lexists(each))
 
 
 @contextmanager

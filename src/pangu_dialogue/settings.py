@@ -57,6 +57,14 @@ def dotted_keys(settings: type[BaseModel]) -> list[str]:
     return keys
 
 
+def dotted_values(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested sections as one level, with keys such as train.max_steps."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= dotted_values(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
         values = yaml.safe_load(path.read_bytes())

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from pangu_dialogue.data_pipeline.conversation import Conversation
+from pangu_dialogue.data_pipeline.conversation import Conversation, Message
 from pangu_dialogue.data_pipeline.records import Document
 from pangu_dialogue.model.chat_format import ChatFormat
 
@@ -132,9 +132,11 @@ def test_hub_model_without_a_template_ends_turns_with_its_own_token(on_hub):
     [
         ("assistant", None, "bd"),
         ("last", None, "e"),
-        ("assistant", "auaau", "cd"),
-        ("last", "auaau", "d"),
-        ("all", "auaau", "bcde"),
+        ("auto", None, "bcde"),
+        ("auto", "auaua", "ce"),
+        ("auto", "uuaua", "ce"),
+        ("last", "uauau", "d"),
+        ("all", "auaua", "bcde"),
     ],
 )
 @pytest.mark.parametrize("context", [16, 256])
@@ -144,6 +146,44 @@ def test_loss_falls_on_the_chosen_turns(tokenizer, templated, context, loss_turn
     for chat_format in (ChatFormat(tokenizer, context), ChatFormat(templated, context + 48)):
         supervised = chat_format.decode_reply(supervised_ids(chat_format.examples(dialogue, loss_turns)))
         assert sorted(supervised.replace(" ", "")) == sorted(expected * 2)
+
+
+def tagged(*said):
+    """Each is a role's initial and a text."""
+    return Conversation([Message({"u": "user", "a": "assistant"}[each[0]], each[1:]) for each in said])
+
+
+@given(
+    said=st.lists(st.builds(str.__add__, st.sampled_from("ua"), st.text("你好吗", min_size=1, max_size=3)), max_size=6)
+)
+def test_prompt_is_the_exported_templates_and_a_prefix_of_the_example(tokenizer, with_speakers, said):
+    context = tagged(*said, "u在吗")
+    for own in (tokenizer, with_speakers):
+        chat_format, messages = ChatFormat(own, 256), [each._asdict() for each in context.messages]
+        prompt = chat_format.prompt(context).ids
+        assert own.decode(prompt) == own.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        (example,) = chat_format.examples(tagged(*said, "u在吗", "a在的"))
+        assert example.ids[: len(prompt)] == prompt and example.supervised[len(prompt)]
+
+
+def test_assistant_keeps_its_speaker_token_whoever_opens(with_speakers):
+    (example,) = ChatFormat(with_speakers, 64).examples(tagged("a请讲", "u在吗", "u你好", "a在的"))
+    assert with_speakers.decode(example.ids) == "<speaker2>请讲<sep><speaker1>在吗\n你好<sep><speaker2>在的<sep>"
+    assert with_speakers.decode(supervised_ids([example])) == "在的<sep>"
+
+
+def test_last_message_of_the_assistants_is_continued_as_transformers_does(templated):
+    unfinished = tagged("uName a colour.", "aMy choice is")
+    messages = [each._asdict() for each in unfinished.messages]
+    expected = templated.apply_chat_template(messages, continue_final_message=True)["input_ids"]
+    assert ChatFormat(templated, 256).prompt(unfinished).ids == expected
+
+
+@given(sizes=st.lists(st.integers(0, 60), min_size=3, max_size=3), context=st.integers(16, 40))
+def test_begun_reply_of_any_length_leaves_room_to_go_on(tokenizer, sizes, context):
+    question, begun, fact = ("好" * size for size in sizes)
+    prompt = ChatFormat(tokenizer, context).prompt(tagged(f"u{question}", f"a{begun}"), [fact], reply_tokens=100)
+    assert 0 < len(prompt.ids) <= context - context // 2
 
 
 @pytest.fixture(scope="module")

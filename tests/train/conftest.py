@@ -28,10 +28,10 @@ class Run:
     """A run folder, as tests read it."""
 
     def __init__(self, path):
-        self.path, self.said = path, ""
+        self.path, self.said, self.settings = path, "", SMALL
 
     def arguments(self, *overrides):
-        return [f"output_dir={self.path}", *SMALL, *overrides]
+        return [f"output_dir={self.path}", *self.settings, *overrides]
 
     def command(self, *overrides, ranks=1):
         return [*launcher(ranks), MAIN_SCRIPT, *self.arguments(*overrides)]
@@ -64,11 +64,11 @@ class StandingJob:
     def __init__(self, ranks, folders):
         self._ranks, self._folders, self._job = ranks, folders, None
 
-    def train(self, run, *overrides, recipe="tiny"):
+    def train(self, run, *overrides, recipe="tiny", overwrite=False):
         if self._job is None or self._job.poll() is not None:
             self._start()
         said_before, reply = self._log.stat().st_size, self._folder / f"reply-{self._runs}.json"
-        write_json(self._folder / f"request-{self._runs}.json", [str(recipe), run.arguments(*overrides)])
+        write_json(self._folder / f"request-{self._runs}.json", [str(recipe), run.arguments(*overrides), overwrite])
         self._runs += 1
         deadline = time.monotonic() + 300
         while not reply.exists():

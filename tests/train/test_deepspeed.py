@@ -10,7 +10,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from pangu_dialogue import Chatbot, PanguDialogueError
-from pangu_dialogue.model.folder import read_lineage
+from pangu_dialogue.model.lineage import read_lineage
 from pangu_dialogue.train.launch import MAIN_SCRIPT, free_port
 from pangu_dialogue.train.placement import Placement
 

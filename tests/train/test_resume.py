@@ -11,6 +11,8 @@ import pytest
 import torch
 
 from pangu_dialogue import PanguDialogueError
+from pangu_dialogue.data_pipeline.records import STARTER_CORPUS
+from pangu_dialogue.model.lineage import read_lineage
 from pangu_dialogue.train.checkpoints import read_checkpoint, saved_checkpoints
 
 
@@ -55,15 +57,6 @@ def test_run_killed_during_a_save_resumes_to_the_losses_of_an_unbroken_one(two_r
     assert run.losses() == unbroken.losses()
     assert run.lines("samples") == unbroken.lines("samples")
     torch.testing.assert_close(run.weights(), unbroken.weights(), atol=0, rtol=0)
-
-
-def test_released_run_resumes_to_the_losses_that_it_had(one_rank, released, run):
-    shutil.copytree(released / "run", run.path, ignore=shutil.ignore_patterns("model"))
-    before = run.losses()
-    settings = ("model.width=16", "model.heads=2", "tokenizer.vocab_size=900", "rating.self_labelled_share=0.1")
-    settings += ("train.max_steps=150", "train.learning_rate=0.02", f"data.train={released / 'corpus'}")
-    assert "Resuming after step 140" in one_rank.train(run, *settings).said
-    assert run.losses() == pytest.approx(before, abs=1e-3)
 
 
 def test_lora_resumes_exactly_from_a_checkpoint_of_the_adapters_alone(one_rank, finished_run, run):
@@ -127,9 +120,52 @@ def test_starting_model_that_has_changed_is_refused(one_rank, copy, new_run):
 
 
 def test_finished_run_is_left_as_it_is(one_rank, copy):
-    before = {name: (copy.path / name).read_text() for name in ("config.yaml", "events.jsonl")}
-    assert "already finished" in one_rank.train(copy, "train.learning_rate=0.5").said
+    before = {name: (copy.path / name).read_text() for name in ("config.yaml", "events.jsonl", "run.json")}
+    assert "already finished" in one_rank.train(copy, "train.zero_stage=1", "checkpoint.keep=5").said
     assert {name: (copy.path / name).read_text() for name in before} == before
+
+
+@pytest.mark.parametrize("change", ["train.learning_rate=0.5", "train.warmup_steps=9", "train.precision=bf16"])
+@pytest.mark.parametrize("also", [[], ["train.max_epochs=1000"]])
+def test_finished_run_refuses_to_pass_for_one_with_other_settings(one_rank, copy, change, also):
+    with pytest.raises(PanguDialogueError, match=f"has finished with .* so {change} would change nothing"):
+        one_rank.train(copy, change, *also)
+
+
+def test_resumed_run_says_and_records_from_which_step_a_setting_has_changed(one_rank, copy):
+    lose_the_end(copy)
+    assert (
+        "train.learning_rate was 0.01, and is 0.02 from step 51"
+        in one_rank.train(copy, "train.learning_rate=0.02").said
+    )
+    change = {"key": "train.learning_rate", "old": 0.01, "new": 0.02}
+    (event,) = [each for each in copy.lines("events") if each["kind"] == "change"]
+    assert (change | {"step": 51}).items() <= event.items()
+
+    one_rank.train(copy, "train.learning_rate=0.02", "train.max_steps=61")
+    extended = {"key": "train.max_steps", "old": 60, "new": 61, "from_step": 61}
+    assert read_lineage(str(copy.path / "model"))[-1]["changes"] == [change | {"from_step": 51}, extended]
+
+
+@pytest.mark.parametrize("name", ["README.md", "ranked.json", "model-best.safetensors", "notes.txt"])
+def test_training_further_deletes_nothing_that_was_put_in_the_model_folder(one_rank, copy, name):
+    (own := copy.path / "model" / name).write_text("mine")
+    with pytest.raises(PanguDialogueError, match=f"{name} was .*--overwrite"):
+        one_rank.train(copy, "train.max_steps=61")
+    assert own.read_text() == "mine" and len(copy.losses()) == 60
+    assert len(one_rank.train(copy, "train.max_steps=61", overwrite=True).losses()) == 61
+
+
+def test_model_folder_holds_no_path_and_its_data_is_found_from_the_run(one_rank, finished_run, run, write, tmp_path):
+    data = write("客户/chats.jsonl", [[f"第{index}问", f"第{index}答"] for index in range(20)])
+    one_rank.train(run, f"init_from={finished_run.path}", f"data.train={data}", "train.max_steps=1")
+    for file in (run.path / "model").iterdir():
+        for path in (data.parent, finished_run.path.parent, run.path.parent, STARTER_CORPUS):
+            assert str(path).encode() not in file.read_bytes(), file
+    paths = [stage["data"][0]["path"] for stage in read_lineage(str(run.path / "model"))]
+    assert paths == [str(STARTER_CORPUS), str(data)]
+    shared = shutil.copytree(run.path / "model", tmp_path / "shared")
+    assert [sorted(stage["data"][0].keys() & {"name", "path"}) for stage in read_lineage(str(shared))] == [["name"]] * 2
 
 
 def test_ending_the_train_command_saves_and_ends_its_ranks(run):

@@ -1,3 +1,6 @@
+from collections import Counter
+from itertools import compress
+
 import pytest
 
 from pangu_dialogue.errors import ConfigError, CorpusError
@@ -54,7 +57,10 @@ def test_without_a_train_split_dev_is_trained_on_and_test_never(data_of, write, 
 
 @pytest.mark.parametrize(
     ("name", "records", "cause"),
-    [("corpus/test.jsonl", [["你好", "你好呀"]], "only a test split"), ("corpus/a.jsonl", [["你好"]], "two turns")],
+    [
+        ("corpus/test.jsonl", [["你好", "你好呀"]], "only a test split"),
+        ("corpus/a.jsonl", [["你好"]], "a turn and a reply"),
+    ],
 )
 def test_nothing_to_train_on_is_explained(data_of, write, name, records, cause):
     with pytest.raises(CorpusError, match=cause):
@@ -105,3 +111,27 @@ def test_moved_earlier_data_keeps_its_own_holdout(lineage, write, tmp_path):
     moved = (tmp_path / "甲.jsonl").rename(tmp_path / "moved.jsonl")
     plan = plan_of(write("new.jsonl", [["你好", "好"]]), f"data.earlier={moved}", "data.holdout=0.4", lineage=lineage)
     assert plan.earlier[0].train[0].holdout == 0.2
+
+
+def learned(data, tokenizer):
+    examples = [each for corpus in data.train.corpora for each in corpus.examples(range(len(corpus.rows)))]
+    return {tokenizer.decode(list(compress(each.ids, each.supervised))) for each in examples}
+
+
+def test_only_the_assistant_is_learned_by_default_in_every_lesson(data_of, write, tokenizer):
+    def chat(index):
+        said = [("user", f"在吗{index}"), ("user", "多少钱"), ("assistant", f"{index}元"), ("user", "我要投诉")]
+        return {"messages": [{"role": role, "content": text} for role, text in said], "knowledge": [f"{index}元"]}
+
+    path = write("chats.jsonl", [chat(index) for index in range(30)])
+    texts = learned(data_of(path, "data.knowledge_share=0.2", "data.holdout=0"), tokenizer)
+    assert texts == {f"{index}元<sep>" for index in range(30)}
+
+
+def test_validation_takes_no_answer_that_recurs_or_is_train_only(data_of, write, tokenizer):
+    once = [{"turns": ["问", f"一次{index}"]} for index in range(30)]
+    twice = [{"turns": ["问", f"两次{index}"]} for index in range(30)] * 2
+    faq = [{"turns": ["问", f"必学{index}"], "train_only": True} for index in range(30)]
+    texts = learned(data_of(write("chats.jsonl", once + twice + faq), "data.holdout=0.4"), tokenizer)
+    kinds = Counter(text[:2] for text in texts)
+    assert kinds["两次"] == kinds["必学"] == 30 and 10 < kinds["一次"] < 25

@@ -62,7 +62,9 @@ def network_of(timings: Timings) -> dict[str, Any]:
     return {"dimensions-count": 1, **{key: [value] for key, value in shape.items()}, **plain, CORRECTIONS: corrections}
 
 
-def write_calibration(timings: Timings, out: Path) -> Mapping[str, Any]:
+def write_calibration(
+    timings: Timings, out: Path, inputs: object = (), *, overwrite: bool = False
+) -> Mapping[str, Any]:
     """Returns the network."""
     algorithms = dict.fromkeys(IMPLEMENTATION_KEYS, "direct") | {
         str(name): own.algorithm for name, own in timings.collectives.items()
@@ -74,7 +76,7 @@ def write_calibration(timings: Timings, out: Path) -> Mapping[str, Any]:
         warn(
             "Latency is a good part of a large run, so the bandwidth comes out too low. Time more bytes (--large-mib)."
         )
-    with CALIBRATION.create(out) as staging:
+    with CALIBRATION.create(out, inputs, overwrite=overwrite) as staging:
         write_json(staging / "network.json", network := network_of(timings))
         write_json(staging / "timings.json", timings.model_dump())
         write_text(staging / "system.txt", "".join(f"{key}: {value}\n" for key, value in system.items()))

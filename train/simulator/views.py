@@ -47,7 +47,7 @@ def plan_table(report: Mapping[str, Any]) -> Table:
     return table
 
 
-def write_plan(report: Mapping[str, Any], out: Path) -> None:
+def write_plan(report: Mapping[str, Any], out: Path, inputs: object = (), *, overwrite: bool = False) -> None:
     from matplotlib.figure import Figure
 
     rows, figure = report["rows"], Figure(figsize=(11, 3.6), layout="constrained")
@@ -69,6 +69,6 @@ def write_plan(report: Mapping[str, Any], out: Path) -> None:
     steps.legend()
     memory.legend(loc="center right")
     figure.suptitle(f"{report['parameters']:,} parameters under ZeRO-{report['zero_stage']}: simulated, not measured")
-    with PLAN.create(out) as staging:
+    with PLAN.create(out, inputs, overwrite=overwrite) as staging:
         figure.savefig(staging / "plan.png", dpi=110)
         PLAN.write_manifest(staging, report)

@@ -20,22 +20,24 @@ CLUSTER_CHECK = FolderKind("cluster check", "report.json")
 Device = Mapping[str, Any]
 
 
-def check_cluster(placement: Placement, baseline: Path | None, out: Path | None) -> list[dict[str, Any]]:
+def check_cluster(
+    placement: Placement, baseline: Path | None, out: Path | None, *, overwrite: bool = False
+) -> list[dict[str, Any]]:
     """An entry for each rank, with its `problems`."""
     earlier = CLUSTER_CHECK.read_manifest(baseline) if baseline else {"devices": []}
     if earlier is None:
         raise ConfigError(f"--baseline {baseline}: no cluster check is saved here. Give the --out of an earlier one.")
+    slots = list(map(str, placement.slots))
     if out:
-        CLUSTER_CHECK.check_writable(out)
+        CLUSTER_CHECK.check_replaceable(out, slots, overwrite=overwrite)
     devices = [
-        device | {"slot": str(slot)}
-        for device, slot in zip(result_of(Path(__file__), [], placement), placement.slots, strict=True)
+        device | {"slot": slot} for device, slot in zip(result_of(Path(__file__), [], placement), slots, strict=True)
     ]
     by_slot = {device["slot"]: device for device in earlier["devices"]}
     for rank, device in enumerate(devices):
         device["problems"] = list(problems_of(rank, devices, by_slot.get(device["slot"])))
     if out:
-        with CLUSTER_CHECK.create(out) as staging:
+        with CLUSTER_CHECK.create(out, slots, overwrite=overwrite) as staging:
             CLUSTER_CHECK.write_manifest(staging, {"devices": devices})
     return devices
 

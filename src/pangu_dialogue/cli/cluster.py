@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option, Typer
 
 from pangu_dialogue.cli import simulate
-from pangu_dialogue.cli.arguments import Hostfile, Json, Ranks
+from pangu_dialogue.cli.arguments import Hostfile, Json, Overwrite, Ranks
 from pangu_dialogue.console import notice, printable, stdout
 from pangu_dialogue.errors import ConfigError
 
@@ -22,12 +22,13 @@ def check(
     baseline: Annotated[Path | None, Option(metavar="DIR", help="An earlier check to compare with.")] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="Save this check, as a later baseline.")] = None,
     as_json: Json = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Measure each rank's speed, link and canary. Exits with 1 if one stands out."""
     from pangu_dialogue.train.placement import Placement
     from pangu_dialogue.train.watchdogs.check import check_cluster, device_table
 
-    devices = check_cluster(Placement.of(ranks, hostfile), baseline, out)
+    devices = check_cluster(Placement.of(ranks, hostfile), baseline, out, overwrite=overwrite)
     print(json.dumps({"devices": devices})) if as_json else stdout.print(device_table(devices))
     raise Exit(any(device["problems"] for device in devices))
 

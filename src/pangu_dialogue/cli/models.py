@@ -28,11 +28,12 @@ def demo(
     steps: Annotated[
         int | None, Option(min=1, metavar="N", help="Training steps. By default, set by the corpus.")
     ] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace outputs that have been changed since.")] = False,
 ) -> None:
     """Clean a corpus, train a tiny model on it, score it and talk to it."""
     from pangu_dialogue.demo import run_demo
 
-    raise Exit(run_demo(data, out, steps))
+    raise Exit(run_demo(data, out, steps, overwrite=overwrite))
 
 
 @app.command()
@@ -60,13 +61,15 @@ def train(
     config: Annotated[str, Option(metavar="FILE", help="A YAML file, or the name of a packaged recipe.")] = "tiny",
     ranks: Ranks = None,
     hostfile: Hostfile = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a model/ folder that has been changed.")] = False,
 ) -> None:
     """Train with DeepSpeed, and restart after faults. Running the same command again resumes."""
     from pangu_dialogue.train.placement import Placement
     from pangu_dialogue.train.recipes import load_run_config
     from pangu_dialogue.train.watchdogs.supervisor import Supervisor
 
-    raise Exit(Supervisor(load_run_config(config, overrides or ())).run(Placement.of(ranks, hostfile)))
+    supervisor = Supervisor(load_run_config(config, overrides or ()), arguments=["--overwrite"] if overwrite else [])
+    raise Exit(supervisor.run(Placement.of(ranks, hostfile)))
 
 
 @app.command()

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from pangu_dialogue.cli.arguments import Hostfile, Json, Out, Ranks
+from pangu_dialogue.cli.arguments import Hostfile, Json, Out, Overwrite, Ranks
 from pangu_dialogue.console import notice, stdout
 from pangu_dialogue.errors import ConfigError
 
@@ -49,11 +49,12 @@ def calibrate(
         Path | None, Option(metavar="FILE", help="Timings from elsewhere, in place of measuring.")
     ] = None,
     as_json: Json = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Measure a cluster's links and collectives, and write the simulator's files for it."""
     from pangu_dialogue.train.simulator import astra_files, calibration, views
 
-    calibration.CALIBRATION.check_writable(out)
+    calibration.CALIBRATION.check_replaceable(out, inputs := [ranks, hostfile, timings], overwrite=overwrite)
     if timings and (ranks or hostfile or large_mib):
         raise ConfigError("--timings takes the place of measuring. Leave --ranks, --hostfile and --large-mib out.")
     if timings:
@@ -65,7 +66,9 @@ def calibrate(
         if len((placement := Placement.of(ranks, hostfile)).slots) < 2:
             raise ConfigError("One rank has no links to measure. Pass --ranks, --hostfile or --timings.")
         values = result_of(Path(calibration.__file__).with_name("measuring.py"), [str(large_mib or 0)], placement)
-    network = calibration.write_calibration(calibration.Timings.parse(values, str(timings or "The timings")), out)
+    network = calibration.write_calibration(
+        calibration.Timings.parse(values, str(timings or "The timings")), out, inputs, overwrite=overwrite
+    )
     print(json.dumps(network)) if as_json else stdout.print(views.calibration_table(network))
     notice(f"The network, system and workload files are in {out}")
 
@@ -82,6 +85,7 @@ def plan(
     slowdown: Annotated[float, Option(min=1, max=1000, metavar="X", help="How much slower the slow link is.")] = 2,
     out: Annotated[Path | None, Option(metavar="DIR", help="Where the plot goes. By default, runs/plan.")] = None,
     as_json: Json = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Predict a recipe's step time, memory, scaling and cost of a slow link, on clusters of several sizes."""
     from pangu_dialogue.train.recipes import load_run_config, stage_configs
@@ -95,7 +99,9 @@ def plan(
     recipe = load_run_config(config, overrides or (), needs_values=False)
     (stage, first), *later = stage_configs(recipe).items()
     links, algorithms = astra_files.read_network(network), system and astra_files.read_system(system)
-    views.PLAN.check_writable(out := out or Path("runs/plan"))
+    # The default folder is nobody's result. It holds the latest plan.
+    inputs = [network, system, config, overrides, sizes, tflops, memory_gib, slowdown] if out else []
+    views.PLAN.check_replaceable(out := out or Path("runs/plan"), inputs, overwrite=overwrite)
     if later:
         notice(f"This plans the recipe's first stage, {stage}.")
     with redirect_stdout(sys.stderr):  # DeepSpeed talks when it is imported.
@@ -106,6 +112,6 @@ def plan(
 
     given = planner.Assumptions(tflops, memory_gib, slowdown)
     report = planner.plan(first, links, algorithms or planner.default_system(links), sizes, given)
-    views.write_plan(report, out)
+    views.write_plan(report, out, inputs, overwrite=overwrite)
     print(json.dumps(report)) if as_json else stdout.print(views.plan_table(report))
     notice(f"The plot is {out / 'plan.png'}")
