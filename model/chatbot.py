@@ -8,17 +8,19 @@ from typing import Literal
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from pangu_dialogue.data_pipeline.conversation import Conversation, Fact
+from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.reading.knowledge_file import read_knowledge
-from pangu_dialogue.errors import ConfigError, PanguDialogueError
+from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.model.chat_format import ChatFormat, split_off_begun_reply
 from pangu_dialogue.model.engine.core import Engine
 from pangu_dialogue.model.engine.jobs import Scoring
 from pangu_dialogue.model.engine.search import Prompted
 from pangu_dialogue.model.folder import check_vocabulary_fits, load_network, load_tokenizer, locate_model, read_lineage
+from pangu_dialogue.model.messages import Turns, conversation_of, count_dropped
 from pangu_dialogue.model.options import DEFAULT_PRESET, PRESETS, DecodingOptions, decoding_options
 from pangu_dialogue.model.replies.bank import ReplyBank
 from pangu_dialogue.model.replies.calculator import calculate
+from pangu_dialogue.model.replies.input_check import Checked, InputCheck
 from pangu_dialogue.model.replies.knowledge import KnowledgeBase, fact_text
 from pangu_dialogue.model.replies.offers import offered_replies, within_limits
 from pangu_dialogue.model.replies.own_preset import BANK_FILE, bank_in, presets_of
@@ -27,23 +29,10 @@ from pangu_dialogue.model.replies.replying import Reply, Replying, Request
 from pangu_dialogue.model.replies.safety import SafetyCheck
 from pangu_dialogue.model.separators import separators_of
 
-# Of a turn that outgrows the context, no-repeat and the safety check too see only the end.
+# Of a turn that outgrows the context, no-repeat too sees only the end.
 _MOST_TURN_CHARS = 2**14
 # What a candidate must not repeat. It reaches past a small model's context.
 _REMEMBERED_TURNS, _REMEMBERED_CHARS = 100, 500
-
-
-def conversation_of(turns: Sequence[str], system: str | None = None, facts: Sequence[str] = ()) -> Conversation:
-    """Checks what a Python program has passed."""
-    if isinstance(turns, str) or not turns or not all(isinstance(turn, str) for turn in turns):
-        raise PanguDialogueError(f'Expected a list of turns such as ["你好"], found {turns!r:.80}.')
-    if isinstance(facts, str) or not all(isinstance(fact, str) for fact in facts):
-        raise PanguDialogueError(f'Expected a list of facts such as ["故宫 门票：60元"], found {facts!r:.80}.')
-    try:
-        "".join([*turns, system or "", *facts]).encode()
-    except UnicodeEncodeError:
-        raise PanguDialogueError("The conversation holds a lone surrogate. Send valid Unicode text.") from None
-    return Conversation.from_turns(turns, system=system, knowledge=[Fact(own) for own in facts if own])
 
 
 class Chatbot:
@@ -105,28 +94,33 @@ class Chatbot:
 
     def reply(
         self,
-        turns: Sequence[str],
+        turns: Turns,
         *,
         system: str | None = None,
         facts: Sequence[str] = (),
         decoding: str | DecodingOptions = DEFAULT_PRESET,
+        cache_salt: str = "",
     ) -> str:
-        """The next turn. `turns` holds both speakers' turns, oldest first; `decoding` is a preset or options."""
-        return self.respond(turns, system=system, facts=facts, decoding=decoding).text
+        """The next turn. `decoding` is a preset or options. Only calls with the same `cache_salt` share the cache.
+
+        `turns` holds both speakers' turns, oldest first: as strings, or as messages with a `role` and a `content`.
+        If the last message is the assistant's, the result is the rest of that message.
+        """
+        return self.respond(turns, system=system, facts=facts, decoding=decoding, cache_salt=cache_salt).text
 
     def respond(
         self,
-        turns: Sequence[str],
+        turns: Turns,
         *,
         system: str | None = None,
         facts: Sequence[str] = (),
         decoding: str | DecodingOptions = DEFAULT_PRESET,
+        cache_salt: str = "",
     ) -> Reply:
         """The same, with where the reply came from, why it ended and the facts that it was given."""
-        job = self.replying(
-            self.request(conversation_of(turns, system, facts), decoding_options(decoding, self.presets))
-        )
-        self.engine.finish([job])
+        request = self.request(conversation_of(turns, system, facts), decoding_options(decoding, self.presets))
+        # As text, since the cache would take a number for one of its slots.
+        self.engine.finish([job := self.replying(request.in_cache_scope(str(cache_salt)))])
         return job.reply
 
     def stream(self, job: Replying) -> Iterator[str]:
@@ -147,41 +141,45 @@ class Chatbot:
                 f"rating_weight: {self.name} has not been taught to rate. "
                 "Set the weight to 0, or train it with rating.self_labelled_share."
             )
-        turns, given = split_off_begun_reply(conversation)[0].turns, conversation.knowledge or []
+        check = self.safety and InputCheck(self.safety, self.chat_format)
+        conversation, filtered, fallback = check.conversation(conversation) if check else Checked(conversation)
+        context, begun = split_off_begun_reply(conversation)
+        turns, given = context.turns, conversation.knowledge or []
         knowledge = self.knowledge if options.looked_up_facts and not given else None
-        facts = self._passing(knowledge.look_up(turns, options.looked_up_facts) if knowledge else given)
+        facts = knowledge.look_up(turns, options.looked_up_facts) if knowledge else given
+        facts = check.facts(facts) if check else facts
         texts = list(map(fact_text, facts))
         prompt = self.chat_format.prompt(conversation, texts, reply_tokens=options.max_tokens)
-        seen = [turn[-_MOST_TURN_CHARS:] for turn in turns[prompt.dropped_turns :]]
-        prompted = Prompted(prompt.ids, options, seen, prompt.dropped_turns, prompt.is_truncated, stop, alternatives)
-        history = [turn[-_REMEMBERED_CHARS:] for turn in turns[-_REMEMBERED_TURNS:]]
-        if ready := self._without_the_model(prompted):
-            return Request(prompted._replace(dropped_turns=0), history, ready=ready)
-        offers = offered_replies(history, facts, self.bank, knowledge, options.retrieved)
+        seen, begun = context.piece(prompt.dropped_turns, len(turns)), begun[-_MOST_TURN_CHARS:]
+        ends = [turn[-_MOST_TURN_CHARS:] for turn in seen.turns]
+        prompted = Prompted(
+            prompt.ids, options, ends, stop, alternatives, begun=begun, begun_ids=self.chat_format.encode(begun)
+        )
+        if ready := Candidate(fallback, "fallback") if fallback else self._calculated(prompted):
+            return Request(prompted, seen, ready=ready)
+        recent = context.piece(max(0, len(turns) - _REMEMBERED_TURNS), len(turns))
+        recent = recent.with_turns([turn[-_REMEMBERED_CHARS:] for turn in recent.turns])
+        offers = offered_replies(recent.turns, facts, self.bank, knowledge, options.retrieved)
         return Request(
             prompted,
-            history,
-            rating_history=self.chat_format.rating_history(conversation) if options.rating_weight else (),
+            seen,
+            recent.turns,
+            dropped_turns=count_dropped(conversation, prompt, self.chat_format),
+            filtered_turns=filtered,
+            is_truncated=prompt.is_truncated,
+            rating_history=self.chat_format.rating_history(recent) if options.rating_weight else (),
             facts=texts[: prompt.kept_facts],
             first_value=facts[0].value[:_REMEMBERED_CHARS] if facts else "",
             retrieved=list(islice(within_limits(offers, prompted, self.chat_format), options.retrieved)),
         )
 
-    def _passing(self, facts: list[Fact]) -> list[Fact]:
-        """Facts are shown with the reply, so one that a reply could not state is not used."""
-        if not (self.safety and self.safety.config.check_replies):
-            return facts
-        return [fact for fact in facts if not self.safety.fallback_for(fact_text(fact)[:_MOST_TURN_CHARS])]
-
-    def _without_the_model(self, prompted: Prompted) -> Candidate | None:
-        said, options = prompted.turns[-1], prompted.options
-        if self.safety and self.safety.config.check_input and (fallback := self.safety.fallback_for(said)):
-            return Candidate(fallback, "fallback")
-        if options.calculator and (result := calculate(said)):
-            tokens = self.chat_format.encode(result)
-            if len(tokens) <= options.max_tokens and not any(stop in result for stop in prompted.stop):
-                return Candidate(result, "calculated", tokens)
-        return None
+    def _calculated(self, prompted: Prompted) -> Candidate | None:
+        result = prompted.options.calculator and calculate(prompted.turns[-1])
+        if not (result and result.startswith(prompted.begun)):
+            return None
+        tokens = self.chat_format.encode(rest := result.removeprefix(prompted.begun))
+        fits = len(tokens) <= prompted.options.max_tokens and not any(stop in rest for stop in prompted.stop)
+        return Candidate(rest, "calculated", tokens) if fits else None
 
     def scorings(self, conversation: Conversation, reply: str) -> list[Scoring]:
         """Together they give the log-probability of each token of the reply, and of its end."""

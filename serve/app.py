@@ -13,6 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from pangu_dialogue.model.options import DEFAULT_PRESET
 from pangu_dialogue.model.replies import replying
+from pangu_dialogue.serve.cache_scopes import Caller
 from pangu_dialogue.serve.completions import Completion
 from pangu_dialogue.serve.metrics import CountResponses
 from pangu_dialogue.serve.schema import ChatCompletion, ChatRequest, ErrorResponse
@@ -40,8 +41,11 @@ def create_app(service: Service, api_key: str | None = None, cors_origins: Seque
             alternatives = (body.logprobs and body.top_logprobs) or 0
             return chatbot.request(conversation, body.options(chatbot.presets), body.stop_strings(), alternatives)
 
-        streams = bool(body.stream)
-        replies = await service.start(prompt, choices=body.n or 1, streams=streams, with_steps=bool(body.logprobs))
+        streams, address = bool(body.stream), request.client and request.client.host
+        caller = Caller((address, body.user, body.prompt_cache_key), body.cache_salt)
+        replies = await service.start(
+            prompt, caller, choices=body.n or 1, streams=streams, with_steps=bool(body.logprobs)
+        )
         watchers.add(watcher := asyncio.create_task(_cancel_on_disconnect(request, replies)))
         watcher.add_done_callback(watchers.discard)
         completion = Completion(chatbot, body, replies)

@@ -32,8 +32,9 @@ class Completion:
             "id": f"chatcmpl-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": chatbot.name,
-            "dropped_turns": replies.request.prompted.dropped_turns,
-            "truncated": replies.request.prompted.is_truncated,
+            "dropped_turns": replies.request.dropped_turns,
+            "filtered_turns": replies.request.filtered_turns,
+            "truncated": replies.request.is_truncated,
         }
 
     async def whole(self) -> ChatCompletion:
@@ -92,7 +93,7 @@ class Completion:
 
     def _logprob(self, step: Hypothesis) -> TokenLogprob:
         def describe(token: int, logprob: float) -> dict[str, Any]:
-            spelled = self._spelling.of(token, len(step.tokens) == 1)
+            spelled = self._spelling.of(token, len(step.tokens) == 1 and not self._replies.request.prompted.begun)
             return {"token": spelled.decode(errors="backslashreplace"), "logprob": logprob, "bytes": list(spelled)}
 
         others = [Alternative(**describe(*each)) for each in step.alternatives]

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, StringConstraints
 from starlette.exceptions import HTTPException
 
 from pangu_dialogue.console import warn
-from pangu_dialogue.data_pipeline.conversation import Conversation
+from pangu_dialogue.data_pipeline.conversation import ASSISTANT, USER, Conversation
 from pangu_dialogue.errors import PanguDialogueError
 from pangu_dialogue.eval.items import seeded_hash
 from pangu_dialogue.eval.openers import MOST_TURNS, Opener
@@ -69,7 +69,8 @@ class LiveChats:
         task, systems = task.model_copy(deep=True), {system.name: system for system in self.systems}
         for transcript in task.transcripts:
             turns = [*transcript.turns, said]
-            question = Question(Conversation.from_turns(turns), seed=seeded_hash(0, *turns) % 2**31)
+            roles = [ASSISTANT if at in transcript.rated else USER for at in range(len(turns))]
+            question = Question(Conversation.from_turns(turns, roles), seed=seeded_hash(0, *turns) % 2**31)
             try:
                 ((_, answer),) = systems[transcript.system].answer([question], self.options[transcript.system])
                 if answer.text is None:

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, Field, create_model
 from pydantic.fields import FieldInfo
 
-from pangu_dialogue.data_pipeline import conversation
-from pangu_dialogue.data_pipeline.conversation import Conversation, Fact
+from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.model.engine.core import MOST_REPLY_TOKENS, MOST_ROWS
+from pangu_dialogue.model.messages import conversation_of
 from pangu_dialogue.model.options import DEFAULT_PRESET, PRESETS, DecodingOptions
 from pangu_dialogue.model.replies.ranking import Source
 from pangu_dialogue.model.replies.replying import FinishReason
@@ -32,7 +32,7 @@ def _valid_unicode(text: str) -> str:
 
 
 Text = Annotated[str, AfterValidator(_valid_unicode)]
-Stop = Annotated[str, Field(max_length=1000), AfterValidator(_valid_unicode)]
+ShortText = Annotated[str, Field(max_length=1000), AfterValidator(_valid_unicode)]
 
 
 class TextPart(BaseModel):
@@ -40,7 +40,7 @@ class TextPart(BaseModel):
     text: Text
 
 
-class Message(BaseModel):
+class RequestMessage(BaseModel):
     role: Literal["system", "developer", "user", "assistant"]
     content: Text | Annotated[list[TextPart], Field(fail_fast=True)]
 
@@ -48,13 +48,9 @@ class Message(BaseModel):
     def text(self) -> str:
         return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
 
-    @property
-    def is_turn(self) -> bool:
-        return self.role in ("user", "assistant")
 
-
-def _with_a_turn(messages: list[Message]) -> list[Message]:
-    if not any(message.is_turn for message in messages):
+def _with_a_turn(messages: list[RequestMessage]) -> list[RequestMessage]:
+    if not any(message.role in ("user", "assistant") for message in messages):
         raise ValueError("there is nothing to reply to. Add a user message")
     return messages
 
@@ -88,22 +84,28 @@ else:
 class ChatRequest(DecodingFields):
     """Clients send explicit nulls and fields that we don't know, so both are let through."""
 
-    messages: Annotated[list[Message], Field(max_length=MAX_MESSAGES, fail_fast=True), AfterValidator(_with_a_turn)]
+    messages: Annotated[
+        list[RequestMessage], Field(max_length=MAX_MESSAGES, fail_fast=True), AfterValidator(_with_a_turn)
+    ]
     facts: Annotated[list[Text], Field(max_length=MAX_FACTS, fail_fast=True)] | None = None
     model: Text | None = None
     n: int | None = Field(default=None, ge=1, le=MAX_CHOICES)
-    stop: Stop | Annotated[list[Stop], Field(max_length=4)] | None = None
+    stop: ShortText | Annotated[list[ShortText], Field(max_length=4)] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     max_completion_tokens: int | None = Field(default=None, ge=1, lt=2**31)
     logprobs: bool | None = None
     top_logprobs: int | None = Field(default=None, ge=0, le=20)
     preset: Annotated[Text, AfterValidator(_known_preset)] | None = Field(default=None, examples=list(PRESETS))
+    cache_salt: ShortText | None = Field(
+        default=None, description="A secret. Requests with the same one share the cache."
+    )
+    user: Text | int | None = None
+    prompt_cache_key: Text | None = None
 
     def conversation(self) -> Conversation:
-        system = "\n".join(message.text for message in self.messages if not message.is_turn)
-        said = [conversation.Message(message.role, message.text) for message in self.messages if message.is_turn]
-        return Conversation(said, system=system or None, knowledge=[Fact(own) for own in self.facts or () if own])
+        messages = [{"role": message.role, "content": message.text} for message in self.messages]
+        return conversation_of(messages, facts=self.facts or ())
 
     def options(self, presets: Mapping[str, DecodingOptions]) -> DecodingOptions:
         given = self.model_dump(include=set(DecodingOptions.model_fields), exclude_none=True)
@@ -173,8 +175,9 @@ class ChatCompletion(BaseModel):
     model: str
     choices: list[Choice]
     usage: Usage
-    dropped_turns: int = Field(description="How many of the oldest turns did not fit the model's context.")
-    truncated: bool = Field(description="Whether anything was left out: those turns, or a part of one message.")
+    dropped_turns: int = Field(description="How many of the oldest messages did not fit the model's context.")
+    filtered_turns: int = Field(description="How many messages the safety check has left out, in whole or in part.")
+    truncated: bool = Field(description="Whether anything did not fit: whole messages, or a part of one message.")
 
 
 class Problem(BaseModel):

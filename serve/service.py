@@ -18,6 +18,7 @@ from pangu_dialogue.errors import ModelError
 from pangu_dialogue.model.chatbot import Chatbot
 from pangu_dialogue.model.engine.hypotheses import Hypothesis
 from pangu_dialogue.model.replies.replying import Reply, Replying, Request
+from pangu_dialogue.serve.cache_scopes import CacheScopes, Caller
 from pangu_dialogue.serve.http_errors import SERVER_FAULT
 from pangu_dialogue.serve.metrics import Metrics
 
@@ -38,8 +39,8 @@ class Progress(NamedTuple):
 class Replies:
     """The choices of one request, as the event loop sees them."""
 
-    def __init__(self, request: Request, jobs: Sequence[Replying]) -> None:
-        self.request, self.jobs = request, jobs
+    def __init__(self, request: Request, caller: Caller, jobs: Sequence[Replying]) -> None:
+        self.request, self.caller, self.jobs = request, caller, jobs
         self._loop, self._news = asyncio.get_running_loop(), asyncio.Queue[Progress | HTTPException]()
 
     def tell(self, news: Progress | HTTPException) -> None:
@@ -67,7 +68,7 @@ class Service:
     def __init__(self, chatbot: Chatbot, max_queue: int, log_messages: bool = False) -> None:
         self.chatbot, self._engine, self.metrics = chatbot, chatbot.engine, Metrics(chatbot.engine)
         self._max_queue, self._log_messages = max_queue, log_messages
-        self._being_prepared, self.is_alive = 0, True
+        self._being_prepared, self.is_alive, self._scopes = 0, True, CacheScopes()
 
     def work(self, idle_s: float) -> None:
         """One step, on the engine's thread."""
@@ -85,7 +86,13 @@ class Service:
             self._engine.abandon(ModelError(ENGINE_DEAD))
 
     async def start(
-        self, prompt: Callable[[], Request], *, choices: int = 1, streams: bool = False, with_steps: bool = False
+        self,
+        prompt: Callable[[], Request],
+        caller: Caller,
+        *,
+        choices: int = 1,
+        streams: bool = False,
+        with_steps: bool = False,
     ) -> Replies:
         """`prompt` runs on another thread, since tokenising a long history would hold every stream up."""
         if not self.is_alive:
@@ -98,7 +105,10 @@ class Service:
             request = await run_in_threadpool(prompt)
         finally:
             self._being_prepared -= choices
-        replies = Replies(request, [self.chatbot.replying(request, at) for at in range(choices)])
+        # After a blocked message, the next request goes on from the same history and needs its scope.
+        if not (request.ready and request.ready.source == "fallback"):
+            request = request.in_cache_scope(self._scopes.take(caller, request.context))
+        replies = Replies(request, caller, [self.chatbot.replying(request, at) for at in range(choices)])
         for choice, job in enumerate(replies.jobs):
             timer = self.metrics.timer(job, arrived)
             job.on_progress = partial(self._pass_on, replies, choice, timer, streams, with_steps)
@@ -108,7 +118,7 @@ class Service:
     def _pass_on(
         self, replies: Replies, choice: int, timer: Callable[[], None], streams: bool, with_steps: bool
     ) -> None:
-        job = replies.jobs[choice]
+        job, request = replies.jobs[choice], replies.request
         if job.error:
             _log.error("A reply has failed: %s", job.error)
             replies.tell(HTTPException(500, SERVER_FAULT))
@@ -116,6 +126,9 @@ class Service:
         timer()
         if job.is_done and job.chosen:
             self.metrics.replies.labels(job.reply.source).inc()
+            if choice == 0 and job.reply.source != "fallback":  # A scope is handed on to one request only.
+                whole = request.prompted.begun + job.reply.text
+                self._scopes.offer(replies.caller, request.context, whole, request.prompted.cache_scope)
             replies.tell(Progress(choice, job.reply.text, job.chosen.steps, job.reply, len(job.chosen.tokens)))
             if self._log_messages:
                 said = replies.request.prompted.turns[-1]

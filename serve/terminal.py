@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from pangu_dialogue.console import notice, printable, warn
+from pangu_dialogue.data_pipeline.conversation import ASSISTANT, USER
 from pangu_dialogue.errors import PanguDialogueError
-from pangu_dialogue.model.chatbot import Chatbot, conversation_of
+from pangu_dialogue.model.chatbot import Chatbot
+from pangu_dialogue.model.messages import conversation_of
 from pangu_dialogue.model.options import DecodingOptions
 from pangu_dialogue.model.replies.replying import Reply
 
@@ -20,16 +22,19 @@ def chat(chatbot: Chatbot, options: DecodingOptions, system: str | None = None) 
         with suppress(ImportError):
             import readline  # noqa: F401 - without it, backspace erases half of a Chinese character.
         notice(f"Talking to {chatbot.name}. /reset starts a new conversation; /quit or Ctrl-D leaves.")
-    turns: list[str] = []
+    messages: list[dict[str, str]] = []
     while (said := _read(USER_LABEL if interactive else "")) not in (None, "/quit", "/exit"):
         if said == "/reset":
-            turns = []
+            messages = []
         elif said:
             try:
-                job = chatbot.replying(chatbot.request(conversation_of([*turns, said], system), options))
+                asked = [*messages, {"role": USER, "content": said}]
+                job = chatbot.replying(chatbot.request(conversation_of(asked, system), options))
+                if job.request.context.system != (system or None) and not messages:
+                    warn("The safety check has left a part of --system out. Reword it, or allow it in a --safety file.")
                 shown = _show(chatbot.stream(job), interactive)
-                # A blocked exchange must not steer the later replies.
-                turns += [] if job.is_done and job.reply.source == "fallback" else [said, shown]
+                if not (job.is_done and job.reply.source == "fallback"):  # It must not steer the later replies.
+                    messages = [*asked, {"role": ASSISTANT, "content": shown}]
                 if interactive and job.is_done:
                     _show_origin(job.reply)
             except PanguDialogueError as error:

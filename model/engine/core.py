@@ -58,7 +58,7 @@ class Engine:
         max_tokens = min(request.options.max_tokens, room, MOST_REPLY_TOKENS)
         if not prompt_tokens or max_tokens < 1:
             raise ModelError(f"A prompt of {prompt_tokens:,} tokens does not fit a context of {self.context_tokens:,}.")
-        return Generation(request.ids, Search(request, max_tokens, self.spelling, self._end_id), beams, max_tokens)
+        return Generation(request, Search(request, max_tokens, self.spelling, self._end_id), max_tokens)
 
     def submit(self, job: Job | Chain) -> None:
         if isinstance(job, Chain):

@@ -4,10 +4,6 @@ from codecs import utf_8_decode
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pangu_dialogue.model.options import DecodingOptions
-
-_BETWEEN_TURNS = "\0"
-
 
 @dataclass(eq=False, slots=True)
 class Hypothesis:
@@ -48,10 +44,8 @@ class Hypothesis:
 
 
 class NoRepeat:
-    def __init__(self, options: DecodingOptions, size: int, prompt: Sequence[int], turns: Sequence[str]) -> None:
-        self._size, self._counts_tokens, self._context = size, options.no_repeat_unit == "tokens", ""
-        if options.no_repeat_scope == "context":
-            self._context = "".join(map(chr, prompt)) if self._counts_tokens else _BETWEEN_TURNS.join([*turns, ""])
+    def __init__(self, size: int, counts_tokens: bool, context: str) -> None:
+        self._size, self._counts_tokens, self._context = size, counts_tokens, context
 
     def allows(self, before: Hypothesis, after: Hypothesis) -> bool:
         """With its first choice blocked, a reply must not fall to a broken character or to ending while empty."""

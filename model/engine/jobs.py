@@ -11,7 +11,7 @@ from pangu_dialogue.model.engine.attention import Span
 from pangu_dialogue.model.engine.hypotheses import Hypothesis
 from pangu_dialogue.model.engine.prefix_cache import PrefixCache
 from pangu_dialogue.model.engine.scores import Floats
-from pangu_dialogue.model.engine.search import Search
+from pangu_dialogue.model.engine.search import Prompted, Search
 
 
 class Outputs(NamedTuple):
@@ -26,16 +26,17 @@ class Job(ABC):
     """It reads `prompt`, with logits for the last `scored` tokens, and may then take `later_slots` more.
 
     `on_progress` is called on the engine's thread after each of its steps, and when it has failed.
+    It shares cached tokens only with jobs of the same `cache_scope`.
     """
 
-    def __init__(self, prompt: Sequence[int], scored: int, rows: int, later_slots: int) -> None:
+    def __init__(self, prompt: Sequence[int], scored: int, rows: int, later_slots: int, cache_scope: str) -> None:
         self.prompt, self.rows, self._first_scored = prompt, rows, len(prompt) - scored
         self.on_progress: Callable[[], None] = lambda: None
         self.error: BaseException | None = None
         self.is_done = self.is_cancelled = False
         self.share_of_reply = 1.0
         self.cached_tokens = self._read = 0
-        self._slots, self._later_slots = list[int](), later_slots
+        self._slots, self._later_slots, self._cache_scope = list[int](), later_slots, cache_scope
 
     @property
     def unread(self) -> int:
@@ -48,7 +49,7 @@ class Job(ABC):
 
     def seat(self, cache: PrefixCache, promised: int) -> bool:
         """False if there is no room beside what others were promised."""
-        self._slots = cache.claim(self.prompt)
+        self._slots = cache.claim(self.prompt, self._cache_scope)
         if self.slots_owed + promised > cache.spare:
             cache.release(self._slots)
             return False
@@ -57,7 +58,7 @@ class Job(ABC):
 
     def read(self, cache: PrefixCache, most_tokens: int) -> Span:
         start, self._read = self._read, min(len(self.prompt), self._read + most_tokens)
-        self._slots += cache.extend(self._slots, self.prompt[len(self._slots) : self._read])
+        self._slots += cache.extend(self._slots, self.prompt[len(self._slots) : self._read], scope=self._cache_scope)
         wanted = max(0, self._read - max(start, self._first_scored))
         return Span(self.prompt[start : self._read], array("i", self._slots[: self._read]), wanted)
 
@@ -76,8 +77,10 @@ class Job(ABC):
 class Scoring(Job):
     """The log-probability of each token of `continuation`."""
 
-    def __init__(self, context: Sequence[int], continuation: Sequence[int]) -> None:
-        super().__init__([*context, *continuation[:-1]], len(continuation), rows=1, later_slots=0)
+    def __init__(self, context: Sequence[int], continuation: Sequence[int], cache_scope: str = "") -> None:
+        super().__init__(
+            [*context, *continuation[:-1]], len(continuation), rows=1, later_slots=0, cache_scope=cache_scope
+        )
         self._continuation, self.log_probabilities = continuation, list[float]()
 
     def take(self, outputs: Outputs) -> bool:
@@ -87,8 +90,11 @@ class Scoring(Job):
 
 
 class Generation(Job):
-    def __init__(self, prompt: Sequence[int], search: Search, beams: int, max_tokens: int) -> None:
-        super().__init__(prompt, scored=1, rows=beams, later_slots=beams * (max_tokens - 1))
+    def __init__(self, request: Prompted, search: Search, max_tokens: int) -> None:
+        beams = request.options.num_beams
+        super().__init__(
+            request.ids, scored=1, rows=beams, later_slots=beams * (max_tokens - 1), cache_scope=request.cache_scope
+        )
         self.search, self._own = search, list[int]()
         self.settled_text = ""  # Unlike the search, this may be read while another thread takes a step.
         self._tables: dict[Hypothesis | None, array[int]] = {}

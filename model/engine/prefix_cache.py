@@ -3,17 +3,20 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
-_ROOT = -1
+_Key = tuple[int | str, int]
 
 
 class PrefixCache:
-    """A token is known by the slot before it, so equal beginnings share their slots."""
+    """A token is known by the slot before it, so equal beginnings share their slots.
+
+    A first token is known by its `scope`, so nothing is shared between two scopes.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self._free, self._users = list(reversed(range(capacity))), [0] * capacity
-        self._slot_of: dict[tuple[int, int], int] = {}
-        self._key_of: dict[int, tuple[int, int]] = {}
+        self._slot_of: dict[_Key, int] = {}
+        self._key_of: dict[int, _Key] = {}
         # Oldest first. A path is released from its end, so a slot is never evicted before those that follow it.
         self._idle: OrderedDict[int, None] = OrderedDict()
 
@@ -21,20 +24,22 @@ class PrefixCache:
     def spare(self) -> int:
         return len(self._free) + len(self._idle)
 
-    def claim(self, tokens: Iterable[int]) -> list[int]:
+    def claim(self, tokens: Iterable[int], scope: str = "") -> list[int]:
         """The slots of the longest known beginning."""
-        slots, slot = [], _ROOT
+        slots = list[int]()
         for token in tokens:
-            if (slot, token) not in self._slot_of:
+            if (slot := self._slot_of.get((slots[-1] if slots else scope, token))) is None:
                 break
-            slots.append(slot := self._use(self._slot_of[slot, token]))
+            slots.append(self._use(slot))
         return slots
 
-    def extend(self, path: Sequence[int], tokens: Iterable[int], computed_in: Sequence[int] = ()) -> list[int]:
+    def extend(
+        self, path: Sequence[int], tokens: Iterable[int], computed_in: Sequence[int] = (), scope: str = ""
+    ) -> list[int]:
         """Claim slots for tokens that follow a claimed path. Unless they are computed, the next step must do so."""
-        slots, slot = [], path[-1] if path else _ROOT
+        slots, start = list[int](), path[-1] if path else scope
         for index, token in enumerate(tokens):
-            key = (slot, token)
+            key = (slots[-1] if slots else start, token)
             if key in self._slot_of:
                 slot = self._use(self._slot_of[key])
             else:

@@ -14,19 +14,24 @@ from pangu_dialogue.model.options import DecodingOptions
 
 # Continuations, best first, each with its parent's row.
 Chosen = list[tuple[int, Hypothesis]]
+_BETWEEN_TURNS = "\0"
 
 
 class Prompted(NamedTuple):
-    """`turns` is the context as text. `choice` tells apart the replies to one seeded request."""
+    """`turns` is the context as text. `choice` tells apart the replies to one seeded request.
+
+    `begun` is the start of the reply, where the caller has given one. Its tokens close `ids`.
+    """
 
     ids: Sequence[int]
     options: DecodingOptions
     turns: Sequence[str] = ()
-    dropped_turns: int = 0
-    is_truncated: bool = False
     stop: Sequence[str] = ()
     alternatives: int = 0
     choice: int = 0
+    begun: str = ""
+    begun_ids: Sequence[int] = ()
+    cache_scope: str = ""
 
 
 class _Candidate(NamedTuple):
@@ -41,8 +46,8 @@ class Search:
     def __init__(self, request: Prompted, max_tokens: int, spelling: Spelling, end_id: int) -> None:
         self._request, self._max_tokens, self._spelling, self._end_id = request, max_tokens, spelling, end_id
         self._options = options = request.options
-        size = options.no_repeat_ngram_size
-        self._no_repeat = NoRepeat(options, size, request.ids, request.turns) if size else None
+        size, counts_tokens = options.no_repeat_ngram_size, options.no_repeat_unit == "tokens"
+        self._no_repeat = NoRepeat(size, counts_tokens, _not_to_repeat(request)) if size else None
         if options.samples:
             seed = None if options.seed is None else [options.seed % 2**64, request.choice]
             self._random = np.random.default_rng(seed)
@@ -107,7 +112,8 @@ class Search:
             # transformers penalises logits with one beam, and log-probabilities with several.
             shifts = log_totals * (options.num_beams == 1)
             own = zip(rows, self.running, shifts, strict=True)
-            rows = [penalised(row, map(ord, said.tokens), options, shift) for row, said, shift in own]
+            begun = self._request.begun_ids
+            rows = [penalised(row, [*begun, *map(ord, said.tokens)], options, shift) for row, said, shift in own]
         return rows
 
     def _child(self, row: int, token: int, no_repeat: NoRepeat | None) -> Hypothesis | None:
@@ -115,7 +121,8 @@ class Search:
         parent, is_end = self.running[row], token == self._end_id
         if is_end and len(parent.tokens) < self._options.min_tokens:
             return None
-        child = parent.followed_by(token, b"" if is_end else self._spelling.of(token, not parent.tokens))
+        is_first = not (parent.tokens or self._request.begun)
+        child = parent.followed_by(token, b"" if is_end else self._spelling.of(token, is_first))
         child.has_ended = is_end
         return child if no_repeat is None or no_repeat.allows(parent, child) else None
 
@@ -157,6 +164,14 @@ class Search:
 
         drawn = (candidate for _, candidate in heapq.merge(*map(of_row, range(len(scores)))))
         return sorted(self._first_allowed(drawn, no_repeat), key=lambda each: -each[1].score)
+
+
+def _not_to_repeat(request: Prompted) -> str:
+    """What stands before the new tokens, in the form of a hypothesis's `tokens` or of its `text`."""
+    has_context = request.options.no_repeat_scope == "context"
+    if request.options.no_repeat_unit == "tokens":
+        return "".join(map(chr, request.ids if has_context else request.begun_ids))
+    return _BETWEEN_TURNS.join([*request.turns, request.begun]) if has_context else request.begun
 
 
 def _shared_start(texts: Sequence[str]) -> str:

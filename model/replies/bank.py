@@ -26,15 +26,17 @@ class Retrieved(NamedTuple):
 
 class ReplyBank:
     def __init__(self, records: Iterable[Record], place: str) -> None:
-        self.dialogues, count = list[Conversation](), 0
-        for record in records:
-            if isinstance(record, Conversation) and len(record.turns) > 1:
-                self.dialogues.append(record)
-                if (count := count + len(record.turns) - 1) > MOST_REPLIES:
+        self.dialogues, is_reply, count = list[Conversation](), list[bool](), 0
+        for dialogue in (record.merged() for record in records if isinstance(record, Conversation)):
+            if replies := set(dialogue.replies()):
+                self.dialogues.append(dialogue)
+                is_reply += (at in replies for at in range(len(dialogue.messages)))
+                if (count := count + len(replies)) > MOST_REPLIES:
                     raise CorpusError(f"{place}: it has over {MOST_REPLIES:,} replies to retrieve. Give a part of it.")
         self._turns = [turn for each in self.dialogues for turn in each.turns]
         if not any(self._turns):
-            raise CorpusError(f"{place}: it has no replies to retrieve. Give dialogues of two turns or more.")
+            raise CorpusError(f"{place}: it has no replies to retrieve. Give dialogues in which a turn is answered.")
+        self._is_reply = np.array(is_reply)
         self._opens = np.array([at == 0 for each in self.dialogues for at in range(len(each.turns))])
         self._facts = [
             [fact for fact in each.knowledge or () if fact.turn == at]
@@ -50,7 +52,7 @@ class ReplyBank:
         if len(turns) > 1:
             earlier = np.roll(self._index.cosines(turns[-2][-_TURN_CHARS:]), 1) * ~self._opens
             closeness = closeness + _EARLIER_TURN_WEIGHT * (earlier - closeness)
-        of_reply = np.roll(closeness, 1) * ~self._opens
+        of_reply = np.roll(closeness, 1) * self._is_reply
         related = np.flatnonzero(of_reply > 0)
         best = related[np.argsort(-of_reply[related], kind="stable")[:count]]
         return [Retrieved(self._turns[at], float(of_reply[at]), self._facts[at]) for at in best]

@@ -28,10 +28,13 @@ def offered_replies(
 
 
 def within_limits(offers: Iterator[Retrieved], prompted: Prompted, chat_format: ChatFormat) -> Iterator[Candidate]:
-    """Only what the request would have let the model say."""
+    """Only what the request would have let the model say. Of a reply that has been begun, they hold the rest."""
     options = prompted.options
     longest = min(options.max_tokens, chat_format.context_tokens - len(prompted.ids))
-    for text, similarity, facts in offers:
+    for whole, similarity, facts in offers:
+        if not whole.startswith(prompted.begun):
+            continue
+        text = whole.removeprefix(prompted.begun)
         tokens = [*chat_format.encode(text), chat_format.end_id]
         if options.min_tokens < len(tokens) <= longest and not any(stop in text for stop in prompted.stop):
             yield Candidate(text, "retrieved", tokens, similarity=similarity, facts=list(map(fact_text, facts)))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
+from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.overlap import repeats_any, skeleton
 from pangu_dialogue.model.chat_format import ChatFormat
 from pangu_dialogue.model.engine.chain import Chain
@@ -32,25 +33,37 @@ class Reply:
 
 
 class Request(NamedTuple):
-    """All that is settled before the model runs. With `ready`, it does not run at all."""
+    """All that is settled before the model runs. With `ready`, it does not run at all.
+
+    `context` has the merged turns that are in the prompt. The two counts are of the caller's own messages.
+    """
 
     prompted: Prompted
-    history: Sequence[str]
+    context: Conversation
+    history: Sequence[str] = ()
+    dropped_turns: int = 0
+    filtered_turns: int = 0
+    is_truncated: bool = False
     rating_history: Sequence[int] = ()
     facts: Sequence[str] = ()
     first_value: str = ""
     retrieved: Sequence[Candidate] = ()
     ready: Candidate | None = None
 
+    def in_cache_scope(self, scope: str) -> "Request":
+        return self._replace(prompted=self.prompted._replace(cache_scope=scope))
 
-def rating_job(chat_format: ChatFormat, history: Sequence[int], reply: str) -> Scoring:
+
+def rating_job(chat_format: ChatFormat, history: Sequence[int], reply: str, cache_scope: str = "") -> Scoring:
     """The rating is the reply's likelihood less the one that this finds, behind the mark of a bad reply."""
     example = chat_format.bad_reply_example(history, [reply])
     start = example.supervised.index(True)
-    return Scoring(example.ids[:start], example.ids[start:])
+    return Scoring(example.ids[:start], example.ids[start:], cache_scope)
 
 
 class Replying(Chain):
+    """Where the reply has been begun, a candidate holds only the rest, and is judged together with that start."""
+
     def __init__(
         self, request: Request, choice: int, engine: Engine, chat_format: ChatFormat, safety: SafetyCheck | None
     ) -> None:
@@ -60,7 +73,7 @@ class Replying(Chain):
         self.candidates: Sequence[Candidate] = ()
         self.chosen: Candidate | None = request.ready
         self._draws = [] if request.ready else self._generations(request.prompted, 0)
-        self._clear_chars = 0
+        self._begun, self._clear_chars = request.prompted.begun, 0
 
     @property
     def cached_tokens(self) -> int:
@@ -80,9 +93,9 @@ class Replying(Chain):
         options = self.request.prompted.options
         if not self._draws or options.candidates > 1 or options.drop_repeats or self.request.retrieved:
             return ""
-        text = self._draws[0].settled_text
+        text = self._begun + self._draws[0].settled_text
         self._clear_chars = self._safety.clear_length(text, self._clear_chars) if self._safety else len(text)
-        return text[: self._clear_chars]
+        return text[len(self._begun) : self._clear_chars]
 
     def early_steps(self) -> list[Hypothesis]:
         """The tokens of that text. Only for the engine's thread."""
@@ -103,7 +116,7 @@ class Replying(Chain):
             )
             fresh = self._fresh(self._safe((yield from self._drawn(again))))
         if not safe:
-            self.chosen = Candidate(str(self._safety and self._safety.fallback_for(drawn[0].text)), "fallback")
+            self.chosen = Candidate(str(self._fallback_for(drawn[0])), "fallback")
             return
         self.candidates = [each for each in fresh if not each.is_cut] or fresh or safe
         if len(self.candidates) > 1:
@@ -127,23 +140,30 @@ class Replying(Chain):
                 candidates.append(replace(drawn, facts=self.request.facts))
         return candidates
 
+    def _fallback_for(self, candidate: Candidate) -> str | None:
+        return self._safety.fallback_for(self._begun + candidate.text) if self._safety else None
+
     def _safe(self, candidates: Sequence[Candidate]) -> list[Candidate]:
-        return [each for each in candidates if not (self._safety and self._safety.fallback_for(each.text))]
+        return [each for each in candidates if not self._fallback_for(each)]
 
     def _fresh(self, candidates: Sequence[Candidate]) -> list[Candidate]:
-        drops = self.request.prompted.options.drop_repeats
-        return [each for each in candidates if not (drops and repeats_any(each.text, self.request.history))]
+        drops, history = self.request.prompted.options.drop_repeats, self.request.history
+        return [each for each in candidates if not (drops and repeats_any(self._begun + each.text, history))]
 
     def _scored(self, candidates: Sequence[Candidate]) -> Iterator[Sequence[Job]]:
         request, options = self.request, self.request.prompted.options
-        reads = options.likelihood_weight or options.rating_weight
-        as_good = {each.text: Scoring(request.prompted.ids, each.tokens) for each in request.retrieved if reads}
+        reads, scope = options.likelihood_weight or options.rating_weight, request.prompted.cache_scope
+        as_good = {each.text: Scoring(request.prompted.ids, each.tokens, scope) for each in request.retrieved if reads}
         rated = dict.fromkeys(each.text for each in candidates if options.rating_weight)
-        as_bad = {text: rating_job(self._chat_format, request.rating_history, text) for text in rated}
+        as_bad = {
+            text: rating_job(self._chat_format, request.rating_history, self._begun + text, scope) for text in rated
+        }
         yield [*as_good.values(), *as_bad.values()]
         for each in candidates:
-            each.grounding = share_stated(request.first_value, skeleton(each.text)) if request.first_value else 0
+            if request.first_value:
+                each.grounding = share_stated(request.first_value, skeleton(self._begun + each.text))
             if each.source == "retrieved" and as_good:
                 each.likelihood = fmean(as_good[each.text].log_probabilities)
             if as_bad:
-                each.rating = each.likelihood - fmean(as_bad[each.text].log_probabilities)
+                scored = as_bad[each.text].log_probabilities
+                each.rating = each.likelihood - fmean(scored[-len(each.tokens) :] if self._begun else scored)

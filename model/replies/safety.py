@@ -10,13 +10,12 @@ import regex
 from opencc import OpenCC
 from pydantic import AfterValidator, Field
 
-from pangu_dialogue.data_pipeline.cleaning import screens
-from pangu_dialogue.data_pipeline.words import cuts_latin_word, read_word_list
+from pangu_dialogue.data_pipeline.words import BLOCKLIST_FILE, cuts_latin_word, read_word_list
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.settings import Settings, read_yaml
 
 _GAP, _GAP_CHARS, _MOST_GAPS = "…", 6, 3
-_BUILT_IN, _CLEANERS_LIST = Path(__file__).with_name("safety.yaml"), Path(screens.__file__).with_name("blocklist.txt")
+_BUILT_IN = Path(__file__).with_name("safety.yaml")
 
 
 @cache
@@ -80,7 +79,7 @@ class SafetyCheck:
         categories, allowed = config.categories, config.allow
         if config.builtin:
             built_in = SafetyConfig.parse(read_yaml(_BUILT_IN), str(_BUILT_IN))
-            listed = {"blocklist": Category(files=(_CLEANERS_LIST,))}
+            listed = {"blocklist": Category(files=(BLOCKLIST_FILE,))}
             categories, allowed = built_in.categories | listed | categories, built_in.allow + allowed
         self.config, self._allowed = config, _pattern(allowed, "。，")
         self._categories = [
@@ -113,6 +112,11 @@ class SafetyCheck:
                 if not is_inside_word and excused.isdisjoint((start, end - 1)):
                     return fallback or self.config.fallback
         return None
+
+    def is_fallback(self, reply: str) -> bool:
+        """In a stream, a fallback follows the start of the blocked reply on a new line."""
+        fallbacks = (fallback or self.config.fallback for _, fallback in self._categories)
+        return f"\n{reply.strip()}".endswith(tuple(f"\n{fallback.strip()}" for fallback in fallbacks))
 
     def clear_length(self, text: str, known: int = 0) -> int:
         """How much of a growing reply can be shown: all before the first place where a rule may yet match."""

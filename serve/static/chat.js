@@ -7,6 +7,8 @@ const strategies = [byId("strategy-A"), byId("strategy-B")];
 // Each has what the user said, its row of replies, and their texts.
 let exchanges = [];
 let underWay = null;
+// With a secret of its own, the page finds its history in the server's cache even when it regenerates or compares.
+const cacheSalt = crypto.getRandomValues(new Uint32Array(4)).join("-");
 
 const controlsOf = (form) => [...form.elements].filter((each) => each.name && each.name !== "preset");
 
@@ -78,8 +80,8 @@ async function answer(exchange, side, messages, signal) {
   exchange.row.append(card);
   try {
     const facts = byId("facts").value.split("\n").map((line) => line.trim()).filter(Boolean);
-    const request = { messages, facts, stream: true, preset: form.preset.value, ...changes };
-    for await (const { choices: [choice], dropped_turns: dropped } of chunksOf(await post("v1/chat/completions", request, signal))) {
+    const request = { messages, facts, stream: true, cache_salt: cacheSalt, preset: form.preset.value, ...changes };
+    for await (const { choices: [choice], dropped_turns: dropped, filtered_turns: filtered } of chunksOf(await post("v1/chat/completions", request, signal))) {
       exchange.texts[side] = (exchange.texts[side] ?? "") + (choice.delta.content ?? "");
       keepingInView(() => (text.textContent = exchange.texts[side]));
       if (choice.delta.content) lastPiece = choice.delta.content;
@@ -88,6 +90,7 @@ async function answer(exchange, side, messages, signal) {
       if (choice.source && choice.source !== "generated") notes.push(word(`from_${choice.source}`));
       if (choice.facts?.length) keepingInView(() => text.after(factList(choice.facts)));
       if (choice.finish_reason && dropped) notes.push(element("span", {}, word("dropped"), ` ${dropped}`));
+      if (choice.finish_reason && filtered) notes.push(word("filtered"));
     }
     notes.unshift(element("span", {}, `${((performance.now() - started) / 1000).toFixed(2)} s`));
   } catch (error) {

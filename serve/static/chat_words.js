@@ -13,6 +13,7 @@ export default {
   stopped: ["stopped", "已停止"],
   length: ["cut at the length limit", "已达长度上限"],
   dropped: ["oldest turns left out:", "未纳入的早期轮次："],
+  filtered: ["the safety check left some input out", "部分输入未通过安全检查，已略去"],
   lost: ["The connection was lost.", "连接已中断。"],
   changed: ["(changed)", "（已调整）"],
   key: ["API key", "API 密钥"],

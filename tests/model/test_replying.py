@@ -141,7 +141,7 @@ def test_retrieved_reply_gets_the_present_subjects_value_or_is_left_out(model_fo
 def test_reply_without_the_model_reports_no_turns_as_left_out(model_folder):
     chatbot, earlier = Chatbot.load(model_folder), ["今天天气真不错，我们出去走走吧。"] * 200
     dropped = {
-        said: finished(chatbot, DRAWN.but(calculator=True), [*earlier, said]).request.prompted.dropped_turns
+        said: finished(chatbot, DRAWN.but(calculator=True), [*earlier, said]).request.dropped_turns
         for said in ("好啊", "3加5等于几")
     }
     assert dropped["好啊"] > 0 and dropped["3加5等于几"] == 0

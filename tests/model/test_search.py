@@ -24,11 +24,13 @@ END, BYTES = 0, [6, 7, 8, 9]
 SPELLING = SimpleNamespace(of=lambda token, _=False: PIECES[token])
 
 
-def run(weights_after, *, ids=(), turns=(), stop=(), **options):
+def run(weights_after, *, ids=(), turns=(), stop=(), begun=(), **options):
     """`weights_after` maps the tokens so far to each token's weight. Returns the reply, and its text at each step."""
     options = DecodingOptions(**{"max_tokens": 12, **options})
-    search, told = Search(Prompted(ids, options, turns, stop=stop), options.max_tokens, SPELLING, END), []
-    job = Generation([0], search, options.num_beams, options.max_tokens)
+    start = b"".join(PIECES[token] for token in begun).decode()
+    request = Prompted([*ids, *begun], options, turns, stop, begun=start, begun_ids=begun)
+    search, told = Search(request, options.max_tokens, SPELLING, END), []
+    job = Generation(request, search, options.max_tokens)
     while search.running:
         weights = np.array([weights_after([*map(ord, beam.tokens)]) for beam in search.running], np.float32) + 1e-9
         scores = np.log(weights / weights.sum(1, keepdims=True))
@@ -119,3 +121,27 @@ def test_sampling_looks_past_a_nucleus_that_is_wholly_blocked():
     search = Search(Prompted(range(1, 25), options), 1, SimpleNamespace(of=lambda *_: b"a"), END)
     search.advance(-np.arange(40, dtype=np.float32)[None] * 3, np.zeros(1, np.float32))
     assert search.best.token == 25
+
+
+@pytest.mark.parametrize("unit", ["tokens", "characters"])
+@pytest.mark.parametrize("scope", ["context", "reply"])
+def test_no_repeat_counts_a_begun_reply_as_part_of_the_reply(unit, scope):
+    options = {"no_repeat_ngram_size": 2, "no_repeat_unit": unit, "no_repeat_scope": scope, "max_tokens": 1}
+    likes = [0, 0, 0, 0, 5, 1, 0, 0, 0, 0]
+    assert run(lambda _: likes, begun=[1, 4, 1], **options)[0].text == "。"
+    assert run(lambda _: likes, begun=[1, 4, 3], **options)[0].text == "呀"
+
+
+def test_penalties_cover_a_begun_reply():
+    likes = [0, 0, 0, 0, 5, 4, 0, 0, 0, 0]
+    assert run(lambda _: likes, begun=[4], presence_penalty=1, max_tokens=1)[0].text == "。"
+
+
+def test_continuation_keeps_the_space_before_its_first_word():
+    spelling = SimpleNamespace(of=lambda token, is_first: b"word" if is_first else b" word")
+    texts = []
+    for begun in ("", "a"):
+        search = Search(Prompted([1], DecodingOptions(), begun=begun), 1, spelling, END)
+        search.advance(np.array([[-9, 0]], np.float32), np.zeros(1, np.float32))
+        texts.append(search.best.text)
+    assert texts == ["word", " word"]

@@ -53,10 +53,19 @@ def test_system_text_parts_nulls_and_unknown_fields_are_understood(ask, chatbot)
     )
 
 
-def test_one_speakers_messages_in_a_row_are_one_turn_where_speakers_are_marked():
-    request = ChatRequest(messages=[*HELLO, *HELLO, {"role": "assistant", "content": "嗯"}, *HELLO])
-    assert request.conversation(must_alternate=True).turns == ["你好\n你好", "嗯", "你好"]
-    assert len(request.conversation(must_alternate=False).turns) == 4
+def test_one_speakers_messages_in_a_row_are_one_turn(ask):
+    apart, joined = ask([*HELLO, *HELLO], seed=1), ask([{"role": "user", "content": "你好\n你好"}], seed=1)
+    assert (apart.choices, apart.usage) == (joined.choices, joined.usage)
+
+
+def test_last_message_of_the_assistant_is_continued(ask):
+    greedy = {"preset": "greedy", "min_tokens": 8, "max_tokens": 8}
+    whole = ask(extra_body=greedy, logprobs=True).choices[0]
+    begun = whole.logprobs.content[0].token
+    messages, rest = [*HELLO, {"role": "assistant", "content": begun}], greedy | {"min_tokens": 7, "max_tokens": 7}
+    assert begun + ask(messages, extra_body=rest).choices[0].message.content == whole.message.content
+    streamed = "".join(chunk.choices[0].delta.content or "" for chunk in ask(messages, extra_body=rest, stream=True))
+    assert begun + streamed == whole.message.content
 
 
 def test_token_limit_stop_strings_and_several_choices(ask):
@@ -132,7 +141,11 @@ def test_schemathesis_finds_no_fault(url, tmp_path):
 
 
 def test_long_history_is_answered_and_the_loss_is_told(ask):
-    assert ask(HELLO * 500).dropped_turns > 400
+    assert 400 < ask(HELLO * 500).dropped_turns < 500
+    history = [*HELLO, *HELLO, {"role": "assistant", "content": "嗯"}] * 100 + HELLO
+    whole = ask(history)
+    rest = ask(history[whole.dropped_turns :])
+    assert (rest.dropped_turns, rest.usage.prompt_tokens) == (0, whole.usage.prompt_tokens)
     long_turn = ask([{"role": "user", "content": "你好，" * 500}])
     assert (long_turn.dropped_turns, long_turn.truncated, ask().truncated) == (0, True, False)
 
