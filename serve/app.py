@@ -13,6 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from pangu_dialogue.model.options import DEFAULT_PRESET
 from pangu_dialogue.model.replies import replying
+from pangu_dialogue.serve.access import AccessRules
 from pangu_dialogue.serve.cache_scopes import Caller
 from pangu_dialogue.serve.completions import Completion
 from pangu_dialogue.serve.metrics import CountResponses
@@ -26,10 +27,10 @@ _ERRORS: dict[int | str, dict[str, Any]] = {kind: {"model": ErrorResponse} for k
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
-def create_app(service: Service, api_key: str | None = None, cors_origins: Sequence[str] = ()) -> FastAPI:
+def create_app(service: Service, rules: AccessRules, cors_origins: Sequence[str] = ()) -> FastAPI:
     chatbot, started, watchers = service.chatbot, int(time.time()), set[asyncio.Task[None]]()
     presets = {name: options.model_dump() for name, options in chatbot.presets.items()}
-    app = new_site("/v1", api_key, "chat.html", model=chatbot.name, presets=presets, default_preset=DEFAULT_PRESET)
+    app = new_site("/v1", rules, "chat.html", model=chatbot.name, presets=presets, default_preset=DEFAULT_PRESET)
     app.add_middleware(CountResponses, path=_CHAT, counter=service.metrics.responses)
     if cors_origins:
         app.add_middleware(CORSMiddleware, allow_origins=cors_origins, allow_methods=["*"], allow_headers=["*"])

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, StringConstraints
 from starlette.exceptions import HTTPException
 
 from pangu_dialogue.console import warn
+from pangu_dialogue.data_pipeline.cleaning.masking import mask_personal_data
 from pangu_dialogue.data_pipeline.conversation import ASSISTANT, USER, Conversation
 from pangu_dialogue.errors import PanguDialogueError
 from pangu_dialogue.eval.items import seeded_hash
@@ -19,6 +20,7 @@ from pangu_dialogue.eval.rating.form import CRITERIA, Task, Transcript, checked_
 from pangu_dialogue.eval.rating.store import PERSON, Rating, Store, StoreError
 from pangu_dialogue.eval.systems.questions import Question, System
 from pangu_dialogue.model.options import DecodingOptions
+from pangu_dialogue.serve.access import AccessRules
 from pangu_dialogue.serve.http_errors import error_response
 from pangu_dialogue.serve.web_site import new_site
 
@@ -76,16 +78,17 @@ class LiveChats:
                 if answer.text is None:
                     raise PanguDialogueError(answer.error)
             except PanguDialogueError as error:
-                warn(f"{transcript.system} has not replied: {error}")
+                # An endpoint's error may quote what the rater has written.
+                warn(f"{transcript.system} has not replied: {mask_personal_data(str(error))}")
                 raise HTTPException(502, "The model has not replied. Try again.") from None
             transcript.turns, transcript.rated = [*turns, answer.text], [*transcript.rated, len(turns)]
         return task
 
 
 def create_rating_app(
-    store: Store, live: LiveChats, criteria: Sequence[str], raters_each: int, api_key: str | None
+    store: Store, live: LiveChats, criteria: Sequence[str], raters_each: int, rules: AccessRules
 ) -> FastAPI:
-    app, started = new_site("/api", api_key, "rate.html", criteria=CRITERIA), store.keys()
+    app, started = new_site("/api", rules, "rate.html", criteria=CRITERIA), store.keys()
     unstarted = deque(chat for chat in live.wanted() if chat[0] not in started)
 
     @app.exception_handler(StoreError)

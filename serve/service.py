@@ -14,6 +14,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
 from pangu_dialogue.console import notice
+from pangu_dialogue.data_pipeline.cleaning.masking import mask_personal_data
 from pangu_dialogue.errors import ModelError
 from pangu_dialogue.model.chatbot import Chatbot
 from pangu_dialogue.model.engine.hypotheses import Hypothesis
@@ -126,12 +127,12 @@ class Service:
         timer()
         if job.is_done and job.chosen:
             self.metrics.replies.labels(job.reply.source).inc()
+            whole = request.prompted.begun + job.reply.text
             if choice == 0 and job.reply.source != "fallback":  # A scope is handed on to one request only.
-                whole = request.prompted.begun + job.reply.text
                 self._scopes.offer(replies.caller, request.context, whole, request.prompted.cache_scope)
             replies.tell(Progress(choice, job.reply.text, job.chosen.steps, job.reply, len(job.chosen.tokens)))
             if self._log_messages:
-                said = replies.request.prompted.turns[-1]
-                notice(json.dumps({"said": said, "reply": job.reply.text}, ensure_ascii=False))
+                said, reply = map(mask_personal_data, (request.prompted.turns[-1], whole))
+                notice(json.dumps({"said": said, "reply": reply}, ensure_ascii=False))
         elif streams:
             replies.tell(Progress(choice, job.early_text(), job.early_steps() if with_steps else ()))

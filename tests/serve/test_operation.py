@@ -2,15 +2,12 @@
 
 import json
 import signal
-import socket
 import time
 from contextlib import ExitStack, contextmanager
 
 import httpx
 import openai
 import pytest
-
-from pangu_dialogue.serve import listening
 
 KEY = {"Authorization": "Bearer secret"}
 LONG = {"messages": [{"role": "user", "content": "私密的话"}], "preset": "greedy", "min_tokens": 80, "max_tokens": 80}
@@ -99,17 +96,13 @@ def test_dead_engine_ends_streams_with_an_error_and_fails_the_health_check(start
         assert httpx.post(f"{server.url}/v1/chat/completions", json=LONG).status_code == 503
 
 
-@pytest.mark.parametrize(
-    ("address", "key", "warns"), [("0.0.0.0", None, True), ("0.0.0.0", "k", False), ("127.0.0.1", None, False)]
-)
-def test_address_beyond_loopback_without_a_key_gets_a_warning(monkeypatch, capsys, address, key, warns):
-    class Unbound(socket.socket):
-        def getsockname(self):
-            return address, 8000
-
-    monkeypatch.setattr(socket, "create_server", lambda *_, **__: Unbound())
-    listening.listen(address, 8000, key).close()
-    assert ("asks for no key" in capsys.readouterr().err) == warns
+def test_logged_messages_and_replies_are_masked(start_server, model_folder):
+    said = {"role": "user", "content": "我是13812345678，身份证11010519491231002X，邮箱li@example.com"}
+    begun = {"role": "assistant", "content": "请拨13987654321，"}
+    with start_server("serve", model_folder, "--log-messages") as server:
+        httpx.post(f"{server.url}/v1/chat/completions", json={"messages": [said, begun], "max_tokens": 1})
+        logged = json.loads(server.process.stderr.readline())
+    assert logged["said"] == "我是<电话>，身份证<证件号>，邮箱<邮箱>" and logged["reply"].startswith("请拨<电话>，")
 
 
 def test_page_asks_for_the_key_and_can_stop_a_reply(guarded, open_page):

@@ -14,6 +14,7 @@ from pangu_dialogue.eval.openers import Opener
 from pangu_dialogue.eval.rating.form import ALWAYS_ASKED
 from pangu_dialogue.eval.rating.store import Store
 from pangu_dialogue.eval.systems.questions import Answer
+from pangu_dialogue.serve.access import AccessRules
 from pangu_dialogue.serve.rating import LiveChats, create_rating_app
 
 MARKUP = "<img src=x onerror=alert(1)>好"
@@ -109,7 +110,8 @@ def test_refused_opener_blocks_no_one_and_a_later_model_gets_every_opener(tmp_pa
         live = LiveChats(
             [SimpleNamespace(name=name, answer=answer)], openers, {name: DecodingOptions()}, side_by_side=False
         )
-        client = TestClient(create_rating_app(Store(tmp_path / "r", create=True), live, ALWAYS_ASKED, 3, None))
+        app = create_rating_app(Store(tmp_path / "r", create=True), live, ALWAYS_ASKED, 3, AccessRules())
+        client = TestClient(app, "http://localhost")
         responses = [client.post("/api/next", json={"rater": f"{name}{number}"}) for number in range(3)]
         return [each.json()["task"]["transcripts"][0]["turns"][0] if each.is_success else 502 for each in responses]
 

@@ -18,6 +18,7 @@ from pangu_dialogue.cli.arguments import (
     Seed,
 )
 from pangu_dialogue.cli.converse import Criteria, Prompts, Samples, SideBySide, ratings
+from pangu_dialogue.cli.serving import AllowHost
 from pangu_dialogue.errors import ConfigError
 
 app = Typer()
@@ -42,6 +43,7 @@ def rate(
     host: Host = "127.0.0.1",
     port: Port = 8001,
     api_key: ApiKey = None,
+    allow_host: AllowHost = None,
     knowledge: Knowledge = None,
     retrieve_from: RetrieveFrom = None,
     safety: Safety = "none",
@@ -52,6 +54,7 @@ def rate(
     from pangu_dialogue.eval.rating.form import chosen_criteria
     from pangu_dialogue.eval.rating.store import Store
     from pangu_dialogue.eval.rating.tasks import holds_dialogues, tasks_from
+    from pangu_dialogue.serve.access import access_rules
     from pangu_dialogue.serve.listening import listen
 
     names, asked = list(dict.fromkeys(sources or ())), chosen_criteria(criteria or ())
@@ -61,7 +64,8 @@ def rate(
     tasks = tasks_from(finished, samples, seed, side_by_side=side_by_side) if finished else []
     chosen_options(decoding, changes)
     openers = sample_openers(read_openers(prompts), samples, seed)
-    with listen(host, port, api_key) as listener:
+    with listen(host, port) as listener:
+        rules = access_rules(listener, host, api_key, allow_host or ())
         from pangu_dialogue.eval.systems.local import Aids
         from pangu_dialogue.eval.systems.opening import Access
         from pangu_dialogue.serve.rating import LiveChats, create_rating_app
@@ -72,5 +76,5 @@ def rate(
         (store := Store(out, create=bool(names))).add_tasks(tasks)
         options = {each.name: chosen_options(decoding, changes, each.presets, retrieve_from) for each in systems}
         live = LiveChats(systems, openers, options, side_by_side)
-        run_site(create_rating_app(store, live, asked, raters, api_key), listener, "The rating page is")
+        run_site(create_rating_app(store, live, asked, raters, rules), listener, "The rating page is")
     ratings(out)

@@ -19,6 +19,10 @@ from pangu_dialogue.cli.arguments import (
 
 app = Typer()
 
+AllowHost = Annotated[
+    list[str] | None, Option(metavar="NAME", help="Another host name to answer for, such as a proxy's. Repeatable.")
+]
+
 
 @app.command()
 def chat(
@@ -52,19 +56,22 @@ def serve(
     ] = None,
     max_queue: Annotated[int, Option(min=1, metavar="N", help="Replies that may wait. Any more get a 429.")] = 64,
     api_key: ApiKey = None,
+    allow_host: AllowHost = None,
     cors_origin: Annotated[
         list[str] | None, Option(metavar="URL", help="Another site whose pages may call the API. Repeatable.")
     ] = None,
-    log_messages: Annotated[bool, Option("--log-messages", help="Log each last turn and its reply.")] = False,
+    log_messages: Annotated[bool, Option("--log-messages", help="Log each last turn and its reply, masked.")] = False,
     knowledge: Knowledge = None,
     retrieve_from: RetrieveFrom = None,
     safety: Safety = "default",
 ) -> None:
     """Serve a model through OpenAI's chat completions API, with a chat page."""
+    from pangu_dialogue.serve.access import access_rules
     from pangu_dialogue.serve.listening import listen
 
     # The port is taken first, so that a clash is reported before a long load.
-    with listen(host, port, api_key) as listener:
+    with listen(host, port) as listener:
+        rules = access_rules(listener, host, api_key, allow_host or ())
         from pangu_dialogue.model.chatbot import Chatbot
         from pangu_dialogue.serve.app import create_app
         from pangu_dialogue.serve.server import run_site
@@ -79,5 +86,5 @@ def serve(
             safety=safety,
         )
         service = Service(chatbot, max_queue, log_messages)
-        app = create_app(service, api_key, cors_origin or ())
+        app = create_app(service, rules, cors_origin or ())
         run_site(app, listener, f"Serving {service.chatbot.name}", service.work)
