@@ -15,7 +15,8 @@ from pangu_dialogue.model.chat_format import ChatFormat, split_off_begun_reply
 from pangu_dialogue.model.engine.core import Engine
 from pangu_dialogue.model.engine.jobs import Scoring
 from pangu_dialogue.model.engine.search import Prompted
-from pangu_dialogue.model.folder import check_vocabulary_fits, load_network, load_tokenizer, locate_model, read_lineage
+from pangu_dialogue.model.folder import check_vocabulary_fits, load_network, load_tokenizer, locate_model
+from pangu_dialogue.model.lineage import folder_name, read_lineage
 from pangu_dialogue.model.messages import Turns, conversation_of, count_dropped
 from pangu_dialogue.model.options import DEFAULT_PRESET, PRESETS, DecodingOptions, decoding_options
 from pangu_dialogue.model.replies.bank import ReplyBank
@@ -23,7 +24,7 @@ from pangu_dialogue.model.replies.calculator import calculate
 from pangu_dialogue.model.replies.input_check import Checked, InputCheck
 from pangu_dialogue.model.replies.knowledge import KnowledgeBase, fact_text
 from pangu_dialogue.model.replies.offers import offered_replies, within_limits
-from pangu_dialogue.model.replies.own_preset import BANK_FILE, bank_in, presets_of
+from pangu_dialogue.model.replies.own_preset import bank_in, own_corpus, presets_of
 from pangu_dialogue.model.replies.ranking import Candidate
 from pangu_dialogue.model.replies.replying import Reply, Replying, Request
 from pangu_dialogue.model.replies.safety import SafetyCheck
@@ -194,13 +195,9 @@ def last_piece(told: str, reply: Reply) -> str:
 
 
 def bank_path(place: str, named: str | Path | None) -> Path | None:
-    if named is not None:
-        return Path(named).expanduser()
-    return own if (own := Path(place) / BANK_FILE).exists() else None
+    return own_corpus(place) if named is None else Path(named).expanduser()
 
 
 def _display_name(place: str) -> str:
     folder = Path(place).resolve()
-    if not folder.exists():
-        return place
-    return folder.parent.name if folder.name == "model" else folder.name
+    return folder_name(folder) if folder.exists() else place
