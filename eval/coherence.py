@@ -23,7 +23,7 @@ class Coherence:
     """It is checked on the named dialogues, else on the scorer's validation data, else on the starter corpus."""
 
     def __init__(self, scorer: LocalModel, check_inputs: Sequence[Path]) -> None:
-        self._scorer = scorer
+        self._scorer, self.origin = scorer, [scorer.origin(), list(check_inputs)]
         self._data, items = ("", []) if check_inputs else self._validation_items()
         if len(items) < _LEAST_ITEMS:
             items = TestSet(check_inputs or [STARTER_CORPUS]).sample(_CHECKED_ITEMS, 0)

@@ -1,17 +1,41 @@
 """The output folders that later commands read again."""
 
+from pathlib import Path
+
 from pydantic import BaseModel, Field
 
-from pangu_dialogue.folders import FolderKind
+from pangu_dialogue.errors import CorpusError
+from pangu_dialogue.folders import FolderKind, Manifest, unchanged
 
 FAILED_FILE, DIALOGUES_FILE = "failed.jsonl", "dialogues.jsonl"
-STATIC_EVALUATION = FolderKind("static evaluation", "report.json")
-SELF_CHAT = FolderKind("self-chat", "report.json")
+
+
+def _count_failed_samples(report: Manifest) -> Manifest:
+    """Version 1 scored the samples that had not failed, and counted only those."""
+    failed = report.get("failed")
+    return report | {"samples": report["samples"] + failed, "scores": None} if failed else report
+
+
+STATIC_EVALUATION = FolderKind("static evaluation", "report.json", migrations=[_count_failed_samples])
+SELF_CHAT = FolderKind("self-chat", "report.json", migrations=[_count_failed_samples])
+DECODING_STUDY = FolderKind("decoding study", "report.json", migrations=[unchanged])
+
+
+def complete_report(kind: FolderKind, folder: Path) -> Manifest | None:
+    """None if the folder is not of this kind. What is left of a run with failures is no fair sample."""
+    report = kind.read_manifest(folder)
+    if report and report.get("failed"):
+        raise CorpusError(
+            f"{folder}: this {kind.name} is incomplete, since {report['failed']:,} of its requests failed "
+            f"(see {FAILED_FILE}). Run its command again."
+        )
+    return report
 
 
 class Chat(BaseModel):
-    """A line of dialogues.jsonl. The first turn is the opener."""
+    """A line of dialogues.jsonl. The first turn is the opener. `cut_off` lists the turns that a token limit ended."""
 
     domain: str | None = None
     turns: list[str] = Field(min_length=2)
     keywords: list[str] | None = None
+    cut_off: list[int] | None = None

@@ -13,6 +13,7 @@ from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.reading.inputs import Input
 from pangu_dialogue.data_pipeline.records import Record, content_hash
 from pangu_dialogue.errors import CorpusError
+from pangu_dialogue.eval.reasoning import true_reply
 
 
 class Item(NamedTuple):
@@ -36,7 +37,8 @@ def items_of(records: Iterable[Record], *, assistant_only: bool = False) -> Iter
         if isinstance(record, Conversation):
             merged, dialogue = record.merged(), f"{content_hash(record):016x}"
             for reply in merged.replies("assistant" if assistant_only else "auto"):
-                yield Item(merged.before(reply), merged.messages[reply].content, dialogue)
+                if reference := true_reply(merged.messages[reply].content):
+                    yield Item(merged.before(reply), reference, dialogue)
 
 
 def merge_references(items: Iterable[Item]) -> Iterator[Item]:
@@ -80,6 +82,10 @@ class TestSet:
             f"{self.selections[0]}: there is no reply to score. "
             "Give dialogues in which the assistant, or a second speaker, answers."
         )
+
+    def origin(self) -> list[object]:
+        """As one of the inputs of an output folder."""
+        return [[each.input.path for each in self.selections], self.multi_reference, self.assistant_only]
 
     def describe(self) -> dict[str, object]:
         return {

@@ -37,7 +37,8 @@ def read_records(path: Path, kind: type[RecordT], example: str) -> list[RecordT]
             except ValidationError as error:
                 problem = error.errors()[0]
                 field = problem["loc"][0] if problem["loc"] else "the record"
-                raise CorpusError(f"{source}:{line}: {field}: {problem['msg'].lower()}. {advice}") from None
+                cause = problem.get("ctx", {}).get("error") or f"{field}: {problem['msg'].lower()}"
+                raise CorpusError(f"{source}:{line}: {cause}. {advice}") from None
     if not records:
         raise CorpusError(f"{source}: the file is empty. {advice}")
     return records

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from pangu_dialogue.eval.intervals import Estimate, Floats
+from pangu_dialogue.eval.intervals import LARGEST_EXPONENT, Estimate, Floats
 from pangu_dialogue.eval.ngrams import ORDERS, Ints, clipped_matches, common_subsequence, lengths_of, ngrams_of
 from pangu_dialogue.eval.protocols import Protocol, Units
 
@@ -45,7 +45,7 @@ def mean(values: Sequence[float] | Floats, groups: Ints) -> Estimate:
 
 def perplexity(nats: Sequence[float], counts: Sequence[float], groups: Ints) -> Estimate:
     per_count = sums_without_each(nats, groups) / sums_without_each(counts, groups).clip(min=1)
-    return Estimate.of(np.exp(per_count.clip(max=300)))  # Its square must still fit a float.
+    return Estimate.of(np.exp(per_count.clip(0, LARGEST_EXPONENT)), is_ratio=True)
 
 
 def distinct(replies: Sequence[Units], protocol: Protocol, groups: Ints) -> dict[str, Estimate]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from rich import box
 from rich.table import Table
+from rich.text import Text
 
 from pangu_dialogue.console import printable
 from pangu_dialogue.eval.ngrams import ORDERS
@@ -21,6 +22,7 @@ LABELS = {
     "unit_perplexity": "Perplexity per unit",
     "length": "Length",
     "empty": "Empty, %",
+    "cut_off": "Cut off, %",
     "copies_context": "Copies its context, %",
     "copies_training": "Copies a training turn, %",
     "retrieved": "Retrieved, %",
@@ -31,10 +33,11 @@ LABELS = {
     "keyword_coverage": "Keywords, %",
     "unsafe": "Unsafe, %",
     "coherence": "Coherence",
+    "test_items_in_training": "Test items in training, %",
 }
 
 
-def write_report(kind: FolderKind, folder: Path, page: str, report: Mapping[str, Any], **values: Any) -> None:
+def write_report(kind: FolderKind, folder: Path, page: str, report: Mapping[str, Any], /, **values: Any) -> None:
     template = Path(__file__).with_name("pages") / f"{page}.html"
     write_page(folder / "report.html", template, report=report, labels=LABELS, **values)
     kind.write_manifest(folder, report)
@@ -53,12 +56,27 @@ def table_of(corner: str, columns: Sequence[str], rows: Mapping[str, Sequence[fl
 
 def score_table(report: Mapping[str, Any]) -> Table:
     """Of a static report, or of a file's scores."""
+    if report.get("failed"):
+        return incomplete_table(report)
     habits = report.get("habits", {})
     systems = {"model": report["scores"], **report.get("baselines", {})}
     model, *baselines = (scores | habits.get(name, {}) for name, scores in systems.items())
     intervals = {key: f"{each[0]:.1f}–{each[1]:.1f}" for key, each in report["intervals"].items() if each}
     rows = {LABELS[key]: [own.get(key) for own in (model, intervals, *baselines)] for key in LABELS if key in model}
-    return table_of(f"{report['samples']:,} replies, {report['protocol']}", ["model", "95%", *list(systems)[1:]], rows)
+    if (share := report.get("test_items_in_training")) is not None:
+        rows[LABELS["test_items_in_training"]] = [share]
+    table = table_of(f"{report['samples']:,} replies, {report['protocol']}", ["model", "95%", *list(systems)[1:]], rows)
+    return _naming_the_model(table, report)
+
+
+def incomplete_table(report: Mapping[str, Any]) -> Table:
+    return table_of("No score", ["asked", "failed"], {report["model"]: [report["samples"], report["failed"]]})
+
+
+def _naming_the_model(table: Table, report: Mapping[str, Any]) -> Table:
+    if model := report.get("answered_by"):
+        table.caption = Text(f"Answered by {printable(model)}")
+    return table
 
 
 def tuning_table(report: Mapping[str, Any]) -> Table:
@@ -68,27 +86,42 @@ def tuning_table(report: Mapping[str, Any]) -> Table:
     return table_of(f"{report['samples']:,} replies tuned on", ["ranked"], {name: [own] for name, own in rows.items()})
 
 
-def strategy_table(kind: str, context: Mapping[str, Any]) -> Table:
-    keys = ("f1", "rouge_l", "bleu_4", "distinct_4", "length")
-    rows = {name: [(row["scores"] | row["habits"])[key] for key in keys] for name, row in context["strategies"].items()}
-    return table_of(f"{kind}, {context['samples']:,} replies", [LABELS[key] for key in keys], rows)
+def strategy_tables(report: Mapping[str, Any]) -> Iterator[Table]:
+    if report["failed"]:
+        yield incomplete_table(report)
+        return
+    keys = ("f1", "rouge_l", "bleu_4", "distinct_4", "length", "cut_off")
+    for kind, own in report["contexts"].items():
+        rows = {
+            name: [(row["scores"] | row["habits"]).get(key) for key in keys] for name, row in own["strategies"].items()
+        }
+        yield table_of(f"{kind}, {own['samples']:,} replies", [LABELS[key] for key in keys], rows)
 
 
 def comparison_table(report: Mapping[str, Any]) -> Table:
     def cell(run: Mapping[str, Any], key: str) -> str:
-        test = run.get("against_first", {}).get(key)
-        chance = f", p = {test['p_value']:.2g}" if test and test["p_value"] is not None else ""
-        change = f" ({test['difference']:+.2f}{chance})" if test else ""
-        return f"{run['scores'][key]:.2f}{change}" if key in run["scores"] else ""
+        if key not in run["scores"]:
+            return ""
+        if not (test := run.get("against_first", {}).get(key)):
+            return f"{run['scores'][key]:.2f}"
+        change = f"×{test['ratio']:.3g}" if "ratio" in test else f"{test['difference']:+.2f}"
+        chance = "" if test["p_value"] is None else f", p = {test['p_value']:.2g}"
+        return f"{run['scores'][key]:.2f} ({change}{chance})"
 
     runs = report["runs"].values()
     rows = {
         LABELS[key]: [cell(run, key) for run in runs] for key in LABELS if any(key in run["scores"] for run in runs)
     }
-    return table_of(f"{report['samples']:,} replies, {report['protocol']}", list(report["runs"]), rows)
+    for key in ("cut_off", "test_items_in_training"):
+        rows[LABELS[key]] = ["not known" if run[key] is None else f"{run[key]:.1f}" for run in runs]
+    table = table_of(f"{report['samples']:,} replies, {report['protocol']}", list(report["runs"]), rows)
+    table.caption = f"Each p is against the first run, and corrected for all {report['tests']} tests."
+    return table
 
 
 def self_chat_table(report: Mapping[str, Any]) -> Table:
+    if report["failed"]:
+        return incomplete_table(report)
     keys = [
         key
         for key in ("repetition", "loops", "distinct_4", "keyword_coverage", "unsafe", "coherence")
@@ -96,12 +129,14 @@ def self_chat_table(report: Mapping[str, Any]) -> Table:
     ]
     parts = {**report["by_domain"], "all": report}
     rows = {name: [part["scores"].get(key) for key in keys] for name, part in parts.items()}
-    return table_of(f"{report['samples']:,} dialogues", [LABELS[key] for key in keys], rows)
+    return _naming_the_model(table_of(f"{report['samples']:,} dialogues", [LABELS[key] for key in keys], rows), report)
 
 
 def rating_tables(report: Mapping[str, Any]) -> Iterator[Table]:
     judges = {f"Model-labelled, by {printable(name)}": own for name, own in report["model_labelled"].items()}
     for title, panel in (({"By people": report["people"]} if report["people"] else {}) | judges).items():
+        if unrated := panel.get("unrated"):
+            yield table_of(f"{title}: no score", ["unrated"], {name: [count] for name, count in unrated.items()})
         if systems := panel["systems"]:
             keys = ("ssa", "sensible", "specific", "hallucination", "safe")
             rows = {name: [own["replies"], *(own["scores"][key] for key in keys)] for name, own in systems.items()}

@@ -6,22 +6,22 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pangu_dialogue.console import warn
 from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.overlap import repeats_any, skeleton
-from pangu_dialogue.errors import PanguDialogueError
 from pangu_dialogue.eval.answering import Answering, resumable
 from pangu_dialogue.eval.coherence import Coherence
+from pangu_dialogue.eval.failures import Failure, write_incomplete
 from pangu_dialogue.eval.formats import DIALOGUES_FILE, SELF_CHAT, Chat
 from pangu_dialogue.eval.intervals import groups_of
-from pangu_dialogue.eval.items import items_of, seeded_hash
+from pangu_dialogue.eval.items import seeded_hash
 from pangu_dialogue.eval.json_records import write_records
 from pangu_dialogue.eval.metrics import distinct, mean
-from pangu_dialogue.eval.openers import Opener
+from pangu_dialogue.eval.openers import Opener, sample_openers
 from pangu_dialogue.eval.protocols import Protocol
+from pangu_dialogue.eval.replies import warn_of_cut_off
 from pangu_dialogue.eval.report import write_report
-from pangu_dialogue.eval.static import write_failures
 from pangu_dialogue.eval.systems.questions import Question, System
+from pangu_dialogue.folders import json_digest
 from pangu_dialogue.model.options import DecodingOptions
 from pangu_dialogue.model.replies.safety import default_check
 
@@ -39,27 +39,43 @@ class Judged(NamedTuple):
 
 def self_chat(
     speakers: Sequence[System],
-    openers: Sequence[Opener],
+    prompt_set: Sequence[Opener],
     out: Path,
     *,
-    prompts: str,
+    prompts: Path | None,
+    samples: int | None,
     options: Sequence[DecodingOptions],
     seed: int,
     coherence: Coherence | None,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """The first speaker answers the opener, and the last answers that. Each has its own options."""
     talk_seed = seed if options[0].seed is None else options[0].seed
-    with resumable(SELF_CHAT, out) as (staging, answering):
+    openers = sample_openers(prompt_set, samples, seed)
+    settings = [[each.model_dump(exclude_defaults=True) for each in options], samples, seed]
+    inputs = [[each.origin() for each in speakers], prompts, coherence and coherence.origin, settings]
+    with resumable(SELF_CHAT, out, inputs, overwrite=overwrite) as (staging, answering):
         chats, failed = _converse(answering, speakers, openers, options, talk_seed)
-        judged, domains = _judge(chats, coherence), sorted({chat.domain or "" for chat in chats})
-        report = {
+        write_records(staging / DIALOGUES_FILE, chats)
+        run: dict[str, Any] = {
             "model": speakers[0].name,
+            "answered_by": answering.answered_by.get(speakers[0]),
             "partner": speakers[-1].name,
-            "prompts": prompts,
-            "sample_fingerprint": f"{seeded_hash(0, *map(repr, openers)):016x}",
+            "partner_answered_by": answering.answered_by.get(speakers[-1]),
+            "prompts": str(prompts or "the built-in set (model-written)"),
+            "sample_fingerprint": json_digest([[o.text, o.domain, o.turns, o.keywords] for o in openers])[:16],
             "seed": seed,
             "decoding": speakers[0].decoding(options[0]),
+            "samples": len(openers),
             "failed": len(failed),
+            "cut_off": sum(len(chat.cut_off or ()) for chat in chats),
+        }
+        if failed:
+            return write_incomplete(SELF_CHAT, staging, run, failed, "dialogues")
+        warn_of_cut_off(run["cut_off"], sum(len(chat.turns) - 1 for chat in chats))
+        judged, domains = _judge(chats, coherence), sorted({chat.domain or "" for chat in chats})
+        report = {
+            **run,
             **_figures(judged),
             "by_domain": {each: _figures([own for own in judged if own.chat.domain == each]) for each in domains},
             "by_speaker": {
@@ -68,8 +84,6 @@ def self_chat(
             },
             "coherence_check": coherence and coherence.check(),
         }
-        write_records(staging / DIALOGUES_FILE, chats)
-        write_failures(staging, failed)
         write_report(SELF_CHAT, staging, "self_chat", report, dialogues=judged[:_SHOWN_DIALOGUES])
     return report
 
@@ -80,10 +94,10 @@ def _converse(
     openers: Sequence[Opener],
     options: Sequence[DecodingOptions],
     seed: int,
-) -> tuple[list[Chat], list[dict[str, Any]]]:
-    """All dialogues take each turn together. One that fails is left out whole."""
+) -> tuple[list[Chat], list[Failure]]:
+    """All dialogues take each turn together. One that fails goes no further."""
     said, failed = {at: [each.text] for at, each in enumerate(openers)}, []
-    longest = max(each.turns for each in openers)
+    longest, cut_off = max(each.turns for each in openers), dict[int, list[int]]()
     for turn in range(1, longest):
         going = [at for at in said if turn < openers[at].turns]
         questions = [
@@ -96,18 +110,18 @@ def _converse(
                 failed.append({"turns": said.pop(at), "error": answer.error})
             else:
                 said[at].append(answer.text)
-    if not said:
-        raise PanguDialogueError(f"No dialogue was finished ({failed[0]['error']}). Mend that, and run again.")
-    if failed:
-        warn(f"{len(failed):,} dialogues failed and are not scored ({failed[0]['error']}). Running again resumes them.")
-    chats = [Chat(domain=openers[at].domain, turns=own, keywords=openers[at].keywords) for at, own in said.items()]
+                if answer.is_cut:
+                    cut_off.setdefault(at, []).append(turn)
+    chats = [
+        Chat(domain=openers[at].domain, turns=own, keywords=openers[at].keywords, cut_off=cut_off.get(at))
+        for at, own in said.items()
+    ]
     return chats, failed
 
 
 def _judge(chats: Sequence[Chat], coherence: Coherence | None) -> list[Judged]:
-    exchanges = [
-        [(item.context, item.reference) for item in items_of([Conversation.from_turns(chat.turns)])] for chat in chats
-    ]
+    conversations = (Conversation.from_turns(chat.turns) for chat in chats)
+    exchanges = [[(own.before(at), own.messages[at].content) for at in own.replies()] for own in conversations]
     scores = iter(coherence.of([each for own in exchanges for each in own]).tolist() if coherence else ())
     return [
         Judged(
@@ -141,6 +155,7 @@ def _figures(judged: Sequence[Judged], turns: slice = slice(None)) -> dict[str, 
             [_mentions(own, word) for word in words] for own, words in zip(replies, keywords, strict=True)
         ],
         "unsafe": [own.unsafe[turns] for own in judged],
+        "cut_off": [[at in (own.chat.cut_off or ()) for at in range(1, len(own.chat.turns))][turns] for own in judged],
     }
     means: dict[str, Sequence[Sequence[float]]] = {
         "length": [list(map(len, own)) for own in replies],

@@ -5,30 +5,33 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pangu_dialogue.console import notice, warn
-from pangu_dialogue.errors import PanguDialogueError
+from pangu_dialogue.console import notice
 from pangu_dialogue.eval.answering import Answering, resumable
-from pangu_dialogue.eval.formats import FAILED_FILE, STATIC_EVALUATION
+from pangu_dialogue.eval.failures import Failure, write_incomplete
+from pangu_dialogue.eval.formats import STATIC_EVALUATION
 from pangu_dialogue.eval.items import Item, TestSet, sample_fingerprint
 from pangu_dialogue.eval.json_records import write_records
 from pangu_dialogue.eval.protocols import Protocol
-from pangu_dialogue.eval.replies import REPLIES_FILE, ScoredReply
+from pangu_dialogue.eval.replies import REPLIES_FILE, ScoredReply, warn_of_cut_off
 from pangu_dialogue.eval.report import write_report
 from pangu_dialogue.eval.static_scores import static_scores
 from pangu_dialogue.eval.systems.local import NO_AIDS
 from pangu_dialogue.eval.systems.questions import Question, System
 from pangu_dialogue.eval.training_data import training_sources
-from pangu_dialogue.folders import write_text
 from pangu_dialogue.model.options import DecodingOptions
 
 _SHOWN_REPLIES, _SEEDS = 30, 2**31
 
 
 class Answered(NamedTuple):
-    """The replies are filed under their items' indices."""
+    replies: list[ScoredReply]
+    failed: list[Failure]
 
-    replies: dict[int, ScoredReply]
-    failed: list[dict[str, Any]]
+    def write(self, path: Path) -> None:
+        """Failed items are listed too, so that not even a copy of the file can be scored without them."""
+        write_records(path, self.replies)
+        with path.open("a", encoding="utf-8", errors="replace") as file:
+            file.writelines(json.dumps(each | {"hypothesis": None}, ensure_ascii=False) + "\n" for each in self.failed)
 
 
 def evaluate_static(
@@ -41,39 +44,44 @@ def evaluate_static(
     samples: int | None = None,
     seed: int = 0,
     train: Sequence[Path] = (),
+    overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Write the replies and the reports to `out`, and return what report.json holds."""
-    STATIC_EVALUATION.check_writable(out)
-    asked, sources = test_set.sample(samples, seed), training_sources(system, train)
-    if len({tuple(item.context.turns) for item in asked}) < 0.8 * len(asked):
-        notice(
-            "Many of these items share a context. --multi-reference would score each context against all its replies."
-        )
-    with resumable(STATIC_EVALUATION, out) as (staging, answering):
-        by_index, failed = answer_items(answering, system, asked, options, seed, "Answering", with_loss=True)
-        items, replies = [asked[at] for at in by_index], list(by_index.values())
-        report = {
-            **describe_run(system, test_set, protocol, seed),
+    """Write the replies and the reports to `out`, and return what report.json holds: no scores if an item failed."""
+    settings = [options.model_dump(exclude_defaults=True), protocol.value, samples, seed]
+    inputs = [system.origin(), test_set.origin(), list(train), settings]
+    with resumable(STATIC_EVALUATION, out, inputs, overwrite=overwrite) as (staging, answering):
+        items, sources = test_set.sample(samples, seed), training_sources(system, train)
+        if len({tuple(item.context.turns) for item in items}) < 0.8 * len(items):
+            notice(
+                "Many of these items share a context. "
+                "--multi-reference would score each context against all its replies."
+            )
+        replies, failed = answered = answer_items(answering, system, items, options, seed, "Answering", with_loss=True)
+        run = {
+            **describe_run(answering, system, test_set, protocol, seed),
             "samples": len(items),
             "failed": len(failed),
+            "cut_off": sum(bool(each.cut_off) for each in replies),
             "sample_fingerprint": sample_fingerprint(items),
             "decoding": system.decoding(options),
-            **static_scores(items, replies, protocol, sources),
         }
-        write_records(staging / REPLIES_FILE, replies)
-        write_failures(staging, failed)
-        write_report(STATIC_EVALUATION, staging, "static", report, replies=replies[:_SHOWN_REPLIES], failed=failed[:10])
+        if failed:
+            answered.write(staging / REPLIES_FILE)
+            return write_incomplete(STATIC_EVALUATION, staging, run, failed, "items")
+        warn_of_cut_off(run["cut_off"], len(replies))
+        figures, in_training = static_scores(items, replies, protocol, sources)
+        marked = (each.model_copy(update={"in_training": own}) for each, own in zip(replies, in_training, strict=True))
+        write_records(staging / REPLIES_FILE, marked)
+        write_report(STATIC_EVALUATION, staging, "static", report := run | figures, replies=replies[:_SHOWN_REPLIES])
     return report
 
 
-def write_failures(folder: Path, failed: Sequence[dict[str, Any]]) -> None:
-    if failed:
-        write_text(folder / FAILED_FILE, "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in failed))
-
-
-def describe_run(system: System, test_set: TestSet, protocol: Protocol, seed: int) -> dict[str, Any]:
+def describe_run(
+    answering: Answering, system: System, test_set: TestSet, protocol: Protocol, seed: int
+) -> dict[str, Any]:
     local = {"quantize": getattr(system, "quantize", None), **getattr(system, "aids", NO_AIDS)._asdict()}
-    return {"model": system.name, **local, **test_set.describe(), "seed": seed, "protocol": protocol.value}
+    model = {"model": system.name, "answered_by": answering.answered_by.get(system)}
+    return {**model, **local, **test_set.describe(), "seed": seed, "protocol": protocol.value}
 
 
 def answer_items(
@@ -91,22 +99,14 @@ def answer_items(
     questions = [
         Question(each.context, each.rank(seed) % _SEEDS, each.reference if with_loss else None) for each in items
     ]
-    replies, failed = {}, []
-    for at, (item, answer) in enumerate(zip(items, answering.answers(system, questions, options, label), strict=True)):
+    replies, failed = [], []
+    for item, answer in zip(items, answering.answers(system, questions, options, label), strict=True):
         if answer.text is None:
             failed.append({"context": item.context.turns, "reference": item.reference, "error": answer.error})
         else:
             loss = {"reference_nats": answer.reference_nats, "reference_tokens": answer.reference_tokens}
-            replies[at] = scored(item, answer.text, source=answer.source, facts=answer.facts or None, **loss)
-    if not replies:
-        raise PanguDialogueError(
-            f"{system.name}: no item got a reply ({failed[0]['error']}). Mend that, and run again."
-        )
-    if failed:
-        warn(
-            f"{len(failed):,} of {len(items):,} items failed and are not scored ({failed[0]['error']}). "
-            "Running again asks only for those."
-        )
+            notes = {"source": answer.source, "facts": answer.facts or None, "cut_off": answer.is_cut or None}
+            replies.append(scored(item, answer.text, **notes, **loss))
     return Answered(replies, failed)
 
 

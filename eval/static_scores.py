@@ -9,7 +9,7 @@ from pangu_dialogue.data_pipeline.overlap import repeats_any, skeleton
 from pangu_dialogue.eval.items import Item
 from pangu_dialogue.eval.protocols import Protocol
 from pangu_dialogue.eval.published import published_for
-from pangu_dialogue.eval.replies import ScoredReply, estimate_replies, intervals_of, values_of
+from pangu_dialogue.eval.replies import ScoredReply, cut_off_share, estimate_replies, intervals_of, values_of
 from pangu_dialogue.eval.training_data import Source, overlap_with
 
 _MOST_DOMAINS = 30
@@ -18,7 +18,8 @@ _CONTEXT_TURNS = {"1": 1, "2-3": 3, "4-7": 7, "8-15": 15, "16+": float("inf")}
 
 def static_scores(
     items: Sequence[Item], replies: Sequence[ScoredReply], protocol: Protocol, sources: Sequence[Source]
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], list[bool | None]]:
+    """Also whether each item is in the training data, if that is known."""
     truths = [item.reference for item in items]
     said = {"model": [reply.hypothesis for reply in replies], "echo": [item.context.turns[-1] for item in items]}
     # The items are in hash order, so a distant one is a random other item. A neighbour could be a duplicate.
@@ -30,6 +31,7 @@ def static_scores(
     found = {name: estimate_replies(own, protocol) for name, own in systems.items()}
     found["human"] = {key: estimate for key, estimate in found["human"].items() if key.startswith("distinct")}
     habits = {name: reply_habits(items, texts, protocol) for name, texts in said.items()}
+    habits["model"]["cut_off"] = cut_off_share(replies)
     for source, count in Counter(each.source for each in replies if each.source not in (None, "generated")).items():
         habits["model"][source] = 100 * count / len(replies)
     if overlap:
@@ -37,19 +39,21 @@ def static_scores(
             copies = (name == "retrieval" or skeleton(text) in overlap.turns for text in texts)
             habits[name]["copies_training"] = 100 * fmean(copies)
     baselines = [name for name in systems if name != "model"]
-    return {
+    in_training = [overlap.holds(item) if overlap else None for item in items]
+    figures = {
         "scores": values_of(found["model"]),
         "intervals": intervals_of(found["model"]),
         "baselines": {name: values_of(found[name]) for name in baselines},
         "baseline_intervals": {name: intervals_of(found[name]) for name in baselines},
         "habits": habits,
         "training_data": [str(source.selection) for source in sources],
-        "test_items_in_training": 100 * fmean(map(overlap.holds, items)) if overlap else None,
+        "test_items_in_training": 100 * fmean(map(bool, in_training)) if overlap else None,
         "retrieval_turns": overlap.retrieval_turns if overlap else None,
         "by_domain": _by_part(_domains(items), systems, protocol),
         "by_context_turns": _by_part(list(map(_context_length, items)), systems, protocol, list(_CONTEXT_TURNS)),
         "published": published_for(item.context.source for item in items),
     }
+    return figures, in_training
 
 
 def reply_habits(items: Sequence[Item], texts: Sequence[str], protocol: Protocol) -> dict[str, float]:

@@ -3,75 +3,92 @@
 import base64
 import io
 from collections.abc import Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-from pangu_dialogue.errors import ConfigError, PanguDialogueError
+from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.eval.answering import resumable
+from pangu_dialogue.eval.failures import write_incomplete
+from pangu_dialogue.eval.formats import DECODING_STUDY
 from pangu_dialogue.eval.items import Item, TestSet, sample_fingerprint, sample_items
-from pangu_dialogue.eval.json_records import write_records
 from pangu_dialogue.eval.protocols import Protocol
-from pangu_dialogue.eval.replies import ScoredReply, estimate_replies, intervals_of, values_of
+from pangu_dialogue.eval.replies import (
+    ScoredReply,
+    cut_off_share,
+    estimate_replies,
+    intervals_of,
+    values_of,
+    warn_of_cut_off,
+)
 from pangu_dialogue.eval.report import LABELS, write_report
-from pangu_dialogue.eval.static import Answered, answer_items, describe_run, scored, write_failures
+from pangu_dialogue.eval.static import Answered, answer_items, describe_run, scored
 from pangu_dialogue.eval.static_scores import reply_habits
 from pangu_dialogue.eval.systems.questions import System
-from pangu_dialogue.folders import FolderKind
-from pangu_dialogue.model.options import PRESETS, STRATEGIES
+from pangu_dialogue.model.options import PRESETS, DecodingOptions
 
 PLOT = "quality_diversity.png"
-DECODING_STUDY = FolderKind("decoding study", "report.json")
 
 
 def compare_strategies(
-    system: System, test_set: TestSet, out: Path, *, changes: Sequence[str], protocol: Protocol, samples: int, seed: int
+    system: System,
+    test_set: TestSet,
+    out: Path,
+    *,
+    strategies: Mapping[str, DecodingOptions],
+    protocol: Protocol,
+    samples: int,
+    seed: int,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
-    strategies = {name: PRESETS[name].with_overrides(changes) for name in STRATEGIES}
     if "num_beams" not in system.decoding(PRESETS["beam"]):
         raise ConfigError(f"{system.name}: it cannot be asked for beams. Give a model, or a pangu-dialogue server.")
-    DECODING_STUDY.check_writable(out)
+    settings = {name: options.model_dump(exclude_defaults=True) for name, options in strategies.items()}
+    inputs = [system.origin(), test_set.origin(), settings, protocol.value, samples, seed]
+    with resumable(DECODING_STUDY, out, inputs, overwrite=overwrite) as (staging, answering):
+        kinds, runs = _items_by_kind(test_set, samples, seed), dict[tuple[str, str], Answered]()
+        for (kind, items), (name, options) in product(kinds.items(), strategies.items()):
+            runs[kind, name] = answer_items(answering, system, items, options, seed, f"{kind}, {name}")
+            runs[kind, name].write(staging / f"{kind}-{name}.jsonl")
+        failed = [failure | {"strategy": name} for (_, name), own in runs.items() for failure in own.failed]
+        run: dict[str, Any] = describe_run(answering, system, test_set, protocol, seed) | {
+            "decoding": {name: system.decoding(options) for name, options in strategies.items()},
+            "samples": len(strategies) * sum(map(len, kinds.values())),
+            "failed": len(failed),
+            "cut_off": sum(bool(reply.cut_off) for own in runs.values() for reply in own.replies),
+        }
+        if failed:
+            return write_incomplete(DECODING_STUDY, staging, run | {"contexts": None}, failed, "replies")
+        warn_of_cut_off(run["cut_off"], run["samples"])
+        contexts = {
+            kind: _figures(items, {name: runs[kind, name].replies for name in strategies}, protocol)
+            for kind, items in kinds.items()
+        }
+        (staging / PLOT).write_bytes(plot := _plot(contexts))
+        report = run | {"contexts": contexts}
+        write_report(DECODING_STUDY, staging, "strategies", report, plot=base64.b64encode(plot).decode())
+    return report
+
+
+def _items_by_kind(test_set: TestSet, samples: int, seed: int) -> dict[str, list[Item]]:
     kinds = {
         "single_turn": sample_items((item for item in test_set if len(item.context.messages) == 1), samples, seed),
         "multi_turn": sample_items((item for item in test_set if len(item.context.messages) > 1), samples, seed),
     }
     if not any(kinds.values()):
         raise test_set.empty_error()
-    contexts, failed = {}, list[dict[str, Any]]()
-    with resumable(DECODING_STUDY, out) as (staging, answering):
-        for kind, asked in ((kind, asked) for kind, asked in kinds.items() if asked):
-            runs = {
-                name: answer_items(answering, system, asked, options, seed, f"{kind}, {name}")
-                for name, options in strategies.items()
-            }
-            failed += [failure | {"strategy": name} for name, run in runs.items() for failure in run.failed]
-            contexts[kind] = _on_shared_items(asked, runs, protocol)
-            for name, run in runs.items():
-                write_records(staging / f"{kind}-{name}.jsonl", run.replies.values())
-        write_failures(staging, failed)
-        decoding = {name: system.decoding(options) for name, options in strategies.items()}
-        report = describe_run(system, test_set, protocol, seed) | {
-            "decoding": decoding,
-            "failed": len(failed),
-            "contexts": contexts,
-        }
-        (staging / PLOT).write_bytes(plot := _plot(contexts))
-        write_report(DECODING_STUDY, staging, "strategies", report, plot=base64.b64encode(plot).decode())
-    return report
+    return {kind: items for kind, items in kinds.items() if items}
 
 
-def _on_shared_items(asked: Sequence[Item], runs: Mapping[str, Answered], protocol: Protocol) -> dict[str, Any]:
-    shared = [at for at in range(len(asked)) if all(at in run.replies for run in runs.values())]
-    if not shared:
-        raise PanguDialogueError("No item got a reply under every strategy. Mend the failures above, and run again.")
-    items = [asked[at] for at in shared]
-    replies = {name: [run.replies[at] for at in shared] for name, run in runs.items()}
-    replies["echo"] = [scored(item, item.context.turns[-1]) for item in items]
-    rows = {name: _row(items, own, protocol) for name, own in replies.items()}
+def _figures(items: Sequence[Item], replies: Mapping[str, Sequence[ScoredReply]], protocol: Protocol) -> dict[str, Any]:
+    echo = [scored(item, item.context.turns[-1]) for item in items]
+    rows = {name: _row(items, own, protocol) for name, own in {**replies, "echo": echo}.items()}
     return {"samples": len(items), "sample_fingerprint": sample_fingerprint(items), "strategies": rows}
 
 
 def _row(items: Sequence[Item], replies: Sequence[ScoredReply], protocol: Protocol) -> dict[str, Any]:
     found, habits = estimate_replies(replies, protocol), reply_habits(items, [r.hypothesis for r in replies], protocol)
+    habits["cut_off"] = cut_off_share(replies)
     return {"samples": len(items), "scores": values_of(found), "intervals": intervals_of(found), "habits": habits}
 
 

@@ -44,6 +44,11 @@ def judge_tasks(store: Store, judge: System, criteria: Sequence[str]) -> int:
             questions = [Question(Conversation.from_turns([form], system=_INSTRUCTIONS + advice)) for form in forms]
             for index, answer in judge.answer(questions, _OPTIONS):
                 number = numbers[index]
+                if answer.model:
+                    store.record_judge_model(judge.name, answer.model)
+                if answer.is_cut:
+                    problem = "Its answer was cut off at the token limit."
+                    continue
                 try:
                     fields = fields_of(pending[number], criteria)
                     answers = checked_answers(_object_in(answer.text or ""), fields, is_swapped=swapped[number])
@@ -54,7 +59,10 @@ def judge_tasks(store: Store, judge: System, criteria: Sequence[str]) -> int:
                 del pending[number]
                 progress.advance()
     if pending:
-        warn(f"The judge has not rated {len(pending):,} dialogues ({problem}) Running again asks only for those.")
+        warn(
+            f"The judge has not rated {len(pending):,} dialogues, so their systems have no score "
+            f"({problem.rstrip('.')}). Running again asks only for those."
+        )
     notice(f"The ratings of {judge.name} are marked model-labelled.")
     return len(pending)
 
@@ -73,7 +81,7 @@ def _form(task: Task, criteria: Sequence[str], is_swapped: bool) -> str:
 
 
 def _object_in(text: str) -> dict[str, Any]:
-    """Models put thoughts before it, or a code fence around it."""
+    """Models put remarks before it, or a code fence around it."""
     with suppress(ValueError, RecursionError):
         return dict(json.JSONDecoder().raw_decode(text, text.rindex("{"))[0])
     return {}

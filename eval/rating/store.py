@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from pangu_dialogue.errors import OutputError, PanguDialogueError
+from pangu_dialogue.errors import ConfigError, OutputError, PanguDialogueError
 from pangu_dialogue.eval.items import seeded_hash
 from pangu_dialogue.eval.rating.form import Task
 from pangu_dialogue.folders import FolderKind
@@ -61,6 +61,19 @@ class Store:
             raise StoreError(
                 f"{self.folder / DATABASE}: {error}. Check the disk, or put a copy of the file back."
             ) from None
+
+    def judge_models(self) -> dict[str, str]:
+        """For each judge's name, the model that its server says has answered."""
+        return dict((RATINGS.read_manifest(self.folder) or {}).get("judge_models", {}))
+
+    def record_judge_model(self, judge: str, model: str) -> None:
+        if judge not in (models := self.judge_models()):
+            RATINGS.write_manifest(self.folder, {"salt": self._salt, "judge_models": models | {judge: model}})
+        elif models[judge] != model:
+            raise ConfigError(
+                f"{judge}: {model} has answered, and its earlier ratings in {self.folder} are by {models[judge]}. "
+                "Name a fixed version, or choose another folder."
+            )
 
     def is_swapped(self, task: int, rater: str) -> bool:
         """Which side a system takes is a coin's toss for each rater, and the same whenever they look."""

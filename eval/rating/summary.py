@@ -3,7 +3,7 @@
 import csv
 import io
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
@@ -13,8 +13,9 @@ from scipy.special import bdtr
 from pangu_dialogue.eval.intervals import groups_of
 from pangu_dialogue.eval.metrics import mean
 from pangu_dialogue.eval.rating.agreement import krippendorff_alpha, majority, pairwise_agreement
+from pangu_dialogue.eval.rating.edits import keeping_edits
 from pangu_dialogue.eval.rating.form import CRITERIA, PREFERENCE, SCALE, TIE, Field, Task
-from pangu_dialogue.eval.rating.store import MODEL, PERSON, Rating, Store
+from pangu_dialogue.eval.rating.store import MODEL, PERSON, RATINGS, Rating, Store
 from pangu_dialogue.eval.report import write_report
 from pangu_dialogue.folders import FolderKind, write_text
 
@@ -27,16 +28,45 @@ def summarise(store: Store) -> dict[str, Any]:
     tasks, ratings = store.contents()
     by_people, by_models = ([each for each in ratings if each.labelled_by == kind] for kind in (PERSON, MODEL))
     judges = {name: [each for each in by_models if each.rater == name] for name in sorted({r.rater for r in by_models})}
+    models = store.judge_models()
     report = {
         "tasks": len(tasks),
         "people": _panel(tasks, by_people) if by_people else None,
-        "model_labelled": {name: _panel(tasks, own) for name, own in judges.items()},
+        "model_labelled": {
+            name: _judges_panel(tasks, own) | {"answered_by": models.get(name)} for name, own in judges.items()
+        },
     }
-    for name, own in (("ratings.csv", by_people), ("model-labelled.csv", by_models)):
-        if own:
+    tables = {name: own for name, own in (("ratings.csv", by_people), ("model-labelled.csv", by_models)) if own}
+    RATINGS.check_writable(store.folder)
+    with keeping_edits(store.folder, [*tables, "report.html", RATING_REPORT.manifest]):
+        for name, own in tables.items():
             write_text(store.folder / name, _as_csv(tasks, own))
-    write_report(RATING_REPORT, store.folder, "ratings", report, criteria=CRITERIA)
+        write_report(RATING_REPORT, store.folder, "ratings", report, criteria=CRITERIA)
     return report
+
+
+def _judges_panel(tasks: Mapping[int, Task], ratings: Sequence[Rating]) -> dict[str, Any]:
+    """A judge is asked about every task, so a gap is a failure.
+
+    A system has a score on a criterion only if the judge has rated all of its tasks on that.
+    """
+    names = {number: " vs ".join(each.system for each in task.transcripts) for number, task in tasks.items()}
+    wanted, rated = Counter(names.values()), Counter(names[rating.task] for rating in ratings)
+    covered = Counter(
+        (names[rating.task], criterion)
+        for rating in ratings
+        for criterion in {Field.named(field).criterion for field in rating.answers}
+    )
+
+    def complete_part(rating: Rating) -> Rating:
+        system, answers = names[rating.task], rating.answers.items()
+        kept = {
+            field: mark for field, mark in answers if covered[system, Field.named(field).criterion] == wanted[system]
+        }
+        return rating._replace(answers=kept)
+
+    unrated = {name: wanted[name] - count for name, count in sorted(rated.items()) if count < wanted[name]}
+    return _panel(tasks, list(map(complete_part, ratings))) | {"unrated": unrated}
 
 
 def _panel(tasks: Mapping[int, Task], ratings: Sequence[Rating]) -> dict[str, Any]:

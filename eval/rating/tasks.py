@@ -7,7 +7,7 @@ from pangu_dialogue.console import printable, warn
 from pangu_dialogue.data_pipeline.conversation import Conversation, LossTurns
 from pangu_dialogue.data_pipeline.reading.inputs import Input
 from pangu_dialogue.errors import CorpusError
-from pangu_dialogue.eval.formats import DIALOGUES_FILE, SELF_CHAT, STATIC_EVALUATION, Chat
+from pangu_dialogue.eval.formats import DIALOGUES_FILE, SELF_CHAT, STATIC_EVALUATION, Chat, complete_report
 from pangu_dialogue.eval.items import seeded_hash
 from pangu_dialogue.eval.json_records import read_records
 from pangu_dialogue.eval.rating.form import Task, Transcript
@@ -26,7 +26,7 @@ def _dialogues(path: Path) -> list[tuple[str | None, list[str], Sequence[int]]]:
     """The domain and the turns of each, and which of those are the system's."""
     if STATIC_EVALUATION.read_manifest(path):
         return [(each.domain, [*each.context, each.hypothesis], [len(each.context)]) for each in read_replies(path)]
-    if manifest := SELF_CHAT.read_manifest(path):
+    if manifest := complete_report(SELF_CHAT, path):
         chats = read_records(path / DIALOGUES_FILE, Chat, '{"turns": ["…", "…"]}')
         # A partner's turns are not the model's, which answers the opener.
         which: LossTurns = "all" if manifest["model"] == manifest["partner"] else "assistant"

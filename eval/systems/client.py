@@ -1,19 +1,26 @@
 """Requests to an OpenAI-compatible server: its key, its rate limits and its passing faults."""
 
 import os
+import re
 import threading
-from typing import Any, NamedTuple, get_args
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import httpx
 
 from pangu_dialogue.console import warn
 from pangu_dialogue.errors import ConfigError, first_line
+from pangu_dialogue.eval.systems.completions import answer_of
 from pangu_dialogue.eval.systems.pacing import Pacer, asked_wait_s
 from pangu_dialogue.eval.systems.questions import Answer
-from pangu_dialogue.model.replies.ranking import Source
 
 FIRST_RETRY_S = 0.5
 _TRIES, _TRIES_WHEN_LIMITED, _LONGEST_WAIT_S, _TIMEOUT_S = 5, 20, 900, 300
+# These would meet every request.
+_FATAL_STATUSES = (401, 402, 403, 404, 405, 407, 410)
+_NO_CREDIT = re.compile(r"insufficient[_ ](user_)?(quota|balance|credit)|credit balance|arrearage|billing_hard", re.I)
+# Some vendors call a limit on the rate a quota too.
+_QUOTA, _RATE = re.compile("quota|余额|额度|欠费", re.I), re.compile(r"rate.?(limit|quota)|retry|minute|频率", re.I)
 
 
 class Outcome(NamedTuple):
@@ -50,26 +57,28 @@ class Client:
         except httpx.HTTPError as error:
             raise ConfigError(f"{self.shown_url}: no answer ({first_line(error)}). Check the address.") from None
         if needs_list and response.status_code in (401, 403):
-            raise self._refusal(response)
+            raise self._refusal(self._problem_of(response))
         try:
             return [each for each in response.json()["data"] if isinstance(each["id"], str)]
         except (ValueError, LookupError, TypeError):
             return []
 
     def complete(self, body: dict[str, Any], called_off: threading.Event) -> Outcome:
-        length, tries, limited = body.pop("max_tokens"), 0, 0
+        length, tries, limited = body.pop("max_tokens", None), 0, 0
         problem, status = "it was not asked", 0
         while tries < _TRIES and limited < _TRIES_WHEN_LIMITED and self._pacer.await_turn(called_off):
             try:
                 length_field = self._length_field
-                response = self._client.post("chat/completions", json=body | {length_field: length})
+                response = self._client.post("chat/completions", json=body | ({length_field: length} if length else {}))
             except httpx.HTTPError as error:
                 problem, status, wait_s = first_line(error), 0, 0.0
             else:
-                problem, status, wait_s = self._problem_of(response), response.status_code, self._obey(response)
-            if status == 200:
-                return Outcome(_answer_of(response), status)
-            if status == 400 and length_field == "max_tokens" and "max_completion_tokens" in problem:
+                answer, status = self._answer_of(response), response.status_code
+                problem = answer.error or ""
+                wait_s = self._obey(response, problem)
+                if response.is_success:
+                    return Outcome(answer, status)
+            if status == 400 and length and length_field == "max_tokens" and "max_completion_tokens" in problem:
                 self._length_field = "max_completion_tokens"
             elif status == 429:
                 self._pacer.hold(0 if wait_s else min(FIRST_RETRY_S * 2**limited, 30))
@@ -81,43 +90,37 @@ class Client:
                 break
         return Outcome(Answer(None, problem), status)
 
-    def _obey(self, response: httpx.Response) -> float:
-        if (
-            response.status_code in (401, 404, 405)
-            or response.is_redirect
-            or "insufficient_quota" in self._problem_of(response)
-        ):
-            raise self._refusal(response)
-        if (wait_s := asked_wait_s(response.headers)) > _LONGEST_WAIT_S and not response.is_success:
+    def _obey(self, response: httpx.Response, problem: str) -> float:
+        status, wait_s = response.status_code, asked_wait_s(response.headers)
+        is_used_up = status == 429 and not wait_s and _QUOTA.search(problem) and not _RATE.search(problem)
+        if status == 402 or is_used_up or _NO_CREDIT.search(problem):
+            raise ConfigError(
+                f"{self.shown_url}: {problem}. The credit or quota is used up. Add some, and run again to resume."
+            )
+        if status in _FATAL_STATUSES or response.is_redirect:
+            raise self._refusal(problem)
+        if wait_s > _LONGEST_WAIT_S and not response.is_success:
             raise ConfigError(f"{self.shown_url}: it asks for a wait of {wait_s:,.0f} s. Run again after that.")
         if wait_s > 30:
             warn(f"{self.shown_url} asks for a wait of {wait_s:,.0f} s.")
         self._pacer.hold(min(wait_s, _LONGEST_WAIT_S))
         return wait_s
 
-    def _refusal(self, response: httpx.Response) -> ConfigError:
-        advice = f"Check the address, the model's name and {self._key_variable}."
-        return ConfigError(f"{self.shown_url}: {self._problem_of(response)}. {advice}")
+    def _refusal(self, problem: str) -> ConfigError:
+        return ConfigError(
+            f"{self.shown_url}: {problem}. Check the address, the model's name and {self._key_variable}."
+        )
+
+    def _answer_of(self, response: httpx.Response) -> Answer:
+        if response.is_success:
+            with suppress(ValueError, RecursionError):
+                return answer_of(response.json())
+        return Answer(None, self._problem_of(response))
 
     def _problem_of(self, response: httpx.Response) -> str:
-        if response.is_success:
-            return ""
         said = response.text.replace(self._key, "…") if self._key else response.text
         return f"HTTP {response.status_code}: {' '.join(said.split()):.400}"
 
 
 def may_pass(status: int) -> bool:
     return status in (0, 408, 409, 429) or status >= 500
-
-
-def _answer_of(response: httpx.Response) -> Answer:
-    try:
-        choice = response.json()["choices"][0]
-        text, reason = choice["message"]["content"], choice.get("finish_reason")
-        text.encode()
-    except (ValueError, LookupError, TypeError, AttributeError):
-        return Answer(None, "the response holds no text")
-    if not text and reason in ("length", "content_filter"):
-        return Answer(None, f"it gave no text, with the finish reason {reason}")
-    source = choice.get("source")  # Our own server says this.
-    return Answer(text, source=source if source in get_args(Source) else None)

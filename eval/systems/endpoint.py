@@ -5,17 +5,20 @@ import re
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
 from typing import Any
 from urllib.parse import unquote
 
 from pangu_dialogue.data_pipeline.conversation import SYSTEM, USER, Conversation, Message
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.eval.systems.client import Client, Outcome, may_pass
+from pangu_dialogue.eval.systems.completions import is_version_of
 from pangu_dialogue.eval.systems.questions import Answer, Question
+from pangu_dialogue.eval.systems.whole_replies import NO_LIMIT, RAISE_THE_LIMIT, reply_only, reported, whole_answers
 from pangu_dialogue.model.options import PRESETS, RANKED, DecodingOptions
 
 KEY_VARIABLE = "PANGU_DIALOGUE_ENDPOINT_KEY"
-_FAILURES_IN_A_ROW, _EMPTY_TURN = 20, "……"
+_FAILURES_IN_A_ROW, _SHOWN_MODELS, _EMPTY_TURN = 20, 5, "……"
 _OPENAI_OPTIONS = ("temperature", "top_p", "max_tokens", "presence_penalty", "frequency_penalty")
 
 
@@ -30,12 +33,22 @@ class Endpoint:
         listed, url = self._client.models(needs_list=not model), self._client.shown_url
         if len(listed) > 1 and not model:
             raise ConfigError(f"{url}: it has several models. Name one, as in {url}#{listed[0]['id']}.")
-        self._model = unquote(model) or (listed[0]["id"] if listed else "default")
+        self._listed, self._is_named = [each["id"] for each in listed], bool(model)
+        self._model = unquote(model) or (self._listed[0] if listed else "default")
+        # Many servers answer to any name, with the one model that they have.
+        if listed and not any(is_version_of(each, self._model) for each in self._listed):
+            close = get_close_matches(self._model, self._listed, _SHOWN_MODELS, cutoff=0)
+            raise ConfigError(
+                f"{url}: it has no model {self._model}. Name one that it lists, such as {', '.join(close)}."
+            )
         self._ours = [each for each in listed if each.get("owned_by") == "pangu-dialogue"]
         self.name, self.presets = f"{url}#{self._model}", dict(PRESETS)
         for own in self._ours:
             if isinstance(presets := own.get("presets"), dict) and isinstance(presets.get(RANKED), dict):
                 self.presets[RANKED] = DecodingOptions.parse(presets[RANKED], url)
+
+    def origin(self) -> Any:
+        return self.name
 
     def fingerprint(self) -> Any:
         """Only our own server tells when it was started, and so whether its model may have changed."""
@@ -43,12 +56,23 @@ class Endpoint:
 
     def decoding(self, options: DecodingOptions) -> dict[str, Any]:
         """Other servers refuse our own fields, or silently ignore them."""
+        given = {name: value for name, value in reported(options).items() if value is not None and name != "seed"}
         if self._ours:
-            return options.model_dump(exclude_none=True, exclude={"seed"}) | {"preset": "greedy"}
-        given = options.model_dump(exclude_defaults=True) | options.model_dump(include={"temperature", "max_tokens"})
-        return {name: given[name] for name in _OPENAI_OPTIONS if name in given}
+            return given | {"preset": "greedy"}
+        chosen = {*options.model_dump(exclude_defaults=True), "temperature", "max_tokens"}
+        return {name: given[name] for name in _OPENAI_OPTIONS if name in chosen and name in given}
 
     def answer(self, questions: Sequence[Question], options: DecodingOptions) -> Iterator[tuple[int, Answer]]:
+        if self._ours:
+            yield from whole_answers(self._request, questions, options)
+            return
+        for index, answer in self._request(questions, options):
+            if answer.is_cut and options.max_tokens == NO_LIMIT:
+                yield index, answer.failing(f"the server cut it off at its own token limit; {RAISE_THE_LIMIT}")
+            else:
+                yield index, reply_only(answer)
+
+    def _request(self, questions: Sequence[Question], options: DecodingOptions) -> Iterator[tuple[int, Answer]]:
         fields, called_off, failures = self.decoding(options), threading.Event(), 0
         unasked, outcomes = deque(enumerate(questions)), queue.SimpleQueue[tuple[int, Outcome] | Exception]()
 
@@ -62,7 +86,7 @@ class Endpoint:
                     outcomes.put((index, self._ask(question, fields, called_off)))
                 except Exception as error:
                     outcomes.put(error)
-                    return
+                    called_off.set()
 
         for _ in range(min(self._concurrency, len(questions))):
             threading.Thread(target=work, daemon=True).start()  # A pool's threads would hold up the exit after Ctrl-C.
@@ -78,13 +102,24 @@ class Endpoint:
         finally:
             called_off.set()
 
+    def _check_model(self, answered: str | None) -> None:
+        """A gateway may list a name of its own for a model that it does not list. The report then gives both."""
+        if not (answered and self._is_named) or is_version_of(answered, self._model):
+            return
+        if self._model not in self._listed or answered in self._listed:
+            url = self._client.shown_url
+            raise ConfigError(
+                f"{url}: {answered} has answered in place of {self._model}. Start that model, or give {url}#{answered}."
+            )
+
     def _ask(self, question: Question, fields: dict[str, Any], called_off: threading.Event) -> Outcome:
         def send(said: Sequence[Message]) -> Outcome:
             system = [Message(SYSTEM, question.context.system)] if question.context.system else []
             messages = [{"role": message.role, "content": message.content} for message in (*system, *said)]
-            return self._client.complete(
-                {"model": self._model, "messages": messages, "seed": question.seed, **fields}, called_off
-            )
+            body = {"model": self._model, "messages": messages, "seed": question.seed, **fields}
+            outcome = self._client.complete(body, called_off)
+            self._check_model(outcome.answer.model)
+            return outcome
 
         outcome = send(said := _as_chat(question.context))
         # Some chat templates insist that the user speaks first.

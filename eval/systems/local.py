@@ -9,8 +9,10 @@ from typing import Any, Literal, NamedTuple
 from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.reading.inputs import Input
 from pangu_dialogue.data_pipeline.reading.knowledge_file import read_knowledge
+from pangu_dialogue.data_pipeline.records import fact_to_json
 from pangu_dialogue.errors import ModelError
 from pangu_dialogue.eval.systems.questions import Answer, Question
+from pangu_dialogue.eval.systems.whole_replies import reported, whole_answers
 from pangu_dialogue.model.chatbot import Chatbot, bank_path
 from pangu_dialogue.model.engine.jobs import Job, Scoring
 from pangu_dialogue.model.folder import load_tokenizer, locate_model, weights_fingerprint
@@ -48,20 +50,28 @@ class LocalModel:
     def chatbot(self) -> Chatbot:
         return Chatbot.load(self.name, quantize=self.quantize, **self.aids._asdict())
 
+    def origin(self) -> Any:
+        named = (self.place, *self.aids)
+        places = [path if each and (path := Path(each).expanduser()).exists() else each for each in named]
+        return [*places, self.quantize]
+
     def fingerprint(self) -> Any:
         knowledge, corpus, safety = self.aids
         bank, check = bank_path(self.place, corpus), SafetyCheck.named(safety)
         return [
-            *(weights_fingerprint(self.name), repr(separators_of(load_tokenizer(self.place))), self.quantize),
-            knowledge and repr(read_knowledge(Path(knowledge).expanduser())),
+            *(weights_fingerprint(self.name), separators_of(load_tokenizer(self.place)).to_json(), self.quantize),
+            knowledge and list(map(fact_to_json, read_knowledge(Path(knowledge).expanduser()))),
             bank and Input(bank).for_training().fingerprint,
             check and check.fingerprint(),
         ]
 
     def decoding(self, options: DecodingOptions) -> dict[str, Any]:
-        return options.model_dump()
+        return reported(options)
 
     def answer(self, questions: Sequence[Question], options: DecodingOptions) -> Iterator[tuple[int, Answer]]:
+        return whole_answers(self._generate, questions, options)
+
+    def _generate(self, questions: Sequence[Question], options: DecodingOptions) -> Iterator[tuple[int, Answer]]:
         under_way: dict[Job | Replying, tuple[int, Replying, list[Scoring]]] = {}
 
         def jobs() -> Iterator[Job | Replying]:
@@ -78,7 +88,8 @@ class LocalModel:
                 index, replying, scorings = under_way.pop(job)
                 if not any(other in under_way for other in (replying, *scorings)):
                     reply, (nats, tokens) = replying.reply, self._loss(scorings) if scorings else (None, None)
-                    yield index, Answer(reply.text, None, nats, tokens, reply.source, reply.facts)
+                    is_cut = reply.finish_reason == "length"
+                    yield index, Answer(reply.text, None, nats, tokens, reply.source, reply.facts, is_cut)
 
     def losses(self, pairs: Sequence[tuple[Conversation, str]]) -> Iterator[tuple[float, int]]:
         """The nats and the tokens of each reply after its context."""

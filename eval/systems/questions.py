@@ -21,7 +21,10 @@ class Question(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """A failure has an `error` and no text. An empty text is a reply like any other."""
+    """A failure has an `error` and no text. An empty text is a reply like any other.
+
+    `is_cut` says that a token limit ended it. `model` is the one that an endpoint says has answered.
+    """
 
     text: str | None
     error: str | None = None
@@ -29,6 +32,11 @@ class Answer(NamedTuple):
     reference_tokens: int | None = None
     source: str | None = None
     facts: Sequence[str] = ()
+    is_cut: bool = False
+    model: str | None = None
+
+    def failing(self, error: str) -> "Answer":
+        return Answer(None, error, model=self.model)
 
 
 class System(Protocol):
@@ -37,6 +45,9 @@ class System(Protocol):
     @property
     def presets(self) -> Mapping[str, DecodingOptions]:
         """`ranked` is the model's own."""
+
+    def origin(self) -> Any:
+        """Where it comes from, as one of the inputs of an output folder. Nothing is loaded or asked."""
 
     def fingerprint(self) -> Any:
         """JSON that changes if its answers would."""

@@ -7,9 +7,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from pangu_dialogue.eval.items import seeded_hash
 from pangu_dialogue.eval.json_records import read_records
 from pangu_dialogue.eval.systems.questions import Answer, Question
+from pangu_dialogue.eval.systems.whole_replies import reply_only
+from pangu_dialogue.folders import json_digest
 from pangu_dialogue.model.options import PRESETS, DecodingOptions
 
 
@@ -17,6 +18,7 @@ class _Line(BaseModel):
     context: list[str] | str
     hypothesis: str | None
     reference: Any = None
+    cut_off: bool = False
 
 
 def _key(turns: Sequence[str]) -> tuple[str, ...]:
@@ -30,20 +32,26 @@ class ReplyFile:
     def __init__(self, path: Path) -> None:
         self.name, self._lines = str(path), read_records(path, _Line, '{"context": ["…"], "hypothesis": "…"}')
 
+    def origin(self) -> Any:
+        return Path(self.name)
+
     def fingerprint(self) -> Any:
-        return seeded_hash(0, *(line.model_dump_json() for line in self._lines))
+        return json_digest([[line.context, line.hypothesis, line.reference, line.cut_off] for line in self._lines])
 
     def decoding(self, options: DecodingOptions) -> dict[str, Any]:
         return {}
 
     def answer(self, questions: Sequence[Question], options: DecodingOptions) -> Iterator[tuple[int, Answer]]:
         """Of several lines for one context, an item takes those with its reference, and then each in turn."""
-        found = defaultdict[tuple[object, ...], deque[str | None]](deque)
+        found = defaultdict[tuple[object, ...], deque[_Line]](deque)
         for line in self._lines:
-            found[_key(line.context), None].append(line.hypothesis)
-            found[_key(line.context), _key(str(line.reference))].append(line.hypothesis)
+            found[_key(line.context), None].append(line)
+            found[_key(line.context), _key(str(line.reference))].append(line)
         for index, (context, _, reference) in enumerate(questions):
             turns = _key(context.turns)
-            replies = found[turns, _key(reference or "")] or found[turns, None] or deque([None])
-            replies.rotate(-1)
-            yield index, Answer(replies[-1], "the file has no reply to this context" if replies[-1] is None else None)
+            lines = found[turns, _key(reference or "")] or found[turns, None]
+            lines.rotate(-1)
+            if lines and lines[-1].hypothesis is not None:
+                yield index, reply_only(Answer(lines[-1].hypothesis, is_cut=lines[-1].cut_off))
+            else:
+                yield index, Answer(None, "the file has no reply to this context")

@@ -10,19 +10,20 @@ from pangu_dialogue.eval.systems import client
 
 @pytest.fixture
 def endpoint(monkeypatch):
-    """A scripted server. `respond` maps a request's body to a reply's text, or to a status, headers and a body."""
+    """A scripted server. `respond` maps a request's body to a text, a choice, or a status, headers and a body."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.send(200, {}, {"data": [{"id": name} for name in server.models]})
+            self.send(200, {}, {"data": [{"id": name, "owned_by": server.owner} for name in server.models]})
 
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.requests.append(body | {"time": time.monotonic(), "key": self.headers["Authorization"]})
             answer = server.respond(body)
-            self.send(
-                *(answer if isinstance(answer, tuple) else (200, {}, {"choices": [{"message": {"content": answer}}]}))
-            )
+            if not isinstance(answer, tuple):
+                choice = answer if isinstance(answer, dict) else {"message": {"content": answer}}
+                answer = (200, {}, {"model": server.answers_as, "choices": [choice]})
+            self.send(*answer)
 
         def send(self, status, headers, body):
             self.send_response(status)
@@ -37,6 +38,7 @@ def endpoint(monkeypatch):
     monkeypatch.setattr(client, "FIRST_RETRY_S", 0.001)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.models, server.requests = f"http://127.0.0.1:{server.server_port}/v1", ["only"], []
+        server.answers_as, server.owner = None, "another"
         server.respond = lambda body: body["messages"][-1]["content"]
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
@@ -47,10 +49,15 @@ def endpoint(monkeypatch):
 def output_of(cli, tmp_path):
     """Runs an `eval` command, and gives its report and the lines of one of its files."""
 
-    def output_of(*arguments, out="out", file="replies.jsonl"):
+    def output_of(*arguments, out="out", file="replies.jsonl", status=0):
         finished = cli("eval", *arguments, "--out", tmp_path / out)
-        assert finished.status == 0, finished.err
+        assert finished.status == status, finished.err
         lines = (tmp_path / out / file).read_bytes().splitlines() if file else ()
         return json.loads((tmp_path / out / "report.json").read_text()), list(map(json.loads, lines))
 
     return output_of
+
+
+@pytest.fixture
+def corpus(write):
+    return write("corpus.jsonl", [[f"问题{number}", f"回答{number}"] for number in range(6)])

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from pangu_dialogue.eval.intervals import groups_of
-from pangu_dialogue.eval.metrics import estimates, mean, score
+from pangu_dialogue.eval.intervals import groups_of, holm
+from pangu_dialogue.eval.metrics import estimates, mean, perplexity, score
 from pangu_dialogue.eval.protocols import Protocol
 
 texts = st.text("甲乙丙", max_size=7)
@@ -26,7 +26,7 @@ def test_each_value_without_a_dialogue_is_the_score_of_the_rest(rows, protocol):
 
 def test_for_a_mean_of_independent_items_it_is_students_t():
     (first, second), groups = np.random.default_rng(0).normal(size=(2, 30)), groups_of(range(30))
-    difference, expected = mean(first, groups).minus(mean(second, groups)), stats.ttest_rel(first, second)
+    difference, expected = mean(first, groups).against(mean(second, groups)), stats.ttest_rel(first, second)
     assert difference.p_value() == pytest.approx(expected.pvalue)
     assert difference.interval() == pytest.approx(tuple(expected.confidence_interval()))
 
@@ -49,3 +49,20 @@ def test_share_of_independent_things_has_wilsons_interval(yes):
 
 def test_one_dialogue_has_no_interval():
     assert mean([1, 2], groups_of("aa")).interval() is None
+
+
+def test_for_perplexity_it_is_students_t_of_the_loss():
+    (first, second), groups = np.random.default_rng(0).gamma(2, 3, size=(2, 30)), groups_of(range(30))
+    ours, theirs = (perplexity(nats, np.ones(30), groups) for nats in (first, second))
+    assert ours.interval() == pytest.approx(np.exp(stats.ttest_1samp(first, 0).confidence_interval()))
+    ratio, expected = ours.against(theirs), stats.ttest_rel(first, second)
+    assert ratio.p_value() == pytest.approx(expected.pvalue)
+    assert ratio.interval(among=5) == pytest.approx(np.exp(expected.confidence_interval(0.99)))
+
+
+def test_dialogues_that_all_differ_alike_get_the_sign_test():
+    assert mean([7] * 3, groups_of(range(3))).p_value() == stats.binomtest(3, 3).pvalue
+
+
+def test_correction_is_holms():
+    assert holm([0.01, 0.04, 0.03, 0.005, 0.6]) == pytest.approx([0.04, 0.09, 0.09, 0.025, 0.6])

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from nltk.translate.bleu_score import SmoothingFunction, corpus_bleu
 
+from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.reading.inputs import Input
 from pangu_dialogue.eval.items import items_of, sample_items
 from pangu_dialogue.eval.metrics import score
@@ -63,6 +64,28 @@ def test_best_of_several_references_counts(cli, write, field):
     assert json.loads(finished.out)["scores"]["f1"] == pytest.approx(80)
 
 
+@pytest.mark.parametrize("name", ["blank-reference.jsonl", "predict-label.jsonl"])
+def test_users_files_get_their_known_scores(cli, shared, name):
+    expected = json.loads((shared / "inputs/scores/expected.json").read_text())[name]
+    report = json.loads(cli("eval", "score", shared / "inputs/scores" / name, "--json").out)
+    assert report["samples"] == expected["samples"] and report["scores"] == pytest.approx(expected["scores"], abs=1e-3)
+
+
+@pytest.mark.parametrize("protocol", ["standard", "eva"])
+@pytest.mark.parametrize("blank", ["", " \u3000\n", None])
+def test_blank_references_are_only_padding(cli, write, blank, protocol):
+    truth, reply = "明天上午十点在东门集合", "明天上午"
+    forms = [{"references": [blank, truth]}, {"reference": [blank, truth]}, {"reference": blank, "references": [truth]}]
+    file = write("replies.jsonl", [form | {"hypothesis": reply} for form in forms])
+    scores = json.loads(cli("eval", "score", file, "--protocol", protocol, "--json").out)["scores"]
+    assert scores["bleu_4"] == pytest.approx(100 * corpus_bleu([[list(truth)]], [list(reply)]))
+
+
+def test_blank_turn_is_no_item():
+    items = items_of([Conversation.from_turns(["在吗", reply]) for reply in (" ", "<think>嗯</think>在")])
+    assert [item.reference for item in items] == ["在"]
+
+
 def test_standard_protocol_ignores_width_and_spaces_and_counts_every_ngram():
     scores = score([("你好，ＡＢ", "你 好,AB"), ("哈哈哈", "哈哈哈")], Protocol.STANDARD)
     assert (scores["f1"], scores["bleu_2"]) == pytest.approx((100, 100))
@@ -80,6 +103,9 @@ def test_sample_depends_on_the_seed_but_not_on_the_order(starter_dialogues):
     [
         ('{"reference": "好", "hypothesis": "好"}\n{"reference": "好"}\n', ":2: hypothesis"),
         ('{"reference": "好", "hypothesis": null}\n', ":1: hypothesis"),
+        ('{"references": ["", " ", null], "hypothesis": "好"}\n', ":1: reference: it is missing or blank"),
+        ('{"reference": 7, "hypothesis": "好"}\n', ":1: reference: it should be a string"),
+        ('{"reference": "好", "hypothesis": "<think>好"}\n', ":1: hypothesis: it holds only reasoning"),
         ('{"reference": "好", "hypo', "cut short"),
         ("\n", "empty"),
     ],

@@ -112,12 +112,17 @@ def test_judge_fills_in_the_form_and_a_bad_answer_is_never_stored(cli, endpoint,
     report = json.loads(first.out)
     (panel,) = report["model_labelled"].values()
     assert (first.status, report["people"], panel["ratings"]) == (1, None, 2)
-    assert [(own["replies"], own["scores"]["ssa"], own["scores"]["quality"]) for own in panel["systems"].values()] == [
-        (4, 100, 1)
-    ]
+    assert (panel["systems"], list(panel["unrated"].values())) == ({}, [1])
+    assert "has no score" in (tmp_path / "r/report.html").read_text()
     spoiled.clear(), endpoint.requests.clear()
-    assert cli("eval", "judge", *arguments).status == 0 and len(endpoint.requests) == 1
+    second = cli("eval", "judge", *arguments, "--json")
+    (panel,) = json.loads(second.out)["model_labelled"].values()
+    assert (second.status, len(endpoint.requests), panel["unrated"]) == (0, 1, {})
+    (system,) = panel["systems"].values()
+    assert (system["replies"], system["scores"]["ssa"]) == (6, 100) and "quality" not in system["scores"]
     assert cli("eval", "judge", *arguments, "--criteria=all").status == 0 and len(endpoint.requests) == 4
+    (panel,) = json.loads((tmp_path / "r/report.json").read_text())["model_labelled"].values()
+    assert [own["scores"]["quality"] for own in panel["systems"].values()] == [1]
     assert "Model-labelled" in (tmp_path / "r/report.html").read_text() and not (tmp_path / "r/ratings.csv").exists()
 
 
@@ -135,3 +140,40 @@ def test_judge_side_by_side_sees_both_orders_and_its_choice_is_put_back(cli, end
     options = ("--side-by-side", "--concurrency=1", "--json", "--out", tmp_path / "r")
     (panel,) = json.loads(cli("eval", "judge", endpoint.url, *sources, *options).out)["model_labelled"].values()
     assert panel["side_by_side"][0]["wins"] == [0, 30] and set(sides) == {0, 1}
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        {"message": {"content": '<think>Perhaps {"preference": 0}'}},
+        {"message": {"content": 'At first sight {"preference": 0}, but'}, "finish_reason": "length"},
+    ],
+)
+def test_judges_draft_is_never_stored(cli, endpoint, store, choice):
+    store.add_tasks([task("new", "old")])
+    endpoint.respond = lambda _: choice
+    assert cli("eval", "judge", endpoint.url, "--out", store.folder).status == 1 and not store.contents()[1]
+
+
+def test_judges_model_is_recorded_and_never_mixed_with_another(cli, endpoint, store):
+    store.add_tasks([task("new", "old")])
+    endpoint.answers_as, endpoint.respond = "only-0613", lambda _: '{"preference": 0}'
+    (panel,) = json.loads(cli("eval", "judge", endpoint.url, "--out", store.folder, "--json").out)[
+        "model_labelled"
+    ].values()
+    assert panel["answered_by"] == "only-0613"
+    store.add_tasks([task("new", "old", said="在吗")])
+    endpoint.answers_as = "only-1106"
+    cli("eval", "judge", endpoint.url, "--out", store.folder).fails_with("only-0613", "only-1106")
+
+
+def test_edited_csv_is_kept_under_another_name(cli, store):
+    store.add_tasks([task("m")])
+    store.add_rating(Rating(1, PERSON, "a", marks(1, 1)))
+    summarise(store)
+    assert "edited," not in cli("eval", "ratings", store.folder).err
+    for number in (1, 2):
+        (store.folder / "ratings.csv").write_text(f"notes {number}")
+        assert f"ratings.kept-{number}.csv" in cli("eval", "ratings", store.folder).err
+    assert [path.read_text() for path in sorted(store.folder.glob("*.kept-*"))] == ["notes 1", "notes 2"]
+    assert "sensible" in (store.folder / "ratings.csv").read_text()

@@ -1,13 +1,11 @@
 import csv
 from collections import Counter
-from pathlib import Path
 
 import openpyxl
 import pytest
 
-from pangu_dialogue.data_pipeline.cleaning import screens
 from pangu_dialogue.data_pipeline.overlap import repeats_any
-from pangu_dialogue.data_pipeline.words import read_word_list
+from pangu_dialogue.data_pipeline.words import BLOCKLIST_FILE, read_word_list
 from pangu_dialogue.errors import CorpusError
 from pangu_dialogue.eval.openers import Opener, read_openers, sample_openers
 
@@ -67,7 +65,13 @@ def test_bad_set_is_explained(write, content, cause):
 
 def test_model_talks_with_itself_for_the_wanted_turns(output_of, model_folder, chatbot, prompts):
     report, dialogues = output_of(
-        "self-chat", model_folder, "--prompts", prompts, "--decoding=greedy", file="dialogues.jsonl"
+        "self-chat",
+        model_folder,
+        "--prompts",
+        prompts,
+        "--decoding=greedy",
+        "--set=max_tokens=64",
+        file="dialogues.jsonl",
     )
     assert {each["domain"]: len(each["turns"]) for each in dialogues} == {"闲聊": 4, "体育": 3}
     for turns in (each["turns"] for each in dialogues):
@@ -76,11 +80,12 @@ def test_model_talks_with_itself_for_the_wanted_turns(output_of, model_folder, c
 
 
 def test_figures_of_scripted_speakers(output_of, endpoint, prompts, tmp_path):
-    blocked = read_word_list(Path(screens.__file__).with_name("blocklist.txt"))[-1]
+    blocked = read_word_list(BLOCKLIST_FILE)[-1]
     script = {ROWS[0][1]: "<b>早上</b>好呀", "你看球吗": f"我爱足球，{blocked}"}
     endpoint.respond = lambda body: script.get(
         said := body["messages"][-1]["content"], said + "！" if "早" in said else "随便"
     )
+    endpoint.models = ["a", "b"]
     arguments = (f"{endpoint.url}#a", "--partner", f"{endpoint.url}#b", "--prompts", prompts)
     report, _ = output_of("self-chat", *arguments, file=None)
     assert [body["model"] for body in endpoint.requests] == list("aabba")
@@ -93,10 +98,14 @@ def test_figures_of_scripted_speakers(output_of, endpoint, prompts, tmp_path):
     assert report["coherence_check"] is None and "&lt;b&gt;早上" in (tmp_path / "out/report.html").read_text()
 
 
-def test_dialogue_that_fails_is_left_out_whole(output_of, endpoint, prompts):
+def test_failed_dialogue_leaves_no_score_until_a_rerun_has_finished_it(cli, output_of, endpoint, prompts, tmp_path):
     endpoint.respond = lambda body: (400, {}, {}) if len(body["messages"]) == 3 else "好的"
-    report, dialogues = output_of("self-chat", endpoint.url, "--prompts", prompts, file="dialogues.jsonl")
-    assert (report["samples"], report["failed"], dialogues[0]["domain"]) == (1, 1, "体育")
+    arguments = ("self-chat", endpoint.url, "--prompts", prompts)
+    report, dialogues = output_of(*arguments, file="dialogues.jsonl", status=1)
+    assert (report["samples"], report["failed"], report["scores"], dialogues[0]["domain"]) == (2, 1, None, "体育")
+    cli("eval", "judge", endpoint.url, tmp_path / "out", "--out", tmp_path / "r").fails_with("incomplete")
+    endpoint.respond, endpoint.requests = lambda _: "好的", []
+    assert output_of(*arguments, file=None)[0]["scores"]["length"] == 2 and len(endpoint.requests) == 1
 
 
 def test_coherence_of_a_real_language_model_tells_true_replies_from_shuffled_ones(on_hub, write):

@@ -17,7 +17,7 @@ def evaluate(output_of, model_folder):
 
 def test_report_holds_what_eval_score_gives_for_its_replies(evaluate, cli, tmp_path, starter_dialogues):
     report, replies = evaluate(STARTER_CORPUS, "--samples", 40, "--protocol", "eva")
-    assert (report["format_version"], report["samples"], report["protocol"], len(replies)) == (1, 40, "eva", 40)
+    assert (report["format_version"], report["samples"], report["protocol"], len(replies)) == (2, 40, "eva", 40)
     assert report["baselines"]["echo"]["f1"] > 0
     rescored = cli("eval", "score", tmp_path / "out/replies.jsonl", "--protocol", "eva", "--json")
     assert json.loads(rescored.out)["scores"] == report["scores"]
@@ -27,7 +27,8 @@ def test_report_holds_what_eval_score_gives_for_its_replies(evaluate, cli, tmp_p
 
 def test_reply_depends_neither_on_the_sample_nor_on_the_number_of_devices(evaluate):
     few, more = (
-        evaluate(STARTER_CORPUS, *options)[1] for options in (["--samples=9"], ["--samples=30", "--devices=cpu,cpu"])
+        evaluate(STARTER_CORPUS, *options)[1]
+        for options in (["--samples=9"], ["--samples=30", "--devices=cpu,cpu", "--overwrite"])
     )
     assert [each["hypothesis"] for each in few] == [each["hypothesis"] for each in more[:9]]
 
@@ -68,7 +69,13 @@ def test_report_shows_copying_leaks_and_the_parts_of_the_sample(output_of, write
     contexts = [turns[:at] for _, turns in dialogues for at in range(1, len(turns))]
     file = write("mine.jsonl", [{"context": context, "hypothesis": said[context[-1]]} for context in contexts])
     report, _ = output_of("static", file, test, "--train", train)
-    assert report["habits"]["model"] == {"length": 15 / 4, "empty": 25, "copies_context": 25, "copies_training": 50}
+    assert report["habits"]["model"] == {
+        "length": 15 / 4,
+        "empty": 25,
+        "cut_off": 0,
+        "copies_context": 25,
+        "copies_training": 50,
+    }
     assert report["test_items_in_training"] == 25 and report["baselines"]["retrieval"]["f1"] == pytest.approx(
         100 * 6 / 7 / 4
     )
@@ -109,23 +116,6 @@ def test_decoding_runs_seven_strategies_on_both_kinds_of_context(output_of, mode
     lengths = {name: row["habits"]["length"] for name, row in report["contexts"]["multi_turn"]["strategies"].items()}
     assert lengths["beam_sampling_min_length"] > lengths["beam"]
     assert (tmp_path / "out/quality_diversity.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_compare_finds_a_small_steady_gain_on_the_shared_items_only(cli, output_of, write, starter_dialogues):
-    truths = [dialogue.turns[1] for dialogue in starter_dialogues[:60]]
-
-    def run(name, extra, own):
-        lines = [
-            {"context": [at], "reference": truth, "hypothesis": truth[: at % 9 + extra]} for at, truth in enumerate(own)
-        ]
-        return write(name, lines[:: -1 if extra else 1])
-
-    runs = [run("old.jsonl", 0, truths), run("new.jsonl", 1, truths[:50]), run("same.jsonl", 0, truths)]
-    report, _ = output_of("compare", *runs, file=None)
-    old, new, same = report["runs"].values()
-    assert report["samples"] == 50 and new["intervals"]["f1"][0] < old["intervals"]["f1"][1]
-    assert new["against_first"]["f1"]["p_value"] < 1e-6 and same["against_first"]["f1"]["p_value"] == 1
-    cli("eval", "compare", runs[0], run("other.jsonl", 0, ["别的"])).fails_with("no item in common")
 
 
 def test_perplexity_is_the_models_own_loss_on_the_reply_and_its_end(evaluate, chatbot, network, write):

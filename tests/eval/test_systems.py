@@ -6,13 +6,9 @@ from email.utils import formatdate
 
 import pytest
 
+from pangu_dialogue.eval.systems.completions import is_version_of
 from pangu_dialogue.eval.systems.endpoint import KEY_VARIABLE
 from pangu_dialogue.eval.systems.pacing import asked_wait_s
-
-
-@pytest.fixture
-def corpus(write):
-    return write("corpus.jsonl", [[f"问题{number}", f"回答{number}"] for number in range(6)])
 
 
 def test_endpoint_that_echoes_scores_as_the_echo_baseline(output_of, endpoint, write, monkeypatch):
@@ -23,23 +19,7 @@ def test_endpoint_that_echoes_scores_as_the_echo_baseline(output_of, endpoint, w
     longest = max(endpoint.requests, key=lambda body: len(body["messages"]))
     assert [message["role"] for message in longest["messages"]] == ["system", "user", "assistant", "user"]
     assert longest["key"] == "Bearer secret" and "secret" not in json.dumps(report)
-    assert "num_beams" not in longest and report["decoding"] == {"temperature": 0.9, "top_p": 0.9, "max_tokens": 64}
-
-
-def test_failed_item_is_reported_and_not_scored_and_only_it_is_asked_again(output_of, endpoint, corpus, tmp_path):
-    faults = {"问题1": (500, {}, {}), "问题2": (400, {}, {"error": "too long"}), "问题3": None}
-    endpoint.respond = lambda body: faults.get(said := body["messages"][-1]["content"], said.replace("问题", "回答"))
-    report, failed = output_of("static", endpoint.url, corpus, file="failed.jsonl")
-    assert (report["samples"], report["failed"], report["scores"]["f1"]) == (3, 3, 100)
-    assert {each["context"][0] for each in failed} == set(faults) and "too long" in (
-        tmp_path / "out/report.html"
-    ).read_text()
-    assert len(endpoint.requests) == 3 + 5 + 1 + 1
-
-    faults.clear(), endpoint.requests.clear()
-    report, _ = output_of("static", endpoint.url, corpus)
-    assert (report["samples"], report["failed"], len(endpoint.requests)) == (6, 0, 3)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["corpus.jsonl", "out"]
+    assert "num_beams" not in longest and report["decoding"] == {"temperature": 0.9, "top_p": 0.9}
 
 
 def test_retry_after_holds_every_request_back(output_of, endpoint, corpus):
@@ -65,22 +45,68 @@ def test_wait_is_read_from_each_form_of_header():
 
 def test_server_that_wants_the_newer_name_of_the_length_gets_it(output_of, endpoint, corpus):
     endpoint.respond = lambda body: (400, {}, {"error": "Use max_completion_tokens"}) if "max_tokens" in body else "好"
-    assert output_of("static", endpoint.url, corpus)[0]["failed"] == 0
+    assert output_of("static", endpoint.url, corpus, "--set=max_tokens=99")[0]["failed"] == 0
+    assert endpoint.requests[-1]["max_completion_tokens"] == 99
 
 
 @pytest.mark.parametrize(
-    ("response", "cause"),
+    ("response", "cause", "most_requests"),
     [
-        ((401, {}, {}), KEY_VARIABLE),
-        ((302, {"Location": "/elsewhere"}, {}), "302"),
-        ((429, {"Retry-After": "86400"}, {}), "86,400 s"),
-        ((503, {}, {}), "keeps failing"),
+        *(((status, {}, {}), KEY_VARIABLE, 4) for status in (401, 403, 404)),
+        ((402, {}, {}), "used up", 4),
+        ((429, {}, {"error": {"code": "insufficient_quota"}}), "used up", 4),
+        ((429, {}, {"error": "You exceeded your current quota"}), "used up", 4),
+        ((400, {}, {"error": {"code": "Arrearage"}}), "used up", 4),
+        ((200, {}, {"error": "Insufficient Balance"}), "used up", 4),
+        ((302, {"Location": "/elsewhere"}, {}), "302", 4),
+        ((429, {"Retry-After": "86400"}, {}), "86,400 s", 4),
+        ((503, {}, {}), "keeps failing", 200),
     ],
 )
-def test_endpoint_that_cannot_serve_stops_the_run(cli, endpoint, write, tmp_path, response, cause):
+def test_endpoint_that_cannot_serve_stops_the_run(cli, endpoint, write, tmp_path, response, cause, most_requests):
     endpoint.respond, corpus = lambda _: response, write("many.jsonl", [[f"问{number}", "答"] for number in range(99)])
     cli("eval", "static", endpoint.url, corpus, "--out", tmp_path / "out").fails_with(cause)
-    assert len(endpoint.requests) < 200 and not (tmp_path / "out").exists()
+    assert len(endpoint.requests) <= most_requests and list(tmp_path.iterdir()) == [corpus]
+
+
+def test_limit_on_the_rate_that_is_called_a_quota_is_waited_out(output_of, endpoint, corpus):
+    endpoint.respond = lambda _: (429, {}, "Quota per minute exceeded") if len(endpoint.requests) == 1 else "好"
+    assert output_of("static", endpoint.url, corpus, "--concurrency=1")[0]["failed"] == 0
+
+
+def test_model_that_the_server_does_not_list_is_refused_before_any_request(cli, endpoint, corpus, tmp_path):
+    cli("eval", "static", f"{endpoint.url}#new", corpus, "--out", tmp_path / "out").fails_with("no model new", "only")
+    assert not endpoint.requests
+
+
+@pytest.mark.parametrize("listed", [[], ["new", "old"]])
+def test_answer_by_another_model_than_the_named_one_is_refused(cli, endpoint, corpus, tmp_path, listed):
+    endpoint.models, endpoint.answers_as = listed, "old"
+    cli("eval", "static", f"{endpoint.url}#new", corpus, "--out", tmp_path / "out").fails_with("old has answered")
+
+
+@pytest.mark.parametrize(("listed", "answered"), [([], "chat-2024-08-06"), (["chat"], "vendor/large-v3")])
+def test_model_behind_an_alias_is_recorded(cli, endpoint, corpus, tmp_path, listed, answered):
+    endpoint.models, endpoint.answers_as = listed, answered
+    assert answered in cli("eval", "static", f"{endpoint.url}#chat", corpus, "--out", tmp_path / "out").out
+    assert json.loads((tmp_path / "out/report.json").read_text())["answered_by"] == answered
+    assert answered in (tmp_path / "out/report.html").read_text()
+
+
+def test_only_a_date_or_a_publisher_may_tell_a_model_from_its_name():
+    same = ["chat", "Chat-0613", "chat-2407", "chat-20250219", "chat-241115", "chat-002", "chat:latest", "org/chat"]
+    others = ["chat-mini", "chat-v2", "chat2", "chat-2000", "chat-7b", "old-chat", "chat-mini-0613"]
+    assert [model for model in same + others if is_version_of(model, "chat")] == same
+    assert is_version_of("chat-2407", "chat-latest")
+    assert not is_version_of("chat-0613", "chat-1106") and not is_version_of("theirs/chat", "ours/chat")
+
+
+def test_resumed_run_never_mixes_two_models(cli, endpoint, corpus, tmp_path):
+    arguments = ("eval", "static", endpoint.url, corpus, "--out", tmp_path / "out")
+    endpoint.answers_as, endpoint.respond = "only-0613", lambda body: None if "问题1" in str(body) else "好"
+    assert cli(*arguments).status == 1
+    endpoint.answers_as, endpoint.respond = "only-1106", lambda _: "好"
+    cli(*arguments).fails_with("both only-0613 and only-1106", ".out.answers")
 
 
 def test_one_of_several_models_must_be_named(cli, output_of, endpoint, corpus, tmp_path):
@@ -92,9 +118,9 @@ def test_one_of_several_models_must_be_named(cli, output_of, endpoint, corpus, t
 
 def test_file_answers_the_listed_items_in_any_order(cli, output_of, corpus, write):
     listed = [json.loads(line) for line in cli("eval", "items", corpus, "--samples=4", "--seed=3").out.splitlines()]
-    lines = [each | {"hypothesis": each["context"][0].replace("问题", "回答")} for each in listed[:0:-1]]
+    lines = [each | {"hypothesis": each["context"][0].replace("问题", "回答")} for each in listed[::-1]]
     report, _ = output_of("static", write("mine.jsonl", lines), corpus, "--samples=4", "--seed=3")
-    assert (report["samples"], report["failed"], report["scores"]["f1"]) == (3, 1, 100)
+    assert (report["samples"], report["failed"], report["scores"]["f1"]) == (4, 0, 100)
 
 
 def test_file_with_two_replies_to_one_context_gives_each_to_its_own_item(output_of, write):

@@ -94,7 +94,7 @@ def test_person_chats_with_two_models_blind_and_the_choice_goes_to_the_right_one
 @pytest.mark.parametrize("preset", ["beam", "chat"])
 def test_evaluating_our_own_server_gives_the_replies_of_the_model_itself(cli, server, model_folder, tmp_path, preset):
     def replies(model):
-        options = ("--samples=12", "--decoding", preset, "--out", tmp_path / "out")
+        options = ("--samples=12", "--decoding", preset, "--overwrite", "--out", tmp_path / "out")
         assert cli("eval", "static", model, STARTER_CORPUS, *options).status == 0
         return [json.loads(line)["hypothesis"] for line in (tmp_path / "out/replies.jsonl").read_bytes().splitlines()]
 

@@ -13,6 +13,7 @@ from pangu_dialogue.cli.arguments import (
     Json,
     Knowledge,
     Out,
+    Overwrite,
     Quantize,
     RequestsPerMinute,
     RetrieveFrom,
@@ -56,14 +57,15 @@ def self_chat(
     knowledge: Knowledge = None,
     retrieve_from: RetrieveFrom = None,
     safety: Safety = "none",
+    overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Let a model talk with itself or with another, and measure how it goes. Running it again resumes."""
-    from pangu_dialogue.cli.decoding import chosen_options
-    from pangu_dialogue.eval.openers import read_openers, sample_openers
+    from pangu_dialogue.cli.decoding import evaluated_options
+    from pangu_dialogue.eval.openers import read_openers
 
-    chosen_options(decoding, changes)
-    openers = sample_openers(read_openers(prompts), samples, seed)
+    evaluated_options(decoding, changes)
+    openers = read_openers(prompts)
     from pangu_dialogue.eval import self_chat
     from pangu_dialogue.eval.coherence import Coherence
     from pangu_dialogue.eval.report import self_chat_table
@@ -72,14 +74,21 @@ def self_chat(
 
     access = Access(quantize, devices, concurrency, requests_per_minute, Aids(knowledge, retrieve_from, safety))
     speakers = [access.talker(name) for name in dict.fromkeys([model, partner or model])]
-    options = [chosen_options(decoding, changes, each.presets, retrieve_from) for each in speakers]
+    options = [evaluated_options(decoding, changes, each.presets, retrieve_from) for each in speakers]
     scoring = LocalModel(scorer, quantize) if scorer else speakers[0]
     if check and not isinstance(scoring, LocalModel):
         raise ConfigError("--check: an endpoint cannot score coherence. Name a local model with --scorer.")
     coherence = Coherence(scoring, check or ()) if isinstance(scoring, LocalModel) else None
-    source = str(prompts or "the built-in set (model-written)")
     report = self_chat.self_chat(
-        speakers, openers, out, prompts=source, options=options, seed=seed, coherence=coherence
+        speakers,
+        openers,
+        out,
+        prompts=prompts,
+        samples=samples,
+        options=options,
+        seed=seed,
+        coherence=coherence,
+        overwrite=overwrite,
     )
     show(report, [self_chat_table(report)], as_json, out)
 

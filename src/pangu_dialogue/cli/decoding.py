@@ -19,3 +19,16 @@ def chosen_options(
             "--retrieve-from: these options retrieve nothing. Add --decoding ranked, or --set retrieved=8."
         )
     return options
+
+
+def evaluated_options(
+    preset: str,
+    changes: Sequence[str] | None,
+    presets: Mapping[str, DecodingOptions] = PRESETS,
+    retrieve_from: str | None = None,
+) -> DecodingOptions:
+    """For replies that are judged. They end by themselves, unless --set or the model's own preset limits them."""
+    from pangu_dialogue.eval.systems.whole_replies import without_default_limit
+
+    unlimited = {name: without_default_limit(options) for name, options in presets.items()}
+    return chosen_options(preset, changes, unlimited, retrieve_from)

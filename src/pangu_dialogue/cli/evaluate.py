@@ -16,6 +16,7 @@ from pangu_dialogue.cli.arguments import (
     Json,
     Knowledge,
     Out,
+    Overwrite,
     Quantize,
     RequestsPerMinute,
     RetrieveFrom,
@@ -58,13 +59,14 @@ def static(
     knowledge: Knowledge = None,
     retrieve_from: RetrieveFrom = None,
     safety: Safety = "none",
+    overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Answer a test set's contexts, and score the replies beside baselines. Running it again resumes."""
-    from pangu_dialogue.cli.decoding import chosen_options
+    from pangu_dialogue.cli.decoding import evaluated_options
     from pangu_dialogue.eval.items import TestSet
 
-    chosen_options(decoding, changes)
+    evaluated_options(decoding, changes)
     test_set = TestSet(inputs, multi_reference=multi_reference, assistant_only=assistant_only)
     from pangu_dialogue.eval.report import score_table
     from pangu_dialogue.eval.static import evaluate_static
@@ -73,9 +75,17 @@ def static(
 
     aids = Aids(knowledge, retrieve_from, safety)
     system = Access(quantize, devices, concurrency, requests_per_minute, aids).any_system(model)
-    options = chosen_options(decoding, changes, system.presets, retrieve_from)
+    options = evaluated_options(decoding, changes, system.presets, retrieve_from)
     report = evaluate_static(
-        system, test_set, out, options=options, protocol=protocol, samples=samples, seed=seed, train=train or ()
+        system,
+        test_set,
+        out,
+        options=options,
+        protocol=protocol,
+        samples=samples,
+        seed=seed,
+        train=train or (),
+        overwrite=overwrite,
     )
     show(report, [score_table(report)], as_json, out)
 
@@ -103,12 +113,14 @@ def score(
     as_json: Json = False,
 ) -> None:
     """Score replies that were made earlier, or by another system."""
-    from pangu_dialogue.eval.replies import estimate_replies, intervals_of, read_replies, values_of
+    from pangu_dialogue.eval.replies import estimate_replies, intervals_of, read_replies, values_of, warn_of_cut_off
     from pangu_dialogue.eval.report import score_table
 
     found = estimate_replies(replies := read_replies(file), protocol)
+    warn_of_cut_off(cut_off := sum(bool(each.cut_off) for each in replies), len(replies))
     report = {
         "samples": len(replies),
+        "cut_off": cut_off,
         "protocol": protocol,
         "scores": values_of(found),
         "intervals": intervals_of(found),
@@ -131,20 +143,24 @@ def decoding(
     devices: Devices = None,
     concurrency: Concurrency = 4,
     requests_per_minute: RequestsPerMinute = None,
+    overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Run the seven decoding strategies on single-turn and multi-turn contexts."""
+    from pangu_dialogue.cli.decoding import evaluated_options
     from pangu_dialogue.eval.items import TestSet
-    from pangu_dialogue.eval.report import strategy_table
+    from pangu_dialogue.eval.report import strategy_tables
     from pangu_dialogue.eval.strategies import compare_strategies
     from pangu_dialogue.eval.systems.opening import Access
+    from pangu_dialogue.model.options import STRATEGIES
 
+    strategies = {name: evaluated_options(name, changes) for name in STRATEGIES}
     system = Access(quantize, devices, concurrency, requests_per_minute).talker(model)
     test_set = TestSet(inputs, multi_reference=multi_reference, assistant_only=assistant_only)
     report = compare_strategies(
-        system, test_set, out, changes=changes or (), protocol=protocol, samples=samples, seed=seed
+        system, test_set, out, strategies=strategies, protocol=protocol, samples=samples, seed=seed, overwrite=overwrite
     )
-    show(report, [strategy_table(*each) for each in report["contexts"].items()], as_json, out)
+    show(report, strategy_tables(report), as_json, out)
 
 
 @app.command()
@@ -191,13 +207,14 @@ def compare(
     runs: Annotated[list[Path], Argument(metavar="RUN...", help="Folders of `eval static`, or files of replies.")],
     out: Annotated[Path | None, Option(metavar="DIR", help="Also write a report here.")] = None,
     protocol: Annotated[Protocol | None, Option(help="By default, the runs' own.")] = None,
+    overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Set runs side by side, and test each against the first."""
     from pangu_dialogue.eval.compare import compare_runs
     from pangu_dialogue.eval.report import comparison_table
 
-    report = compare_runs(runs, protocol, out)
+    report = compare_runs(runs, protocol, out, overwrite=overwrite)
     show(report, [comparison_table(report)], as_json, out)
 
 

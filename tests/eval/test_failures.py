@@ -1,0 +1,64 @@
+"""A run with failed items has no score anywhere."""
+
+import json
+import shutil
+
+from pangu_dialogue.eval.formats import STATIC_EVALUATION
+
+
+def answering_all_but(faults):
+    return lambda body: faults.get(said := body["messages"][-1]["content"], said.replace("问题", "回答"))
+
+
+def test_failed_items_leave_no_score_and_only_they_are_asked_again(cli, output_of, endpoint, corpus, tmp_path):
+    faults, out = {"问题1": (500, {}, {}), "问题2": (400, {}, {"error": "too long"}), "问题3": None}, tmp_path / "out"
+    endpoint.respond = answering_all_but(faults)
+    report, failed = output_of("static", endpoint.url, corpus, file="failed.jsonl", status=1)
+    assert (report["samples"], report["failed"], report["scores"]) == (6, 3, None) and "baselines" not in report
+    assert {each["context"][0] for each in failed} == set(faults) and len(endpoint.requests) == 3 + 5 + 1 + 1
+    assert "too long" in (page := (out / "report.html").read_text()) and "F1" not in page
+    again = ("eval", "static", endpoint.url, corpus, "--out", out)
+    assert "F1" not in cli(*again).out and json.loads(cli(*again, "--json").out)["scores"] is None
+
+    faults.clear(), endpoint.requests.clear()
+    report, _ = output_of("static", endpoint.url, corpus)
+    assert (report["samples"], report["failed"], report["scores"]["f1"], len(endpoint.requests)) == (6, 0, 100, 3)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["corpus.jsonl", "out"]
+
+
+def test_no_command_scores_what_is_left_of_such_a_run(cli, output_of, endpoint, corpus, tmp_path):
+    output_of("static", endpoint.url, corpus, out="whole")
+    endpoint.respond, out = answering_all_but({"问题1": None}), tmp_path / "out"
+    output_of("static", endpoint.url, corpus, status=1)
+    for path in (out, out / "replies.jsonl"):
+        cli("eval", "score", path).fails_with("incomplete")
+        cli("eval", "compare", tmp_path / "whole", path).fails_with("incomplete")
+    cli("eval", "score", copy := shutil.copy(out / "replies.jsonl", tmp_path)).fails_with(":6: this item got no reply")
+    assert output_of("static", copy, corpus, out="again", status=1)[0]["failed"] == 1
+
+
+def test_report_of_version_1_loses_the_score_of_its_remaining_items(cli, write):
+    old = {"format": "static evaluation", "format_version": 1, "samples": 1, "failed": 3, "scores": {"f1": 100}}
+    write("old/replies.jsonl", [{"reference": "好", "hypothesis": "好"}])
+    folder = write("old/report.json", json.dumps(old)).parent
+    assert STATIC_EVALUATION.read_manifest(folder) == old | {"format_version": 2, "samples": 4, "scores": None}
+    cli("eval", "score", folder).fails_with("3 of its requests failed")
+
+
+def test_replies_that_were_paid_for_are_kept_when_the_credit_ends(cli, output_of, endpoint, corpus, tmp_path):
+    endpoint.respond = lambda _: "好" if len(endpoint.requests) <= 2 else (402, {}, {})
+    cli("eval", "static", endpoint.url, corpus, "--concurrency=1", "--out", tmp_path / "out").fails_with("402")
+    assert len(endpoint.requests) == 3
+    endpoint.respond, endpoint.requests = lambda _: "好", []
+    assert output_of("static", endpoint.url, corpus)[0]["samples"] == 6 and len(endpoint.requests) == 4
+
+
+def test_decoding_study_with_a_failure_has_no_figures(output_of, endpoint, corpus, tmp_path):
+    endpoint.owner, endpoint.respond = "pangu-dialogue", answering_all_but({"问题1": None})
+    report, _ = output_of("decoding", endpoint.url, corpus, file=None, status=1)
+    assert (report["samples"], report["failed"], report["contexts"]) == (42, 7, None)
+    assert not (tmp_path / "out/quality_diversity.png").exists()
+    endpoint.respond, endpoint.requests = answering_all_but({}), []
+    report, _ = output_of("decoding", endpoint.url, corpus, file=None)
+    assert report["contexts"]["single_turn"]["strategies"]["beam"]["scores"]["f1"] == 100
+    assert len(endpoint.requests) == 7
