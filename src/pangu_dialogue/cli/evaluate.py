@@ -170,7 +170,7 @@ def tune(
         list[Path] | None, Argument(metavar="[INPUT]...", help="Validation data. By default, the model's own.")
     ] = None,
     retrieve_from: Annotated[
-        Path | None, Option(metavar="INPUT", help="Dialogues to retrieve from. They are copied into the model folder.")
+        Path | None, Option(metavar="INPUT", help="Dialogues to retrieve from. The model folder only names them.")
     ] = None,
     samples: Annotated[int, Option(min=1, metavar="N", help="The most replies to tune on.")] = 1000,
     seed: Seed = 0,
