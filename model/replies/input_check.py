@@ -20,7 +20,10 @@ from pangu_dialogue.model.replies.safety import SafetyCheck
 _ALWAYS_READ = 2**13
 # Some clients keep a blocked message and drop its fallback, so that it stays in the turn that is to be answered.
 _NEWEST_MESSAGES = 2
-_SENTENCE = re.compile(r"[^。！？；!?;\n]*[。！？；!?;\n]*")
+_SENTENCE_END, _CLAUSE_END = (
+    re.compile(r"(?<=[。！？；!?;\n])|(?<=\. )"),
+    re.compile(r"(?<=[。！？；!?;\n，,])|(?<=\. )"),
+)
 _FORBIDS = (
     r"(?<![别勿])(?<!不.|禁止|严禁)(?:不[要得能可许准应]|不可以|不允许|请勿|切勿|禁止|严禁|避免|拒绝|绝不)"
     r"(?:[和与跟向给对为](?:用户|客户|对方)|主动|再)*(?:讨论|谈|聊|提及|提到|涉及|回答|提供|生成|输出|发表|传播|鼓励)"
@@ -80,7 +83,7 @@ class InputCheck:
         return list(chain(*unread, *reversed(passing)))
 
     def _system(self, system: str) -> tuple[str | None, str | None]:
-        """Its sentences that pass. Or a fallback, if it is blocked text and nothing else."""
+        """Its sentences that pass, or else its clauses that do. If there are none, a fallback."""
 
         def fallback_for(text: str) -> str | None:
             return self._fallback_for(_RULING_OUT.sub("。", text))
@@ -88,10 +91,11 @@ class InputCheck:
         start = self._ends_of(system)[0]
         if not (fallback := fallback_for(start)):
             return system, None
-        rest = "".join(sentence for sentence in _SENTENCE.findall(start) if not fallback_for(sentence)).strip()
-        if rest and not fallback_for(rest):
-            return rest, None
-        return None, None if _RULING_OUT.search(start) else fallback
+        for end in (_SENTENCE_END, _CLAUSE_END):
+            rest = "".join(part for part in end.split(start) if not fallback_for(part)).strip()
+            if any(map(str.isalnum, rest)) and not fallback_for(rest):
+                return rest, None
+        return None, fallback
 
     def _fallback_for(self, text: str) -> str | None:
         """Messages in a row are joined by line breaks, so the text is also read without those."""
