@@ -1,5 +1,6 @@
 """Bad records are counted and located, and reading goes on until there are too many."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from pangu_dialogue.console import warn
@@ -29,15 +30,15 @@ class BadRecords:
         if self.count > self.max_share * max(read, _CHECK_FROM):
             raise self._too_many(read)
 
-    def finish(self, read: int) -> None:
+    def finish(self, read: int, say: Callable[[str], None] = warn) -> None:
         if not self.count:
             return
         if self.count > self.max_share * max(read, _SHARE_FLOOR) or self.count == read:
             raise self._too_many(read)
         for line, cause in self.located[:3]:
-            warn(f"{self.place}:{line}: skipped a record: {cause}.")
+            say(f"{self.place}:{line}: skipped a record: {cause}.")
         if self.count > 3:
-            warn(f"{self.place}: skipped {self.count:,} bad records in all.")
+            say(f"{self.place}: skipped {self.count:,} bad records in all.")
 
     def _too_many(self, read: int) -> CorpusError:
         line, cause = self.located[0]

@@ -35,6 +35,7 @@ ANSWER_NAMES = (
      "答案", "回答", "答", "回复", "答复", "助手", "标准答案", "标准回答", "客服回复", "回覆"},
     {"output", "tgt", "target", "bot", "输出", "下文", "下句"},
 )  # fmt: skip
+_SPREADSHEET_ERRORS = frozenset(("#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!"))
 _DETAIL_NAMES = ({"input", "context"},)
 _SYSTEM_NAMES = ({"system", "systemprompt", "系统提示", "系统提示词", "人设"},)
 
@@ -88,7 +89,11 @@ def _from_messages(record: Any, list_keys: Sequence[str], role_key: str, content
         if role_of(labels[-1]) == TOOL or message.get("tool_calls") or message.get("function_call"):
             raise Unwanted("tool_use")
         turns.append(_content(message, content_key))
-    return [labelled_conversation(turns_of(turns), labels, **_about(record))]
+    about = _about(record) | {"train_only": record.get("train_only") is True}
+    facts = about.pop("knowledge")  # Their `turn` does not count system messages.
+    conversation = labelled_conversation(turns_of(turns), labels, **about)
+    conversation.knowledge = facts
+    return [conversation]
 
 
 def parse_messages(record: Any) -> list[Record]:
@@ -97,6 +102,11 @@ def parse_messages(record: Any) -> list[Record]:
 
 def parse_sharegpt(record: Any) -> list[Record]:
     return _from_messages(record, ("conversations", "conversation", "items"), "from", "value")
+
+
+def _refuse_error_values(cells: Sequence[str]) -> None:
+    if not _SPREADSHEET_ERRORS.isdisjoint(cells):
+        raise BadRecord(f"it holds a spreadsheet's error, {min(_SPREADSHEET_ERRORS.intersection(cells))}")
 
 
 def _exchange(record: dict[str, Any], question: str, answer: str, system: str | None) -> list[Record]:
@@ -108,6 +118,7 @@ def _exchange(record: dict[str, Any], question: str, answer: str, system: str | 
         raise BadRecord('expected pairs of a question and an answer in "history"')
     if not (question.strip() and answer.strip()):
         raise Unwanted("empty_field")
+    _refuse_error_values((question, answer))
     turns += [question, answer]
     return [Conversation.from_turns(turns, [USER, ASSISTANT] * (len(turns) // 2), system=system or None)]
 
@@ -127,6 +138,11 @@ def qa_keys(keys: tuple[str, ...], columns: Columns | None) -> tuple[list[str], 
     questions, answers = (QUESTION_NAMES, ANSWER_NAMES) if columns is None else ([{plain_name(c)}] for c in columns)
     details = [] if columns else _named(keys, _DETAIL_NAMES)
     return _named(keys, questions), _named(keys, answers), _named(keys, _SYSTEM_NAMES), details
+
+
+def is_text_key(key: str, columns: Columns | None) -> bool:
+    """Whether a field of this name could be learned from."""
+    return any(qa_keys((key,), columns))
 
 
 def parse_qa(record: Any, columns: Columns | None = None) -> list[Record]:
@@ -150,6 +166,8 @@ def parse_tsv(line: str) -> list[Record]:
     turns = cells_of(line)
     if len(turns) < 2:
         raise BadRecord("expected turns split by tabs, found no tab between two turns")
+    if "#" in line:
+        _refuse_error_values(turns)
     return [Conversation.from_turns(turns)]
 
 

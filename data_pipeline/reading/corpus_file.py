@@ -9,8 +9,9 @@ from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.reading.encoding import detect_encoding, open_text
 from pangu_dialogue.data_pipeline.reading.frames import Frame, Framer, keyed_frames, line_frames, paired_frames
 from pangu_dialogue.data_pipeline.reading.layouts import Layout, Unwanted
-from pangu_dialogue.data_pipeline.reading.sources import Source, split_in_name
+from pangu_dialogue.data_pipeline.reading.sources import Source
 from pangu_dialogue.data_pipeline.reading.spacing import Spacing, undo_spacing
+from pangu_dialogue.data_pipeline.reading.split_names import split_in_name
 from pangu_dialogue.data_pipeline.records import Record
 
 _DIALOGUE_ID = re.compile(r'"dialog_id"\s*:\s*"([^"]*)"')
@@ -74,7 +75,8 @@ class ListedSplitsContainer:
         split_of: dict[str, str | None] = {}
         for id_list in self.companions:
             with open_text(id_list, detect_encoding(id_list)) as text:
-                split_of |= {line.strip(): split_in_name(id_list.name) for _, _, line in line_frames(text, id_list)}
+                split = split_in_name(id_list.name, id_list)
+                split_of |= {line.strip(): split for _, _, line in line_frames(text, id_list)}
         for line, _, record in self.dialogues.frames(source):
             match = _DIALOGUE_ID.search(record)
             yield line, split_of.get(match[1]) if match else None, record

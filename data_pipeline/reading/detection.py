@@ -7,7 +7,9 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 
+from pangu_dialogue.console import warn_once
 from pangu_dialogue.data_pipeline.reading import formats
+from pangu_dialogue.data_pipeline.reading.binary_tables import ParquetContainer, XlsxContainer
 from pangu_dialogue.data_pipeline.reading.corpus_file import (
     Container,
     CorpusFile,
@@ -15,6 +17,7 @@ from pangu_dialogue.data_pipeline.reading.corpus_file import (
     PairedContainer,
     TextContainer,
 )
+from pangu_dialogue.data_pipeline.reading.delimited import CsvContainer
 from pangu_dialogue.data_pipeline.reading.encoding import SAMPLE_BYTES, detect_encoding, open_text
 from pangu_dialogue.data_pipeline.reading.frames import (
     Frame,
@@ -24,7 +27,8 @@ from pangu_dialogue.data_pipeline.reading.frames import (
     line_frames,
     value_frames,
 )
-from pangu_dialogue.data_pipeline.reading.layouts import BadRecord, Layout, Unwanted, decode_json
+from pangu_dialogue.data_pipeline.reading.headers import NAME_THE_COLUMNS
+from pangu_dialogue.data_pipeline.reading.layouts import BadRecord, Layout, Unwanted, decode_json, is_unwanted
 from pangu_dialogue.data_pipeline.reading.limits import MAX_RECORD_CHARS
 from pangu_dialogue.data_pipeline.reading.options import ReadOptions
 from pangu_dialogue.data_pipeline.reading.plain_detection import detect_plain, find_delimiter, read_as
@@ -32,7 +36,6 @@ from pangu_dialogue.data_pipeline.reading.provenance import is_published, is_soc
 from pangu_dialogue.data_pipeline.reading.readings import SAMPLE_RECORDS, Reading, fault_of, take_sample, try_layout
 from pangu_dialogue.data_pipeline.reading.sources import GZIP_MAGIC, ZIP_MAGIC, Source
 from pangu_dialogue.data_pipeline.reading.spacing import Spacing, detect_spacing
-from pangu_dialogue.data_pipeline.reading.tables import NAME_THE_COLUMNS, CsvContainer, ParquetContainer, XlsxContainer
 from pangu_dialogue.errors import CorpusError
 
 _STARTS_AS_JSON = re.compile(r"""\s*(\{\s*["}']|\[\s*([\[{"'\]]|$))""")
@@ -109,7 +112,7 @@ def _binary_table(source: Source, options: ReadOptions) -> Container | None:
         if source.member and not source.name.lower().endswith((".xlsx", ".xlsm")):
             raise CorpusError(f"{source}: this is an archive inside an archive. Unpack the outer one first.")
         return XlsxContainer(options.columns)
-    return ParquetContainer() if start.startswith(b"PAR1") else None
+    return ParquetContainer(options.columns, options.encoding or "utf-8") if start.startswith(b"PAR1") else None
 
 
 def _detect_text(source: Source, options: ReadOptions) -> Reading | None:
@@ -138,7 +141,9 @@ def _detect_text(source: Source, options: ReadOptions) -> Reading | None:
 
 
 def _detect_rows(source: Source, table: Container, options: ReadOptions) -> Reading | None:
-    sample = list(islice(table.frames(source), SAMPLE_RECORDS))
+    sample = list(islice((frame for frame in table.frames(source) if not is_unwanted(frame[2])), SAMPLE_RECORDS))
+    if not sample and isinstance(table, XlsxContainer) and any(table.frames(source)):
+        warn_once(f"{source}: all of its rows are hidden, so it was not read. Unhide them, or clear the filter.")
     layouts = formats.json_layouts(options.format, options.columns)
     if not layouts:
         raise CorpusError(

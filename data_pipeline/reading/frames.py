@@ -1,5 +1,6 @@
 """Cut a text file into frames: the raw text of each record, with its line."""
 
+import json
 from collections.abc import Callable, Iterator
 from itertools import zip_longest
 from typing import TextIO
@@ -7,7 +8,7 @@ from typing import TextIO
 from pangu_dialogue.data_pipeline.reading.encoding import numbered_lines, record_too_large
 from pangu_dialogue.data_pipeline.reading.json_scanner import JsonScanner
 from pangu_dialogue.data_pipeline.reading.limits import MAX_RECORD_CHARS
-from pangu_dialogue.data_pipeline.reading.sources import SPLIT_NAMES, split_in_name
+from pangu_dialogue.data_pipeline.reading.split_names import SPLIT_NAMES, mentions_split, split_in_name
 from pangu_dialogue.errors import CorpusError
 
 # A plain tuple, because millions are made and sent to workers: (line, split named inside the file, text).
@@ -64,17 +65,29 @@ def array_frames(text: TextIO, place: object) -> Iterator[Frame]:
         yield from ((line, None, item) for line, item in scanner.items())
 
 
+def _key(scanner: JsonScanner) -> str:
+    """Python writes 测试集 as escapes unless it is told not to."""
+    text = scanner.value().text
+    try:
+        return str(json.loads(text, strict=False))
+    except ValueError:
+        return text.strip('"')
+
+
 def keyed_frames(text: TextIO, place: object) -> Iterator[Frame]:
     """The items of `{"train": [...], "test": [...]}` or of `{"version": 1, "data": [...]}`."""
     scanner = JsonScanner(text, place)
     scanner.take("{")
+    keys: list[str] = []
     for _ in scanner.until("}"):
-        key = scanner.value().text.strip('"')
+        key = _key(scanner)
         scanner.take(":")
         if scanner.peek() == "[":
-            if not split_in_name(key) and key.lower() not in _WRAPPER_KEYS:
+            if not mentions_split(key) and key.lower() not in _WRAPPER_KEYS:
                 raise scanner.broken(f"{key[:40]} is not train, valid, test or data")
-            split = split_in_name(key)
+            # The later keys are not known yet, and lists under keys are usually splits.
+            split = split_in_name(key, f"{place}, key {key}", beside=[*SPLIT_NAMES, *keys])
+            keys.append(key)
             yield from ((line, split, item) for line, item in scanner.items())
         elif key in SPLIT_NAMES:
             raise scanner.broken(f"{key} should hold a list of dialogues")

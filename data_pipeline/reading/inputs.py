@@ -1,17 +1,20 @@
 """An INPUT (a file, an archive or a folder) as the trainer and the evaluator see it."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from pangu_dialogue.console import warn_once
 from pangu_dialogue.data_pipeline.reading.bad_records import BadRecords
 from pangu_dialogue.data_pipeline.reading.corpus_file import CorpusFile
 from pangu_dialogue.data_pipeline.reading.detection import detect
 from pangu_dialogue.data_pipeline.reading.fingerprints import PREFIX, fingerprint_of, version_1_fingerprint
 from pangu_dialogue.data_pipeline.reading.layouts import BadRecord, Unwanted
 from pangu_dialogue.data_pipeline.reading.options import DETECT, ReadOptions
-from pangu_dialogue.data_pipeline.reading.sources import SPLIT_NAMES, Source, find_sources
+from pangu_dialogue.data_pipeline.reading.sources import Source, find_sources
+from pangu_dialogue.data_pipeline.reading.split_names import SPLIT_NAMES
 from pangu_dialogue.data_pipeline.records import TEST, TRAIN, VALID, Record
 from pangu_dialogue.errors import CorpusError
 
@@ -107,19 +110,23 @@ class Selection:
     def __iter__(self) -> Iterator[Record]:
         for file in self._files():
             bad = BadRecords(str(file.source), self.input.options.max_bad_share)
-            read = 0
+            read, unwanted = 0, Counter[str]()
             for line, split, text in file.frames():
                 if not self._wants(split or file.source.split):
                     continue
                 read += 1
                 try:
                     yield from file.parse(text)
-                except Unwanted:
-                    continue
+                except Unwanted as reason:
+                    unwanted[str(reason)] += 1
                 except BadRecord as error:
                     bad.add(line, str(error))
                     bad.check_so_far(read)
-            bad.finish(read)
+            bad.finish(read, warn_once)
+            if unwanted:
+                part = f" ({self.split} split)" if self.split and file.container.names_splits else ""
+                reasons = ", ".join(f"{reason} {count:,}" for reason, count in unwanted.most_common())
+                warn_once(f"{file.source}{part}: left out {unwanted.total():,} of {read:,} records: {reasons}.")
 
     @cached_property
     def fingerprint(self) -> str:

@@ -1,6 +1,5 @@
 """Read a user's knowledge: triples, passages, or both."""
 
-import csv
 import io
 import json
 from collections.abc import Iterable, Iterator
@@ -9,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from pangu_dialogue.data_pipeline.conversation import Fact
-from pangu_dialogue.data_pipeline.reading.encoding import detect_encoding, open_text
+from pangu_dialogue.data_pipeline.reading.delimited import Row, csv_rows, escapes_with_backslash
+from pangu_dialogue.data_pipeline.reading.encoding import detect_encoding, numbered_lines, open_text
 from pangu_dialogue.data_pipeline.reading.layouts import BadRecord, facts_of
 from pangu_dialogue.data_pipeline.reading.sources import Source
+from pangu_dialogue.data_pipeline.reading.tables import is_workbook, readings_as_table
 from pangu_dialogue.errors import CorpusError
 
 MOST_CHARS = 50_000_000
@@ -23,14 +24,8 @@ def read_knowledge(path: Path) -> list[Fact]:
     """Any bad entry is an error, since a fact that is silently missing shows only as a wrong reply."""
     if not path.is_file():
         raise CorpusError(f"{path}: no such knowledge file. Check the path.")
-    source, facts = Source(path), []
-    with open_text(source, detect_encoding(source)) as file:
-        text = file.read(MOST_CHARS + 1)
-    if len(text) > MOST_CHARS:
-        raise CorpusError(f"{path}: it is over the limit of {MOST_CHARS:,} characters. Give a part of it.")
-    if (at := text.find("\udcff")) >= 0:
-        raise CorpusError(f"{path}:{text.count(chr(10), 0, at) + 1}: these bytes are not text. Save it as UTF-8.")
-    for place, entry in _entries(text, path):
+    facts = []
+    for place, entry in _sheet_entries(path) if is_workbook(Source(path)) else _entries(_text(path), path):
         try:
             facts += [fact for fact in _facts(entry) if fact.value.strip()]
         except (BadRecord, UnicodeEncodeError) as error:
@@ -38,6 +33,21 @@ def read_knowledge(path: Path) -> list[Fact]:
     if not facts:
         raise CorpusError(f"{path}: it holds no knowledge. {_ADVICE}")
     return facts
+
+
+def _text(path: Path) -> str:
+    with open_text(Source(path), detect_encoding(Source(path))) as file:
+        text = file.read(MOST_CHARS + 1)
+    if len(text) > MOST_CHARS:
+        raise CorpusError(f"{path}: it is over the limit of {MOST_CHARS:,} characters. Give a part of it.")
+    if (at := text.find("\udcff")) >= 0:
+        raise CorpusError(f"{path}:{text.count(chr(10), 0, at) + 1}: these bytes are not text. Save it as UTF-8.")
+    return text
+
+
+def _sheet_entries(path: Path) -> Iterator[tuple[str, list[str]]]:
+    for title, rows in readings_as_table(Source(path)):
+        yield from _triples(_cells(rows, f"{path}, sheet {title}, row "))
 
 
 def _entries(text: str, path: Path) -> Iterator[tuple[str, Any]]:
@@ -54,17 +64,20 @@ def _entries(text: str, path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _table_rows(text: str, path: Path) -> Iterator[tuple[str, list[str]]]:
-    """Spreadsheets choose their own delimiter, and pad rows with empty cells."""
+    """Spreadsheets choose their own delimiter."""
     first = text.lstrip("\r\n").partition("\n")[0]
     delimiter = next((each for each in "\t,;" if first.count(each) >= 2), ",")
-    rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
-    try:
-        for row in rows:
-            if any(cells := [cell.strip() for cell in row]):
-                width = max(at for at, cell in enumerate(cells, start=1) if cell)
-                yield f"{path}:{rows.line_num}", cells[: max(width, 3)]
-    except csv.Error as error:
-        raise CorpusError(f"{path}:{rows.line_num}: not a valid table ({error}). Mend that line's quotes.") from None
+    lines = list(numbered_lines(io.StringIO(text), path))
+    return _cells(csv_rows(lines, delimiter, backslashes=escapes_with_backslash(lines, delimiter)), f"{path}:")
+
+
+def _cells(rows: Iterable[Row], place: str) -> Iterator[tuple[str, list[str]]]:
+    """Without the empty cells that spreadsheets pad rows with."""
+    for number, cells in rows:
+        if isinstance(cells, str):
+            raise CorpusError(f"{place}{number}: not a valid table: {cells}.")
+        width = max(at for at, cell in enumerate(cells, start=1) if cell)
+        yield f"{place}{number}", cells[: max(width, 3)]
 
 
 def _triples(rows: Iterable[tuple[str, list[str]]]) -> Iterator[tuple[str, list[str]]]:

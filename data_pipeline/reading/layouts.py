@@ -86,10 +86,12 @@ def _as_utf8(text: str) -> bytes:
     except UnicodeEncodeError:
         if text.startswith(_FAULT_MARK):
             raise BadRecord(text.removeprefix(_FAULT_MARK)) from None
+        if is_unwanted(text):
+            raise Unwanted(text.removeprefix(_UNWANTED_MARK)) from None
         raise BadRecord("it holds bytes that are invalid in the file's encoding") from None
 
 
-_FAULT_MARK = "\udc00"  # A lone surrogate, which no decoded file holds.
+_FAULT_MARK, _UNWANTED_MARK = "\udc00", "\udc01"  # Lone surrogates, which no decoded file holds.
 _JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
 _BRACKET = re.compile(rb"[][{}]")
 
@@ -97,6 +99,15 @@ _BRACKET = re.compile(rb"[][{}]")
 def faulty_record(cause: str) -> str:
     """What a table puts in a frame for a row that it cannot read."""
     return _FAULT_MARK + cause
+
+
+def unwanted_record(reason: str) -> str:
+    """What a table puts in a frame for a row that is to be counted and not read."""
+    return _UNWANTED_MARK + reason
+
+
+def is_unwanted(text: str) -> bool:
+    return text.startswith(_UNWANTED_MARK)
 
 
 def decode_json(text: str) -> Any:

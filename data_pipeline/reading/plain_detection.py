@@ -2,6 +2,7 @@
 
 import io
 import re
+from functools import partial
 from itertools import islice
 from statistics import fmean
 
@@ -9,20 +10,24 @@ from pangu_dialogue.console import warn
 from pangu_dialogue.data_pipeline.reading import formats
 from pangu_dialogue.data_pipeline.reading.common_layouts import Columns, labelled_turns
 from pangu_dialogue.data_pipeline.reading.corpus_file import TextContainer
+from pangu_dialogue.data_pipeline.reading.delimited import (
+    DELIMITERS,
+    csv_rows,
+    escapes_with_backslash,
+    unquoted_line_frames,
+)
 from pangu_dialogue.data_pipeline.reading.encoding import numbered_lines
 from pangu_dialogue.data_pipeline.reading.frames import block_frames, line_frames
-from pangu_dialogue.data_pipeline.reading.layouts import Layout, cells_of
-from pangu_dialogue.data_pipeline.reading.readings import SAMPLE_RECORDS, Reading, take_sample, try_layout
-from pangu_dialogue.data_pipeline.reading.sources import Source
-from pangu_dialogue.data_pipeline.reading.tables import (
-    DELIMITERS,
+from pangu_dialogue.data_pipeline.reading.headers import (
     HEADER_WITHIN_ROWS,
     NAME_THE_COLUMNS,
     by_number,
-    csv_rows,
     is_header,
-    unquoted_line_frames,
+    is_unknown_header,
 )
+from pangu_dialogue.data_pipeline.reading.layouts import Layout, cells_of
+from pangu_dialogue.data_pipeline.reading.readings import SAMPLE_RECORDS, Reading, take_sample, try_layout
+from pangu_dialogue.data_pipeline.reading.sources import Source
 from pangu_dialogue.errors import CorpusError
 
 # Turns of chat average under half of this, and paragraphs of prose over it.
@@ -30,6 +35,10 @@ _PARAGRAPH_CHARS = 50
 _CATEGORY_CHARS = 8
 _OPENING_QUOTE = re.compile(r'(?<![^\t\n])"')
 _QUOTED_CELL = re.compile(r'(?<![^\t\n])"((?:[^"]|""){0,5000}+)"(?![^\t\n])')
+_PERSON = re.compile(
+    "(?:客服|坐席)?(?:[小老]?[王李张刘陈杨黄赵吴周徐孙马朱胡郭何林罗郑梁宋唐许韩冯邓曹彭曾肖田董袁潘蒋蔡余杜叶程苏魏吕丁沈姚卢钱]\\w{0,2}|小\\w)"
+    "|(?:客服|坐席)\\w{1,3}"
+)
 _LABEL = re.compile(r'"?(?:[A-Za-z_-]*\d[\w.:/ -]*|true|false)"?', re.ASCII | re.IGNORECASE)
 
 
@@ -56,9 +65,12 @@ def find_delimiter(source: Source, head: str, columns: Columns | None) -> str | 
 def read_as(source: Source, encoding: str, layout: Layout) -> Reading:
     container = TextContainer(encoding, block_frames if layout is formats.BLOCKS else line_frames)
     sample = take_sample(container.frames(source))
-    if layout in (formats.TSV, formats.DOUBAN) and _has_spreadsheet_quotes("\n".join(text for _, _, text in sample)):
-        container = TextContainer(encoding, unquoted_line_frames)
-        sample = take_sample(container.frames(source))
+    if layout in (formats.TSV, formats.DOUBAN):
+        backslashes = escapes_with_backslash(((line, text) for line, _, text in sample), "\t")
+        text = "\n".join(text for _, _, text in sample)
+        if _has_spreadsheet_quotes(text.replace('\\"', '""') if backslashes else text):
+            container = TextContainer(encoding, partial(unquoted_line_frames, backslashes=backslashes))
+            sample = take_sample(container.frames(source))
     return try_layout(container, layout, sample)
 
 
@@ -81,12 +93,22 @@ def detect_plain(source: Source, encoding: str) -> Reading:
         douban = read_as(source, encoding, formats.DOUBAN)
         if douban.understood > 0.8 * tsv.understood:
             return douban
+        _refuse_unknown_header(source, tsv)
         _refuse_label_column(source, tsv)
         return tsv
     if ".csv" in source.name.lower():
         raise CorpusError(f"{source}: it has no question and answer columns. {NAME_THE_COLUMNS}")
     rgc = read_as(source, encoding, formats.RGC)
     return rgc if rgc.fits_most else _blocks_or_prose(source, encoding, as_blocks, [text for _, _, text in tsv.sample])
+
+
+def _refuse_unknown_header(source: Source, tsv: Reading) -> None:
+    (line, first), *below = [(line, cells) for line, _, text in tsv.sample if len(cells := cells_of(text)) > 1]
+    if is_unknown_header(first, [cells for _, cells in below]):
+        raise CorpusError(
+            f"{source}:{line}: {', '.join(first)[:200]} looks like a header, and names no question and answer that we "
+            "know. Name those two with `data clean --columns Q,A`, or pass --format tsv if this line is a dialogue."
+        )
 
 
 def _refuse_label_column(source: Source, tsv: Reading) -> None:
@@ -98,10 +120,11 @@ def _refuse_label_column(source: Source, tsv: Reading) -> None:
         is_category = (
             len(columns) > 2 and len(set(column)) <= len(column) / 5 and max(map(len, column)) <= _CATEGORY_CHARS
         )
-        if is_numeric or is_category:
+        is_staff = len(columns) > 2 and len(column) > 1 and all(map(_PERSON.fullmatch, column))
+        if is_numeric or is_category or is_staff:
             raise CorpusError(
-                f"{source}: its {name} holds values like {column[0][:20]}, which may be ids or labels and not turns. "
-                "Pass `data clean` the two columns to use (--columns 2,3), or --format tsv if every column is a turn."
+                f"{source}: its {name} holds values like {column[0][:20]}, which may be ids, names or labels and not "
+                "turns. Pass `data clean` the two columns to use (--columns 2,3), or --format tsv if all are turns."
             )
 
 

@@ -9,8 +9,9 @@ import shutil
 import tempfile
 import zipfile
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -22,15 +23,11 @@ from pangu_dialogue.data_pipeline.reading.limits import (
     MAX_EXPANSION_RATIO,
     expansion_limit,
 )
-from pangu_dialogue.data_pipeline.records import CLEAN_CORPUS, EXPORT_MANIFEST, FETCH_MANIFEST, TEST, TRAIN, VALID
+from pangu_dialogue.data_pipeline.reading.split_names import SPLIT_NAMES, decoded_name, split_in_name, splits_in_names
+from pangu_dialogue.data_pipeline.records import CLEAN_CORPUS, EXPORT_MANIFEST, FETCH_MANIFEST
 from pangu_dialogue.errors import CorpusError, first_line
 
 GZIP_MAGIC, ZIP_MAGIC = b"\x1f\x8b", b"PK\x03\x04"
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training", "trainset", "训练", "训练集"), TRAIN),
-    **dict.fromkeys(("valid", "validation", "val", "dev", "devset", "验证", "验证集", "开发集"), VALID),
-    **dict.fromkeys(("test", "testing", "testset", "测试集"), TEST),
-}
 # What publishers ship beside their dialogues. KdConv's kb_*.json and NaturalConv's documents are knowledge.
 _NOT_CORPUS = re.compile(
     r"(readme|licen[cs]e|notice|changelog)(\..*)?|kb_(film|music|travel)\.json|document_(url_)?release\.json|dataset_infos?\.json"
@@ -38,7 +35,8 @@ _NOT_CORPUS = re.compile(
     re.IGNORECASE,
 )
 _MANIFESTS = (FETCH_MANIFEST, EXPORT_MANIFEST)
-_BESIDE_CLEAN_PARTS = frozenset((CLEAN_CORPUS.manifest, "report.html", "README.md", "dropped.jsonl"))
+_BESIDE_CLEAN_PARTS = frozenset((CLEAN_CORPUS.manifest, "report.html", "README.md", "dropped.jsonl", "cut.jsonl"))
+_UTF8_FLAG = 0x800
 _DAMAGE = (EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
@@ -72,7 +70,7 @@ class Source:
             return Source(path) if path.is_file() else None
         member = str(PurePosixPath(self.member).with_name(name))
         with zipfile.ZipFile(self.path) as archive:
-            return Source(self.path, member) if member in archive.namelist() else None
+            return Source(self.path, member) if member in _members(archive) else None
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
@@ -83,8 +81,8 @@ class Source:
                 stream, packed_bytes = stack.enter_context(self.path.open("rb")), self.path.stat().st_size
             else:
                 archive = stack.enter_context(zipfile.ZipFile(self.path))
-                stream = stack.enter_context(self._open_member(archive, self.member))
-                packed_bytes = archive.getinfo(self.member).compress_size
+                member = archive.NameToInfo.get(self.member) or _members(archive)[self.member]
+                stream, packed_bytes = stack.enter_context(self._open_member(archive, member)), member.compress_size
             if stream.peek(2)[:2] == GZIP_MAGIC:
                 unpacked = stack.enter_context(gzip.GzipFile(fileobj=stream))
                 stream = io.BufferedReader(_Bounded(unpacked, packed_bytes, str(self)))
@@ -111,7 +109,7 @@ class Source:
                 copy.seek(0)
                 yield copy
 
-    def _open_member(self, archive: zipfile.ZipFile, member: str) -> IO[bytes]:
+    def _open_member(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
         try:
             return archive.open(member)
         except RuntimeError as error:  # A password, or a compression method that Python lacks.
@@ -163,10 +161,17 @@ def check_expansion(archive: zipfile.ZipFile, place: object) -> None:
         raise too_expansive(place)
 
 
-def split_in_name(name: str) -> str | None:
-    """`LCCC-base_train.json` is train and `dev.txt` is valid, but `latest.json` is nothing."""
-    words = re.findall(r"[a-z]+|训练集|验证集|开发集|测试集", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), None)
+def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    """The files by name. Unless a flag says UTF-8, a name is in the encoding of the system that packed it."""
+    members = {}
+    for member in sorted(archive.infolist(), key=lambda member: member.filename):
+        name = member.filename
+        if not (name.isascii() or member.flag_bits & _UTF8_FLAG):
+            with suppress(UnicodeError):
+                name = decoded_name(name.encode("cp437"))
+        # Some Windows programs write their own separator.
+        members[name.replace("\\", "/")] = member
+    return {name: member for name, member in members.items() if not name.endswith("/")}
 
 
 def find_sources(path: Path) -> tuple[list[Source], list[str]]:
@@ -176,24 +181,40 @@ def find_sources(path: Path) -> tuple[list[Source], list[str]]:
     if path.is_file():
         # A part of a clean corpus is named by its folder. Any other file may just happen to lie in ~/dev.
         in_folder = SPLIT_NAMES.get(path.absolute().parent.name) if path.name.startswith("part-") else None
-        return _unpack(path, in_folder)
+        return _unpack(path, split_in_name(path.name, path, nearby=_names_in(path.parent)) or in_folder)
     if not path.is_dir():
         raise CorpusError(f"{path}: a corpus is read more than once, so it cannot be a pipe. Save it to a file.")
     sources: list[Source] = []
     passed_over: list[str] = []
     own_split = SPLIT_NAMES.get(path.resolve().name.lower())
-    for file in _walk(path):
+    files = list(_walk(path))
+    splits = _splits(path, [file.relative_to(path).parts for file in files if not _NOT_CORPUS.fullmatch(file.name)])
+    for file in files:
         if _NOT_CORPUS.fullmatch(file.name):
             passed_over.append(str(file))
             continue
-        found, others = _unpack(file, _nearest_split(file.relative_to(path).parts[:-1]) or own_split)
+        found, others = _unpack(file, splits[file.relative_to(path).parts] or own_split)
         sources += found
         passed_over += others
     return sources, passed_over
 
 
-def _nearest_split(names: Sequence[str]) -> str | None:
-    return next(filter(None, map(split_in_name, reversed(names))), None)
+def _names_in(folder: Path) -> Iterator[str]:
+    with suppress(OSError):
+        yield from (entry.name for entry in folder.iterdir())
+
+
+def _splits(root: Path, files: Sequence[tuple[str, ...]]) -> dict[tuple[str, ...], str | None]:
+    """The split of each path under `root`: that of its own name, or else of the nearest folder that names one."""
+    folders: defaultdict[tuple[str, ...], set[str]] = defaultdict(set)
+    for parts in files:
+        for depth, name in enumerate(parts):
+            folders[parts[:depth]].add(name)
+    splits: dict[tuple[str, ...], str | None] = {(): None}
+    for folder, names in folders.items():
+        for name, split in splits_in_names(names, f"{root.joinpath(*folder)}/").items():
+            splits[*folder, name] = split or splits[folder]
+    return splits
 
 
 def _is_hidden(name: str) -> bool:
@@ -215,8 +236,7 @@ def _walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Pa
             raise CorpusError(f"{entry}: this is a broken link or a special file. Mend it or move it away.")
 
 
-def _unpack(path: Path, folder_split: str | None) -> tuple[list[Source], list[str]]:
-    split = split_in_name(path.name) or folder_split
+def _unpack(path: Path, split: str | None) -> tuple[list[Source], list[str]]:
     with path.open("rb") as file:
         if file.read(4) != ZIP_MAGIC:
             return [Source(path, split=split)], []
@@ -228,10 +248,10 @@ def _unpack(path: Path, folder_split: str | None) -> tuple[list[Source], list[st
         ) from None
     with archive:
         check_expansion(archive, path)
-        names = sorted(member.filename for member in archive.infolist() if not member.is_dir())
+        names = list(_members(archive))
     if "[Content_Types].xml" in names:  # An Office file is a zip archive too.
         return [Source(path, split=split)], []
-    sources, passed_over = [], []
+    wanted, passed_over = {}, []
     for name in names:
         parts = PurePosixPath(name).parts
         if not parts or any(map(_is_hidden, parts)):
@@ -241,5 +261,6 @@ def _unpack(path: Path, folder_split: str | None) -> tuple[list[Source], list[st
         if _NOT_CORPUS.fullmatch(parts[-1]) or parts[-1] in (CLEAN_CORPUS.manifest, *_MANIFESTS):
             passed_over.append(f"{path}/{name}")
         else:
-            sources.append(Source(path, name, _nearest_split(parts) or split))
-    return sources, passed_over
+            wanted[name] = parts
+    splits = _splits(path, list(wanted.values()))
+    return [Source(path, name, splits[parts] or split) for name, parts in wanted.items()], passed_over

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
 from typing import ClassVar, TypeVar
 
 from rich.console import Console
@@ -34,6 +35,12 @@ def notice(message: str, style: str | None = None) -> None:
 
 def warn(message: str) -> None:
     notice(f"Warning: {message}", "yellow")
+
+
+@cache
+def warn_once(message: str) -> None:
+    """For what is found again on each pass over a file."""
+    warn(message)
 
 
 @contextmanager

@@ -1,0 +1,95 @@
+"""A table's header. Each row below it becomes a JSON record, so that the same layouts read tables and JSON."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from pangu_dialogue.data_pipeline.reading.common_layouts import Columns, qa_keys
+from pangu_dialogue.data_pipeline.reading.layouts import plain_name, unwanted_record
+
+# Titles and notes may stand above the header.
+HEADER_WITHIN_ROWS = 30
+NAME_THE_COLUMNS = (
+    "Add a header such as question,answer or 问题,答案, or name the two columns with `data clean --columns`, "
+    "by header or by number (--columns 1,2)."
+)
+_ALPACA_NAMES = ("instruction", "input", "output", "system")
+_NAME_CHARS, _LATIN_NAME_CHARS, _SENTENCE_CHARS = 8, 24, 9
+_SPEECH = re.compile(
+    r"[，。？！、,?!~…]|[我你您吗呢吧啊呀哦嗯哈了请有没不好谢安见]|什么|怎么|多少|如何|可以|快乐|[^ -~] [^ -~]"
+    r"|\b(hi|hello|hey|ok|okay|bye|thanks?|yes|you|good|morning|night|lol|haha)\b",
+    re.IGNORECASE,
+)
+_FIELD = re.compile(
+    r"[a-z][a-z\d]*|(.*(问题|问法|提问|疑问|咨询|诉求|留言|反馈|内容|描述|详情|文本|原文|原话|消息|发言|标题|主题|话术|答复|回复"
+    r"|回答|答案|解答|回应|意见|方案|办法|结果|说明|备注|姓名|名称|时间|日期|编号|序号|工号|类型|类别|分类|状态|渠道|来源|部门"
+    r"|客服|坐席|客户|顾客|用户|买家|卖家|患者|医生|[人员者方句说问答轮列]|id)|字段|列)[a-z]?\d*"
+)
+
+
+def by_number(columns: Columns | None) -> bool:
+    return columns is not None and all(column.isdecimal() for column in columns)
+
+
+def is_header(cells: Sequence[str], columns: Columns | None) -> bool:
+    return len(cells) > 1 and all(qa_keys(tuple(cells), columns)[:2])
+
+
+def is_unknown_header(cells: Sequence[str], below: Sequence[Sequence[str]] = ()) -> bool:
+    """Whether a first row names its columns: by its words, or because it has bare words above columns of sentences."""
+    names = [name for cell in cells if (name := plain_name(cell))]
+    if len(names) < 2 or any(len(row) > len(cells) for row in below):
+        return False
+    for cell in cells:
+        is_long = len(plain_name(cell)) > (_LATIN_NAME_CHARS if plain_name(cell).isascii() else _NAME_CHARS)
+        # 意见 is no greeting, and a note in brackets may say anything.
+        if is_long or _SPEECH.search(re.sub(r"[(（].*[)）]|意见|请求|申请", "", cell)):
+            return False
+    if sum(bool(_FIELD.fullmatch(name)) for name in names) >= max(2, len(names) / 2):
+        # Latin words stand out only above Chinese.
+        return not ("".join(names).isascii() and below and all(cell.isascii() for row in below for cell in row))
+    columns = zip(*(row for row in below if len(row) == len(cells)), strict=True)
+    return sum(len(column) > 2 and sum(map(_is_sentence, column)) >= 0.95 * len(column) for column in columns) > 1
+
+
+def _is_sentence(cell: str) -> bool:
+    return len(cell) >= _SENTENCE_CHARS or cell.endswith(("。", "？", "！", "?"))
+
+
+def text_columns(header: Sequence[str] | None, columns: Columns | None) -> list[int]:
+    """The indices of the columns that are learned from. Without a header, `columns` numbers them."""
+    if header is None:
+        return sorted(int(column) - 1 for column in columns or ())
+    used = {key for keys in qa_keys(tuple(header), columns) for key in keys}
+    return [index for index, cell in enumerate(header) if cell in used]
+
+
+class RowRecords:
+    """Makes the records of the rows below a header, or of all rows if the columns are given by number."""
+
+    def __init__(self, header: Sequence[str] | None) -> None:
+        self._header, self._keys, self._is_first = header, _keys(header or ()), True
+
+    def record(self, cells: Sequence[str]) -> str | None:
+        """None for a header: files that were joined end to end repeat it, and templates give it in two languages."""
+        is_first, self._is_first = self._is_first, False
+        if cells == self._header or ((is_first or self._header is None) and is_header(cells, None)):
+            return None
+        if self._header is not None:
+            record = dict(zip(self._keys, [*cells, *[""] * len(self._keys)], strict=False))
+        elif is_first and is_unknown_header(cells):
+            return unwanted_record("header_row")
+        else:
+            record = {str(place): cell for place, cell in enumerate(cells, start=1)}
+        return json.dumps(record, ensure_ascii=False)
+
+
+def _keys(header: Sequence[str]) -> list[str]:
+    """A repeated header gets a suffix, so that it is reported as a rival instead of overwriting the first."""
+    keys, seen = [], Counter[str]()
+    for cell in header:
+        key = plain_name(cell) if plain_name(cell) in _ALPACA_NAMES else cell
+        seen[key] += 1
+        keys.append(key if seen[key] == 1 else f"{key} ({seen[key]})")
+    return keys

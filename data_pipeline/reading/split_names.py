@@ -1,0 +1,141 @@
+"""Which split the name of a file, a folder, a sheet or a key stands for. The same words also name topics."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from enum import Enum, auto
+from functools import lru_cache
+from typing import NamedTuple
+
+from pangu_dialogue.console import warn_once
+from pangu_dialogue.data_pipeline.records import TEST, TRAIN, VALID
+
+_CHINESE_STEMS = {
+    **dict.fromkeys(("训练", "訓練"), TRAIN),
+    **dict.fromkeys(("验证", "驗證", "开发", "開發"), VALID),
+    **dict.fromkeys(("测试", "測試"), TEST),
+}
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training", "trainset", "训练"), TRAIN),
+    **dict.fromkeys(("valid", "validation", "val", "dev", "devset", "validset", "valset", "验证"), VALID),
+    **dict.fromkeys(("test", "testing", "testset"), TEST),
+    **{f"{stem}集": split for stem, split in _CHINESE_STEMS.items()},
+}
+_STEM = "|".join(_CHINESE_STEMS)
+# 测试集 is a split wherever it stands, but 测试集群 is a cluster. 测试数据 and a bare 测试 may be either.
+_CHINESE_SET = rf"(?:{_STEM})(?:数据|數據)?集(?![群成团團中训訓])"
+_CHINESE_DATA = rf"(?:{_STEM})(?:数据|數據|语料|語料|样本)|(?<![^\W\d_a-z])(?:{_STEM})(?![^\W\d_a-z])"
+_WORD = re.compile(rf"{_CHINESE_SET}|{_CHINESE_DATA}|[a-z]+|(?:(?!{_STEM})[^\W\d_a-z])+|{_STEM}")
+# Words that say what form a file has, and nothing of its topic.
+_FORM_WORDS = """
+    set sets split splits data dataset corpus part shard of v sample samples subset full all final new clean cleaned raw
+    base large small mini toy tiny my own copy public private seen unseen human annotated labeled labelled gold zh cn en
+    post response src tgt source target sft class lccc lccd stc weibo douban kdconv duconv crosswoz
+    json jsonl ndjson txt text tsv csv xlsx xlsm parquet gz zip 副本 数据 语料
+"""
+_RECORD_WORDS = (
+    "chat chats dialog dialogs dialogue dialogues conversation conversations qa faq pairs messages 对话 问答"
+)
+_FORM, _RECORDS = frozenset(_FORM_WORDS.split()), frozenset(_RECORD_WORDS.split())
+_TOPICS = re.compile(
+    r"\b(driving|driver|drivers|road|psych|psychology|psychological|personality|mbti|iq|eq|aptitude|placement|blood"
+    r"|sugar|glucose|covid|pcr|antigen|pregnancy|allergy|drug|dna|eye|vision|hearing|lab|medical|fitness|speed|stress"
+    r"|crash|unit|ab|beta|pen|penetration|turing|ielts|toefl|hsk|mock) test(ing)?\b"
+    r"|\btest (drives?|rides?|prep|results?|reports?|scores?|kits?|strips?|cent(er|re)s?|teams?|engineers?|cases?)\b"
+    r"|\b(web|game|app|ios|android|software|frontend|backend|biz) dev\b|\bdev (teams?|ops|tools?|group|support|log)\b"
+    r"|\b(bullet|speed|night) train\b|\btrain (tickets?|stations?|times?|schedules?|bookings?|travel|delays?)\b"
+    r"|\b(staff|employee|sales|dog|pet|weight|fitness) training\b|\b(email|form|address|input) validation\b"
+)
+
+
+class _Odds(Enum):
+    """How likely a name is to mean its split, judged by itself."""
+
+    CERTAIN = auto()
+    LIKELY = auto()
+    UNLIKELY = auto()
+    TOPIC = auto()
+
+
+class _Mention(NamedTuple):
+    split: str
+    odds: _Odds
+    other_words: tuple[str, ...]
+
+
+def decoded_name(raw: bytes) -> str:
+    """A name in no stated encoding. Many bytes are valid in several, so one that spells a split wins."""
+    readings = []
+    for encoding in ("utf-8", "gb18030", "cp950", "cp437"):
+        with suppress(UnicodeError):
+            readings.append(raw.decode(encoding))
+    return next((name for name in readings if re.search(_STEM, name)), readings[0])
+
+
+@lru_cache(maxsize=2**16)
+def _mention(name: str) -> _Mention | None:
+    # An archive that was unpacked on another system leaves its names undecoded, or wrongly decoded.
+    with suppress(UnicodeError):
+        name = decoded_name(os.fsencode(name) if re.search("[\udc80-\udcff]", name) else name.encode("cp437"))
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    words = _WORD.findall(spaced)
+    for at, word in reversed(list(enumerate(words))):
+        is_chinese = bool(re.match(_STEM, word))
+        if is_chinese and (word not in _CHINESE_STEMS or word in re.findall(_CHINESE_DATA, spaced)):
+            split, odds = _CHINESE_STEMS[word[:2]], _Odds.CERTAIN if word.endswith("集") else _Odds.UNLIKELY
+        elif not is_chinese and word in SPLIT_NAMES:
+            split, odds = SPLIT_NAMES[word], _odds(words[:at], word, words[at + 1 :])
+        else:
+            continue
+        return _Mention(split, odds, tuple(other for other in (*words[:at], *words[at + 1 :]) if other not in _FORM))
+    return None
+
+
+def _odds(before: list[str], word: str, after: list[str]) -> _Odds:
+    if _TOPICS.search(" ".join([*before[-1:], word, *after[:1]])):
+        return _Odds.TOPIC
+    before, after = ([other for other in words if other not in _FORM and len(other) > 1] for words in (before, after))
+    if word.endswith("set") or (_RECORDS.issuperset(after) and (not before or before[-1] in _RECORDS)):
+        return _Odds.CERTAIN
+    return _Odds.UNLIKELY if after or word in ("testing", "training") else _Odds.LIKELY
+
+
+def mentions_split(name: str) -> bool:
+    return _mention(name) is not None
+
+
+def split_in_name(name: str, place: object, *, beside: Iterable[str] = (), nearby: Iterable[str] = ()) -> str | None:
+    """`LCCC-base_test.json` is test, and `driving_test_chats.json` is nothing. A name that may be either is reported.
+
+    The names `beside` it in the same input settle a doubt if they name another split. Those merely `nearby` do so only
+    if they are the same name with another split in it, as `train_film` is for `test_film`.
+    """
+    mention = _mention(name)
+    if mention is None or mention.odds is _Odds.CERTAIN:
+        return mention and mention.split
+    companions = list(_other_splits(beside, mention))
+    if any(other.other_words == mention.other_words for other in (*companions, *_other_splits(nearby, mention))):
+        return mention.split
+    is_among_splits = any(other.odds in (_Odds.CERTAIN, _Odds.LIKELY) for other in companions)
+    is_split = mention.odds is _Odds.LIKELY or (mention.odds is _Odds.UNLIKELY and is_among_splits)
+    is_settled = mention.odds is (_Odds.LIKELY if is_among_splits else _Odds.TOPIC)
+    if mention.split != TRAIN and not is_settled:
+        fix = f"take {mention.split} out of its name" if is_split else f"call it {mention.split}set"
+        warn_once(
+            f"{place}: its name may or may not mean a {mention.split} split, and it is {'' if is_split else 'not '}"
+            f"taken for one. If that is wrong, {fix}."
+        )
+    return mention.split if is_split else None
+
+
+def splits_in_names(names: Iterable[str], folder: str) -> dict[str, str | None]:
+    """For the names of one folder or workbook. A thousand numbered shards are judged, and reported, as one."""
+    mentions = {name: _mention(name) for name in sorted(names)}
+    firsts = {mention: name for name, mention in reversed(mentions.items())}
+    splits = {mention: split_in_name(name, folder + name, beside=firsts.values()) for mention, name in firsts.items()}
+    return {name: splits[mention] for name, mention in mentions.items()}
+
+
+def _other_splits(names: Iterable[str], mention: _Mention) -> Iterator[_Mention]:
+    return (other for other in map(_mention, names) if other and other.split != mention.split)
