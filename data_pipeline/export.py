@@ -1,27 +1,49 @@
 """Write a corpus in OpenAI's `messages` layout, which most other trainers read."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
 import orjson
+import yaml
 
 from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.data_pipeline.conversation import SYSTEM, Conversation
 from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection
-from pangu_dialogue.data_pipeline.records import EXPORT_MANIFEST, SPLITS
+from pangu_dialogue.data_pipeline.records import EXPORT_MANIFEST, SPLITS, to_json
 from pangu_dialogue.errors import CorpusError
-from pangu_dialogue.folders import FolderKind
+from pangu_dialogue.folders import FolderKind, write_text
 
 EXPORT = FolderKind("exported corpus", EXPORT_MANIFEST)
+_FEATURES: list[dict[str, Any]] = [
+    {"name": "messages", "list": [{"name": name, "dtype": "string"} for name in ("role", "content")]},
+    *({"name": name, "dtype": "string"} for name in ("id", "domain")),
+    {"name": "train_only", "dtype": "bool"},
+    {
+        "name": "knowledge",
+        "list": [
+            *({"name": name, "dtype": "string"} for name in ("subject", "relation", "value")),
+            {"name": "turn", "dtype": "int64"},
+        ],
+    },
+]
+_KEPT_KEYS = frozenset(feature["name"] for feature in _FEATURES)
 
 
 def as_messages(dialogue: Conversation) -> dict[str, Any]:
     said = [(SYSTEM, dialogue.system)] if dialogue.system else []
     said += [(message.role, message.content) for message in dialogue.messages]
-    return {"messages": [{"role": role, "content": content} for role, content in said]}
+    about = {key: value for key, value in to_json(dialogue).items() if key in _KEPT_KEYS}
+    return {"messages": [{"role": role, "content": content} for role, content in said], **about}
+
+
+def _dataset_card(splits: Iterable[str]) -> str:
+    """It declares the optional fields. `datasets` would take them from the first records, and fail on later ones."""
+    files = [{"split": split, "path": f"{split}.jsonl"} for split in splits]
+    header = {"configs": [{"config_name": "default", "data_files": files}], "dataset_info": {"features": _FEATURES}}
+    return f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n\nDialogues exported with PanGu-Dialogue.\n"
 
 
 def export_messages(inputs: Sequence[Input], out: Path, *, overwrite: bool = False) -> tuple[Counter[str], int]:
@@ -46,5 +68,6 @@ def export_messages(inputs: Sequence[Input], out: Path, *, overwrite: bool = Fal
                 progress.advance()
         if not written:
             raise CorpusError(f"{inputs[0].path}: it holds no dialogues. Plain text cannot be exported as messages.")
+        write_text(staging / "README.md", _dataset_card(written))
         EXPORT.write_manifest(staging, {"layout": "messages", "written": written})
     return written, documents

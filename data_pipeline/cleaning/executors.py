@@ -16,6 +16,7 @@ from enum import StrEnum
 from itertools import chain, islice
 from typing import Any, TypeVar
 
+from pangu_dialogue.console import notice, second_interrupt_kills
 from pangu_dialogue.errors import PanguDialogueError
 
 T = TypeVar("T")
@@ -79,7 +80,16 @@ def _follow_parent() -> None:
 
 @contextmanager
 def open_executor(kind: ExecutorKind, workers: int | None) -> Iterator[Executor]:
-    workers = workers or available_cores()
+    with second_interrupt_kills(), _start(kind, workers or available_cores()) as executor:
+        try:
+            yield executor
+        except KeyboardInterrupt:
+            notice("Stopping after the shards in progress, or at once on another Ctrl-C. The same command resumes.")
+            raise
+
+
+@contextmanager
+def _start(kind: ExecutorKind, workers: int) -> Iterator[Executor]:
     if kind is ExecutorKind.RAY:
         from pangu_dialogue.data_pipeline.cleaning.ray_cluster import ray_cluster
 

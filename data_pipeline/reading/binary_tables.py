@@ -189,5 +189,5 @@ class ParquetContainer:
             undecodable.clear()
             orjson.dumps(row[key], default=as_text)
             if undecodable:
-                return faulty_record(f"its {key} holds bytes that are not {self.encoding} text")
+                return faulty_record(f"its {key} is not {self.encoding} text, and may need --encoding")
         return record

@@ -17,6 +17,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, cast
 
+from pangu_dialogue.console import naming_path
 from pangu_dialogue.data_pipeline.reading.limits import (
     EXPANSION_FLOOR_BYTES,
     MAX_ARCHIVE_MEMBERS,
@@ -26,6 +27,7 @@ from pangu_dialogue.data_pipeline.reading.limits import (
 from pangu_dialogue.data_pipeline.reading.split_names import SPLIT_NAMES, decoded_name, split_in_name, splits_in_names
 from pangu_dialogue.data_pipeline.records import CLEAN_CORPUS, EXPORT_MANIFEST, FETCH_MANIFEST
 from pangu_dialogue.errors import CorpusError, first_line
+from pangu_dialogue.folders import explaining_full_disk
 
 GZIP_MAGIC, ZIP_MAGIC = b"\x1f\x8b", b"PK\x03\x04"
 # What publishers ship beside their dialogues. KdConv's kb_*.json and NaturalConv's documents are knowledge.
@@ -75,7 +77,7 @@ class Source:
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         """The file's bytes, unpacked."""
-        with refusing_damage(self), ExitStack() as stack:
+        with naming_path(self), refusing_damage(self), ExitStack() as stack:
             stream: Any
             if self.member is None:
                 stream, packed_bytes = stack.enter_context(self.path.open("rb")), self.path.stat().st_size
@@ -105,7 +107,8 @@ class Source:
                 yield stream
                 return
             with tempfile.TemporaryFile() as copy:
-                shutil.copyfileobj(stream, copy)
+                with explaining_full_disk(Path(tempfile.gettempdir()), "run it again, or set TMPDIR"):
+                    shutil.copyfileobj(stream, copy)
                 copy.seek(0)
                 yield copy
 
@@ -237,7 +240,7 @@ def _walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Pa
 
 
 def _unpack(path: Path, split: str | None) -> tuple[list[Source], list[str]]:
-    with path.open("rb") as file:
+    with naming_path(path), path.open("rb") as file:
         if file.read(4) != ZIP_MAGIC:
             return [Source(path, split=split)], []
     try:

@@ -1,7 +1,9 @@
 """Messages and progress on standard error. Standard output is kept for results."""
 
 import re
+import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -51,8 +53,47 @@ def user_errors_exit() -> Iterator[None]:
     except BrokenPipeError:
         raise
     except (PanguDialogueError, OSError) as error:
-        notice(f"Error: {error}", "red")
+        notice(f"Error: {_described(error)}", "red")
         sys.exit(USER_ERROR_STATUS)
+
+
+def _described(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{' -> '.join(map(str, filter(None, (error.filename, error.filename2))))}: {error.strerror}."
+    return str(error)
+
+
+@contextmanager
+def naming_path(path: object) -> Iterator[None]:
+    """The system names a file that it cannot open, but not one that it cannot read or write."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is not None and error.filename is None:
+            error.filename = str(path)
+        raise
+
+
+@contextmanager
+def second_interrupt_kills() -> Iterator[None]:
+    """The first Ctrl-C raises KeyboardInterrupt, and the next ends the process.
+
+    A second exception could land in the middle of tidying up, and leave threads waiting for each other for good.
+    """
+
+    def interrupt(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        raise KeyboardInterrupt
+
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not is_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 class ProgressBar:

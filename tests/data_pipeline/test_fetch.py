@@ -31,8 +31,10 @@ def test_fetched_folder_is_a_corpus_and_is_not_downloaded_twice(cli, publisher, 
     assert cli("data", "fetch", "kdconv", "--out", tmp_path / "out").status == 0
     assert [dialogue.turns for dialogue in Input(tmp_path / "out").for_training()] == [["看过吗", "看过"]]
     (tmp_path / "site/film/train.json").unlink()
-    (tmp_path / "out/film/test.json").write_text("damaged")
     assert cli("data", "fetch", "kdconv", "--out", tmp_path / "out").status == 0
+    (tmp_path / "out/film/test.json").write_text("edited")
+    cli("data", "fetch", "kdconv", "--out", tmp_path / "out").fails_with("film/test.json was edited", "--overwrite")
+    assert cli("data", "fetch", "kdconv", "--out", tmp_path / "out", "--overwrite").status == 0
     assert {name: (tmp_path / "out" / name).read_text() for name in FILES} == FILES
 
 

@@ -1,5 +1,6 @@
 """Users' own layouts, saved as people really save them."""
 
+import csv
 import gzip
 import io
 import json
@@ -7,9 +8,12 @@ import zipfile
 
 import pyarrow
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from openpyxl import Workbook
 from pyarrow import parquet
 
+from pangu_dialogue.data_pipeline.reading.inputs import Input
 from pangu_dialogue.data_pipeline.records import Document
 from pangu_dialogue.errors import CorpusError
 
@@ -215,3 +219,148 @@ def test_splits_come_from_names_but_not_from_where_a_file_happens_to_lie(clean, 
     cleaned = clean(tmp_path / "a")
     assert [cleaned.turns(split) for split in ("train", "valid", "test")] == [[pair] for pair in PAIRS]
     assert clean(write("test/chat.jsonl", PAIRS), out="other").report["written"] == {"train": 3}
+
+
+@pytest.mark.parametrize(
+    "header",
+    ["客户咨询\t处理意见\t处理人", "来电内容\t话术", "甲方\t乙方", "user_text\tagent_text\tstaff", "痛点\t对策"],
+)
+def test_tsv_with_an_unknown_header_is_refused_as_a_csv_is(turns, write, header):
+    names = header.split("\t")
+    pairs = [[f"{question}？", f"{answer}。"] for question, answer in PAIRS]
+    table = write("a.tsv", "导出记录\n" + delimited([names, *([*pair, "王芳"][: len(names)] for pair in pairs)], "\t"))
+    with pytest.raises(CorpusError, match=r"a\.tsv:2: .* looks like a header"):
+        turns(table)
+    assert turns(table, columns=tuple(names[:2])) == pairs
+
+
+@pytest.mark.parametrize(
+    "first",
+    [["你好", "你好呀"], ["hi", "hello"], ["退款问题", "请联系客服"], ["营业时间", "九点到六点"], ["转人工", "稍等"]],
+)
+def test_short_first_dialogue_of_a_tsv_is_no_header(turns, write, first):
+    assert turns(write("a.tsv", delimited([first, *PAIRS], "\t"))) == [first, *PAIRS]
+
+
+def test_staff_names_are_no_third_turn_and_a_header_is_no_row(turns, write):
+    rows = [[*pair, name] for pair, name in zip(PAIRS, ["王芳", "小李", "客服07"], strict=True)]
+    with pytest.raises(CorpusError, match="like 小李"):
+        turns(write("a.tsv", delimited(rows, "\t")))
+    assert turns(write("a.csv", delimited([["客户咨询", "处理意见", "处理人"], *rows])), columns=("1", "2")) == PAIRS
+    assert turns(write("a.csv", delimited([TABLE[0], ["问题", "答案"], *PAIRS]))) == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("row", "answer"),
+    [
+        (r'"他说\"好\"，在C:\temp\\a"', r'他说"好"，在C:\temp\a'),
+        (r'"27\""', '27"'),
+        (r"27\"", '27"'),
+        ('"第一行\n\\"第二行\\""', '第一行\n"第二行"'),
+        (r'"C:\"', "C:\\"),
+        (r'"写作\""好\"""', r"写作\"好\""),
+        (r'printf("a\"b")', r'printf("a\"b")'),
+    ],
+)
+def test_backslashes_go_only_where_they_escape_quotes(turns, write, row, answer):
+    for delimiter in ",\t":
+        assert turns(write("a.csv", delimited(TABLE, delimiter) + f"怎么写{delimiter}{row}\n")) == [
+            *PAIRS,
+            ["怎么写", answer],
+        ]
+
+
+def test_backslashes_in_a_tsv_without_a_header(turns, write):
+    assert turns(write("a.tsv", '"怎么写"\t"他说\\"好\\""\n"再见"\t"再会"\n')) == [
+        ["怎么写", '他说"好"'],
+        ["再见", "再会"],
+    ]
+
+
+@settings(max_examples=60)
+@given(st.lists(st.lists(st.text('好a",\\\n', max_size=5).map("字{}字".format), min_size=2, max_size=2), min_size=1))
+def test_csv_reads_back_in_both_ways_of_quoting(turns, write, rows):
+    dialects = [{}, {"quoting": csv.QUOTE_ALL}]
+    if any('"字' in cell or '"a' in cell for row in rows for cell in row):
+        dialects.append({"quoting": csv.QUOTE_ALL, "doublequote": False, "escapechar": "\\"})
+    for dialect in dialects:
+        csv.writer(file := io.StringIO(), **dialect).writerows([TABLE[0], *rows])
+        assert turns(write("a.csv", file.getvalue())) == rows
+
+
+def test_error_value_in_a_csv_or_a_tsv_is_no_answer(turns, write):
+    rows = [*PAIRS, ["库存多少", "#N/A"]]
+    assert turns(write("a.csv", delimited([TABLE[0], *rows]))) == turns(write("a.tsv", delimited(rows, "\t"))) == PAIRS
+
+
+def test_parquet_text_that_is_stored_as_binary(cli, turns, write):
+    def stored(encoding):
+        rows = [{"question": q.encode(encoding), "answer": a.encode(encoding), "photo": b"\xff"} for q, a in PAIRS]
+        return write("a.parquet", as_parquet(rows))
+
+    assert turns(stored("utf-8")) == turns(stored("gbk"), encoding="gbk") == PAIRS
+    assert turns(write("b", as_parquet([{"dialog": [turn.encode() for turn in pair]} for pair in PAIRS]))) == PAIRS
+    cli("data", "stats", stored("gbk")).fails_with("a.parquet:1", "not utf-8 text", "--encoding")
+
+
+def labelled_layouts(said):
+    labels, texts = map(list, zip(*said, strict=True))
+    return {
+        "turns": [{"turns": texts, "roles": labels}],
+        "messages": [{"messages": [{"role": label, "content": text} for label, text in said]}],
+        "sharegpt": [{"conversations": [{"from": label, "value": text} for label, text in said]}],
+        "like_kdconv": [{"messages": [{"speaker": label, "message": text} for label, text in said]}],
+        "blocks": "".join(f"{label}：{text}\n" for label, text in said),
+    }
+
+
+@pytest.mark.parametrize(
+    ("user", "assistant"),
+    [
+        *(("用户", "客服"), ("客户", "坐席"), ("Customer", "AGENT"), ("client", "counselor"), ("usr", "sys")),
+        *(("访客88", "客服小王"), ("张先生", "人工客服"), ("买家", "阿明")),
+    ],
+)
+def test_role_labels_mean_the_same_in_every_layout(read, write, user, assistant):
+    said = [("System", "你是客服"), (assistant, "请讲"), (user, "我要投诉"), (user, "快点"), (assistant, "很抱歉")]
+    for layout, content in labelled_layouts(said).items():
+        (dialogue,) = read(write("a.txt", content))
+        assert [message.role for message in dialogue.messages] == ["assistant", "user", "user", "assistant"], layout
+        assert (dialogue.system, dialogue.equal_speakers, dialogue.turns[0]) == ("你是客服", False, "请讲"), layout
+
+
+def test_system_is_the_assistant_where_nobody_else_answers(read, write):
+    for content in labelled_layouts([("USER", "订个房间"), ("SYSTEM", "哪天入住")]).values():
+        assert read(write("a.txt", content))[0].labels == ["user", "assistant"]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ([{"id": 0, "turns": PAIRS[0]}], "0"),
+        ([{"conversation_id": "c-7", **MESSAGES[0]}], "c-7"),
+        ([{"index": 3, "ID": "x", "question": "在吗", "answer": "在"}], "x"),
+        (json.dumps({"k1": MESSAGES[0]}, indent=2), "k1"),
+        ("序号,工单号,问题,答案\n1,GD-9,在吗,在\n", "GD-9"),
+        ("编号,问题,答案\n,在吗,在\n", None),
+        (xlsx(Sheet=[["序号", "问题", "答案"], [12, "在吗", "在"]]), "12"),
+    ],
+    ids=range(7),
+)
+def test_record_keeps_its_own_id(read, write, content, expected):
+    assert read(write("a", content))[0].id == expected
+
+
+def test_reading_without_cleaning_says_once_what_it_leaves_out(write, capfd):
+    tool = {"messages": [{"role": "user", "content": "查天气"}, {"role": "tool", "content": "晴"}]}
+    selection = Input(write("a.jsonl", [*MESSAGES, tool, tool, {"messages": 7}])).for_training()
+    assert selection.fingerprint and len(list(selection)) == len(list(selection)) == 3
+    said = capfd.readouterr().err
+    assert said.count("left out 2 of 6 records: tool_use 2") == said.count("skipped a record") == 1
+
+
+def test_clean_corpus_is_read_without_the_files_beside_its_parts(clean, write):
+    folder = clean([*PAIRS, PAIRS[0]]).folder
+    packed = zipped(**{str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")})
+    for corpus in (Input(folder), Input(write("clean.zip", packed))):
+        assert ([record.turns for record in corpus.for_training()], corpus.passed_over) == (PAIRS, [])

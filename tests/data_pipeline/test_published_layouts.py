@@ -6,6 +6,7 @@ import json
 import pytest
 
 from pangu_dialogue.data_pipeline.conversation import Fact
+from pangu_dialogue.data_pipeline.reading.inputs import Input
 
 DIALOGUES = [["今天 天气 真 好", "是 啊 ， 出去 走走 吧"], ["你 看 过 Star Wars 吗", "看 过 3 遍"]]
 PLAIN = [["今天天气真好", "是啊，出去走走吧"], ["你看过Star Wars吗", "看过3遍"]]
@@ -124,6 +125,7 @@ def test_forum_question_joins_title_and_description_without_repeating(turns, wri
         ("kdconv", {"valid": 450, "test": 225}),
         ("lccc", {"train": 11_000, "valid": 2200, "test": 200}),
         ("douban", {"train": 57}),
+        ("crosswoz/val.json.zip", {"valid": 500}),
         ("duconv", {"valid": 200}),
         ("estc", {"train": 173}),
         ("webtext", {"train": 1}),
@@ -136,3 +138,47 @@ def test_real_corpora_read_whole_and_unspaced(clean, shared, corpus, counts):
     assert cleaned.report["dropped"] == ({"wrong_reply": 57} if corpus == "douban" else {})
     text = "".join(turn for split in counts for turns in cleaned.turns(split) for turn in turns)
     assert text.count(" ") < 0.02 * len(text)
+
+
+def test_crosswoz_is_keyed_by_id_and_its_sys_is_the_assistant(read, write):
+    messages = [
+        {"content": text, "role": role, "dialog_act": []} for text, role in zip(PLAIN[0], ("usr", "sys"), strict=True)
+    ]
+    (dialogue,) = read(write("val.json", dump({"391": {"sys-usr": [1, 2], "messages": messages}}, indent=4)))
+    assert (dialogue.id, dialogue.source, dialogue.turns) == ("391", "crosswoz", PLAIN[0])
+    assert dialogue.labels == ["user", "assistant"]
+
+
+def evidence(path):
+    return {(file.is_published, file.is_social) for file in Input(path).files}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("chats.json", dump(PLAIN)),
+        ("chats.tsv", lines(PLAIN)),
+        ("labelled.tsv", lines(["1", *turns] for turns in PLAIN)),
+        ("log.json", [{"dialog_id": "7", "content": PLAIN[0]}]),
+        ("log.json", [{"messages": [{"message": turn} for turn in PLAIN[0]]}]),
+        ("faq.json", [{"qid": 7, "title": "在吗", "answer": "在"}]),
+        ("lccc_style.json", [{"question": "在吗", "answer": "在"}]),
+    ],
+    ids=range(7),
+)
+def test_shape_alone_does_not_make_a_file_a_published_corpus(read, write, name, content):
+    assert evidence(write(name, content)) == {(False, False)}
+    assert read(write(name, content))[0].source == name.partition(".")[0]
+
+
+def test_segmented_spacing_or_the_publishers_name_does(write):
+    assert evidence(write("a.json", dump(DIALOGUES))) == {(True, True)}
+    assert evidence(write("LCCC-base_test.json", dump(PLAIN))) == {(True, True)}
+
+
+def test_real_corpora_are_known_for_what_they_are(shared):
+    expected = {
+        **dict.fromkeys(("lccc", "douban", "estc"), (True, True)),
+        **dict.fromkeys(("kdconv", "duconv", "webtext", "baike", "crosswoz"), (True, False)),
+    }
+    assert {name: evidence(shared / "corpora" / name) for name in expected} == {k: {v} for k, v in expected.items()}
