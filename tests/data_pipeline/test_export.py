@@ -11,7 +11,9 @@ texts = st.text('问答好a\n"', min_size=1, max_size=4)
 
 @st.composite
 def conversations(draw):
-    messages = draw(st.lists(st.builds(Message, st.sampled_from(["user", "assistant"]), texts), min_size=1, max_size=4))
+    messages = draw(
+        st.lists(st.builds(Message, st.sampled_from(["user", "assistant"]), texts, st.none()), min_size=1, max_size=4)
+    )
     facts = st.builds(Fact, texts, st.none() | texts, st.none() | texts, st.none() | st.integers(0, len(messages) - 1))
     return Conversation(
         messages,
