@@ -12,6 +12,7 @@ from pydantic import AfterValidator, Field
 
 from pangu_dialogue.data_pipeline.words import BLOCKLIST_FILE, cuts_latin_word, read_word_list
 from pangu_dialogue.errors import ConfigError
+from pangu_dialogue.folders import json_digest
 from pangu_dialogue.settings import Settings, read_yaml
 
 _GAP, _GAP_CHARS, _MOST_GAPS = "…", 6, 3
@@ -96,7 +97,8 @@ class SafetyCheck:
         return cls(SafetyConfig.parse(read_yaml(Path(name)), str(name)), Path(name).parent)
 
     def fingerprint(self) -> str:
-        return repr((self.config, self._allowed.pattern, [(own.pattern, said) for own, said in self._categories]))
+        rules = [(pattern.pattern, fallback) for pattern, fallback in self._categories]
+        return json_digest([self.config.model_dump(mode="json"), self._allowed.pattern, rules])
 
     def fallback_for(self, text: str) -> str | None:
         """What to say instead, or None if the text passes."""

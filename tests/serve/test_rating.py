@@ -60,7 +60,7 @@ def test_person_chats_with_two_models_blind_and_the_choice_goes_to_the_right_one
 ):
     prompts = write("prompts.csv", "prompt,turns\n你好,4\n")
     arguments = (model_folder, f"{server.url}/v1", "--side-by-side", "--prompts", prompts, "--decoding=greedy")
-    with start_server("eval", "rate", *arguments, "--out", tmp_path / "r") as rating:
+    with start_server("eval", "rate", *arguments, "--set=max_tokens=64", "--out", tmp_path / "r") as rating:
         page = sign_in(open_page, rating, "ann")
         page.keyboard.type("吃了吗\n")
         first = chatbot.reply(["你好"], decoding="greedy")

@@ -49,7 +49,7 @@ def rate(
     safety: Safety = "none",
 ) -> None:
     """Serve a page on which people rate dialogues."""
-    from pangu_dialogue.cli.decoding import chosen_options
+    from pangu_dialogue.cli.decoding import evaluated_options
     from pangu_dialogue.eval.openers import read_openers, sample_openers
     from pangu_dialogue.eval.rating.form import chosen_criteria
     from pangu_dialogue.eval.rating.store import Store
@@ -62,7 +62,7 @@ def rate(
     if side_by_side and (len(names) != 2 or len(finished) == 1):
         raise ConfigError("--side-by-side needs two different sources: both models, or both finished dialogues.")
     tasks = tasks_from(finished, samples, seed, side_by_side=side_by_side) if finished else []
-    chosen_options(decoding, changes)
+    evaluated_options(decoding, changes)
     openers = sample_openers(read_openers(prompts), samples, seed)
     with listen(host, port) as listener:
         rules = access_rules(listener, host, api_key, allow_host or ())
@@ -74,7 +74,7 @@ def rate(
         access = Access(quantize, aids=Aids(knowledge, retrieve_from, safety))
         systems = [access.ready_talker(name) for name in names if not holds_dialogues(name)]
         (store := Store(out, create=bool(names))).add_tasks(tasks)
-        options = {each.name: chosen_options(decoding, changes, each.presets, retrieve_from) for each in systems}
+        options = {each.name: evaluated_options(decoding, changes, each.presets, retrieve_from) for each in systems}
         live = LiveChats(systems, openers, options, side_by_side)
         run_site(create_rating_app(store, live, asked, raters, rules), listener, "The rating page is")
     ratings(out)
