@@ -85,7 +85,9 @@ def csv_rows(lines: Iterable[tuple[int, str]], delimiter: str, *, backslashes: b
 
 def file_rows(source: Source, encoding: str, delimiter: str) -> Iterator[Row]:
     with open_text(source, encoding) as text:
-        backslashes = escapes_with_backslash(numbered_lines(text, source), delimiter)
+        has_backslash = any("\\" in chunk for chunk in iter(partial(text.read, 2**20), ""))
+    with open_text(source, encoding) as text:
+        backslashes = has_backslash and escapes_with_backslash(numbered_lines(text, source), delimiter)
     with open_text(source, encoding) as text:
         yield from csv_rows(numbered_lines(text, source), delimiter, backslashes=backslashes)
 

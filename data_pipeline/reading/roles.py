@@ -34,7 +34,7 @@ _NUMBER_OR_NOTE = re.compile(r"[\s_#-]*(\d+|\(.*\))$")
 @lru_cache(maxsize=4096)
 def role_of(label: str) -> str:
     """`user`, `assistant`, `system` or `tool`; or the label itself, if it is only somebody's name."""
-    word = _NUMBER_OR_NOTE.sub("", unicodedata.normalize("NFKC", label).lower().strip(" :[]【】<|>"))
+    word = _NUMBER_OR_NOTE.sub("", unicodedata.normalize("NFKC", label).lower().strip(" .:[]【】<|>"))
     if word in _TOOLS:
         return TOOL
     return ROLES.get(word) or (ASSISTANT if _NAMED_ASSISTANT.fullmatch(word) else label)
