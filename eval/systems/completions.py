@@ -12,8 +12,8 @@ _CUT_OFF = ("length", "max_tokens", "model_length", "model_context_window_exceed
 _BROKEN_OFF = ("error", "abort", "network_error", "insufficient_system_resource")
 _BLOCKED = ("content_filter", "sensitive")
 _MONTH, _DAY = "(?:0[1-9]|1[0-2])", "(?:0[1-9]|[12][0-9]|3[01])"
-# As in gpt-4o-2024-08-06, gpt-4-0613, mistral-large-2407, gemini-1.5-pro-002 and qwen2:latest.
-_VERSION = rf"[-_@:](?:(?:(?:20)?\d\d-?)?{_MONTH}-?{_DAY}|2\d{_MONTH}|00\d|latest)"
+# As in gpt-4o-2024-08-06, gpt-4-0613, mistral-large-2407, gemini-1.5-pro-002, qwen2:latest and a hub id's @main.
+_VERSION = rf"[-_@:](?:(?:(?:20)?\d\d-?)?{_MONTH}-?{_DAY}|2\d{_MONTH}|00\d|latest)|@main"
 
 
 def answer_of(completion: Any) -> Answer:

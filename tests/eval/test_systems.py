@@ -97,7 +97,7 @@ def test_only_a_date_or_a_publisher_may_tell_a_model_from_its_name():
     same = ["chat", "Chat-0613", "chat-2407", "chat-20250219", "chat-241115", "chat-002", "chat:latest", "org/chat"]
     others = ["chat-mini", "chat-v2", "chat2", "chat-2000", "chat-7b", "old-chat", "chat-mini-0613"]
     assert [model for model in same + others if is_version_of(model, "chat")] == same
-    assert is_version_of("chat-2407", "chat-latest")
+    assert is_version_of("chat-2407", "chat-latest") and is_version_of("org/chat@main", "org/chat")
     assert not is_version_of("chat-0613", "chat-1106") and not is_version_of("theirs/chat", "ours/chat")
 
 
