@@ -89,7 +89,7 @@ def _from_messages(record: Any, list_keys: Sequence[str], role_key: str, content
         if role_of(labels[-1]) == TOOL or message.get("tool_calls") or message.get("function_call"):
             raise Unwanted("tool_use")
         turns.append(_content(message, content_key))
-    about = _about(record) | {"train_only": record.get("train_only") is True}
+    about: dict[str, Any] = _about(record) | {"train_only": record.get("train_only") is True}
     facts = about.pop("knowledge")  # Their `turn` does not count system messages.
     conversation = labelled_conversation(turns_of(turns), labels, **about)
     conversation.knowledge = facts

@@ -53,8 +53,8 @@ def labelled_conversation(
     if TOOL in roles:
         # A tool's call and result only make sense together, and neither is a turn.
         raise Unwanted("tool_use")
-    if roles[0] == ASSISTANT and labels[0].lower() == "sys" and {"assistant", "gpt"} & set(map(str.lower, labels)):
-        roles[0] = SYSTEM
+    if labels[0].lower() == "sys" and any(role_of(label) == ASSISTANT for label in labels if label != labels[0]):
+        roles[0] = SYSTEM  # Where another label is the assistant's, it is short for the system prompt.
     if SYSTEM in roles and roles[0] == USER and ASSISTANT not in roles:
         # Task-oriented corpora call the assistant "system".
         names_no_one = set(roles) == {USER, SYSTEM}

@@ -50,7 +50,7 @@ class SheetRow(NamedTuple):
     number: int
     cells: list[Cell]
     is_hidden: bool
-    # How many cells the file lists. A merged range may reach past them.
+    # How many cells the file lists. `cells` is as wide as any row before it, since a merged range may reach further.
     width: int
 
 
@@ -140,7 +140,7 @@ class Sheet:
         waiting = sorted(self._merged_ranges(), reverse=True)
         merged: list[tuple[_Range, Cell]] = []
         hidden_columns: list[range] = []
-        number = 0
+        number = widest = 0
         with self._workbook.archive.open(self._member) as file:
             for _, element in iterparse(file):
                 if element.tag == _COLUMN and _is_hidden(element, "width"):
@@ -158,7 +158,9 @@ class Sheet:
                             (span, cells[span.left] if span.top == number and span.left < len(cells) else EMPTY)
                         )
                 if any(cell.stored or cell.fault for cell in cells):
-                    yield SheetRow(number, _as_laid_out(cells, number, merged, hidden_columns), is_hidden, len(cells))
+                    widest = max(widest, len(cells))
+                    laid_out = _as_laid_out(cells + [EMPTY] * (widest - len(cells)), number, merged, hidden_columns)
+                    yield SheetRow(number, laid_out, is_hidden, len(cells))
 
     def _cells(self, row: Element) -> list[Cell]:
         cells: list[Cell] = []
@@ -187,9 +189,8 @@ def _is_hidden(element: Element, size: str) -> bool:
 def _as_laid_out(
     cells: list[Cell], row: int, merged: Sequence[tuple[_Range, Cell]], hidden_columns: Sequence[range]
 ) -> list[Cell]:
-    cells = cells + [EMPTY] * (max((span.right + 1 for span, _ in merged), default=0) - len(cells))
     for span, first in merged:
-        for column in range(span.left + (span.top == row), span.right + 1):
+        for column in range(span.left + (span.top == row), min(span.right + 1, len(cells))):
             cells[column] = first._replace(stored=cells[column].stored, merged_from=(span.top, span.left))
     for columns in hidden_columns:
         for column in range(columns.start, min(columns.stop, len(cells))):

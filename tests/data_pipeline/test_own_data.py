@@ -329,6 +329,11 @@ def test_role_labels_mean_the_same_in_every_layout(read, write, user, assistant)
         assert (dialogue.system, dialogue.equal_speakers, dialogue.turns[0]) == ("你是客服", False, "请讲"), layout
 
 
+def test_sys_is_the_system_prompt_beside_another_assistant(read, write):
+    (dialogue,) = read(write("a", labelled_layouts([("sys", "你是客服"), ("user", "在吗"), ("bot", "在")])["messages"]))
+    assert (dialogue.system, dialogue.labels) == ("你是客服", ["user", "assistant"])
+
+
 def test_system_is_the_assistant_where_nobody_else_answers(read, write):
     for content in labelled_layouts([("USER", "订个房间"), ("SYSTEM", "哪天入住")]).values():
         assert read(write("a.txt", content))[0].labels == ["user", "assistant"]

@@ -7,6 +7,7 @@ import pytest
 
 from pangu_dialogue.data_pipeline.conversation import Fact
 from pangu_dialogue.data_pipeline.reading.inputs import Input
+from pangu_dialogue.data_pipeline.records import CLEAN_CORPUS
 
 DIALOGUES = [["今天 天气 真 好", "是 啊 ， 出去 走走 吧"], ["你 看 过 Star Wars 吗", "看 过 3 遍"]]
 PLAIN = [["今天天气真好", "是啊，出去走走吧"], ["你看过Star Wars吗", "看过3遍"]]
@@ -174,6 +175,15 @@ def test_shape_alone_does_not_make_a_file_a_published_corpus(read, write, name, 
 def test_segmented_spacing_or_the_publishers_name_does(write):
     assert evidence(write("a.json", dump(DIALOGUES))) == {(True, True)}
     assert evidence(write("LCCC-base_test.json", dump(PLAIN))) == {(True, True)}
+
+
+@pytest.mark.parametrize("is_published", [True, False])
+def test_clean_corpus_keeps_what_its_report_says_of_its_test_split(write, tmp_path, is_published):
+    for split in ("train", "test"):
+        write(f"clean/{split}/part-00000.jsonl", [{"turns": PLAIN[0], "source": "lccc"}])
+    CLEAN_CORPUS.write_manifest(tmp_path / "clean", {"published_test": is_published})
+    found = {file.source.split: file.is_published for file in Input(tmp_path / "clean").files}
+    assert found == {"train": False, "test": is_published}
 
 
 def test_real_corpora_are_known_for_what_they_are(shared):
