@@ -1,4 +1,4 @@
-"""`data clean` with its default rules, against datatrove and against a bare copy of the same JSON Lines."""
+"""`data clean` with the `social` rules, against datatrove and against a bare copy of the same JSON Lines."""
 
 import argparse
 import json
@@ -18,7 +18,7 @@ WORKERS = 2
 def product(corpus: Path, out: Path) -> tuple[int, int]:
     """The whole command, start-up included. Like the others, it returns how many dialogues it read and kept."""
     command = [sys.executable, "-m", "pangu_dialogue", "data", "clean", corpus, "--out", out, f"--workers={WORKERS}"]
-    subprocess.run(command, check=True, capture_output=True)
+    subprocess.run([*command, "--rules=social"], check=True, capture_output=True)
     report = json.loads((out / "report.json").read_text())
     return report["read"], report["kept"]
 

@@ -24,7 +24,8 @@ def write_array(path: Path, data: Path, count: int) -> None:
 def measure(corpus: Path, out: Path) -> dict[str, float]:
     """Memory is the resident size of the command and all its workers together, sampled twenty times a second."""
     started, peak_bytes = time.perf_counter(), 0
-    with psutil.Popen([sys.executable, "-m", "pangu_dialogue", "data", "clean", corpus, "--out", out]) as job:
+    command = [sys.executable, "-m", "pangu_dialogue", "data", "clean", corpus, "--out", out, "--rules=social"]
+    with psutil.Popen(command) as job:
         while job.poll() is None:
             with suppress(psutil.NoSuchProcess):
                 peak_bytes = max(peak_bytes, sum(each.memory_info().rss for each in (job, *job.children())))

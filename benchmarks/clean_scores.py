@@ -26,7 +26,8 @@ def separation(real: np.ndarray, shuffled: np.ndarray, threshold: float) -> dict
 
 
 def arrays_of(dialogues: list[list[str]]) -> TurnArrays:
-    return TurnArrays(["\t".join(map(skeleton, turns)) for turns in dialogues])
+    is_reply = np.array([at > 0 for turns in dialogues for at in range(len(turns))])
+    return TurnArrays("".join("\t".join(map(skeleton, turns)) + "\n" for turns in dialogues), is_reply)
 
 
 def measure(dialogues: list[list[str]], encoder: SentenceEncoder) -> dict[str, dict[str, float]]:

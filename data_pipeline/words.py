@@ -62,9 +62,9 @@ class WordList:
     def _hits(self, lowered: str) -> Iterable[tuple[int, str]]:
         return self._automaton.iter(lowered) if len(self._automaton) else ()
 
-    def ends_in(self, text: str) -> list[int]:
-        """The place of the last character of each hit."""
-        return [last for last, _ in self._hits(text.lower())]
+    def ends_in(self, lowered: str) -> list[int]:
+        """The place of the last character of each hit in a lower-case text."""
+        return [last for last, _ in self._hits(lowered)]
 
     def find_anywhere(self, text: str) -> set[str]:
         return {entry for _, entry in self._hits(text.lower())}

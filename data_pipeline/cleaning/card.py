@@ -9,6 +9,9 @@ _FEATURES = [
     {"name": "text", "dtype": "string"},
     {"name": "source", "dtype": "string"},
     {"name": "roles", "list": "string"},
+    {"name": "first_role", "dtype": "string"},
+    {"name": "id", "dtype": "string"},
+    {"name": "train_only", "dtype": "bool"},
     {"name": "system", "dtype": "string"},
     {"name": "domain", "dtype": "string"},
     {

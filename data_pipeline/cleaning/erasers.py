@@ -2,26 +2,34 @@
 
 import html
 import re
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial, reduce
 from typing import NamedTuple
 
+import numpy as np
 from opencc import OpenCC
 
-from pangu_dialogue.data_pipeline.cleaning.rules import Repeat, Rules
+from pangu_dialogue.data_pipeline.cleaning import masking
+from pangu_dialogue.data_pipeline.cleaning.batch import Batch, Flags
+from pangu_dialogue.data_pipeline.cleaning.rules import Mask, Patterns, Repeat, Rules
 from pangu_dialogue.data_pipeline.reading.spacing import HAN
 
 Change = Callable[[str], str]
-MAX_PHRASE_CHARS = 20
+_MAX_PHRASE_CHARS = 20
+_ANY_CHARACTER = r"\s\S"
 
 
 class Eraser(NamedTuple):
-    """`needs` is a character class. A text with none of it cannot match, which spares most turns every pattern."""
+    """`needs` is a character class. A text with none of it cannot match, which spares most turns every pattern.
+
+    Where many turns have one, `fast_check` says more closely which turns of a batch might change.
+    """
 
     name: str
     needs: str
     change: Change
     for_prose: bool = True
+    fast_check: Callable[[Batch], Flags] | None = None
 
 
 _VALUE = r"""=(?:"[^"<>]{0,2000}"|'[^'<>]{0,2000}'|[^\s"'<>]{1,2000}+)"""
@@ -52,25 +60,39 @@ def _decode_entity(entity: re.Match[str]) -> str:
     return entity[0] if len(decoded) > 2 else decoded.replace("\xa0", " ")
 
 
-def erase_markup(text: str) -> str:
+def _erase_markup(text: str) -> str:
     if "<" in text:
         text = _TAG.sub(_erase_tag, _HIDDEN_MARKUP.sub("", text))
     return _ENTITY.sub(_decode_entity, text)
 
 
-_INVISIBLE = (
-    "\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\xad\u200b\u200c\u200e\u200f\u202a-\u202e\u2060-\u2069\ufeff\ufffc\ufffd"
+_BREAK_TAG = re.compile(r"<br ?/?>", re.IGNORECASE)
+_BREAKS_AFTER_SENTENCE = re.compile(r"(?<=[。！？；…])(?:<br ?/?>){1,9}(?![，。、]|$)", re.IGNORECASE)
+_ABOUT_MARKUP = re.compile(r"<[A-Za-z/!]|html|标签|换行|代码", re.IGNORECASE)
+
+
+def _restore_line_breaks(text: str) -> str:
+    """Only where the tag plainly is what is left of a web page, and is not what the text is about."""
+    restored = _BREAKS_AFTER_SENTENCE.sub(lambda tags: _BREAK_TAG.sub("\n", tags[0]), text)
+    return text if restored == text or _ABOUT_MARKUP.search(_BREAK_TAG.sub("", text)) else restored
+
+
+# Joiners are part of emoji, and of the spelling of Uyghur, Mongolian and the scripts of India.
+_CONTROL = re.compile(
+    f"[{masking.INVISIBLE}]|(?<![\u0600-\u0dff\u1800-\u18af])"
+    "(?:\u200c|(?<![\u2600-\u2bff\ufe0f\U0001f000-\U0001faff])\u200d)"
 )
-# A zero-width joiner after an emoji is part of it.
-_CONTROL = re.compile(f"[{_INVISIBLE}]|(?<![\u2600-\u2bff\ufe0f\U0001f000-\U0001faff])\u200d")
-
-
-def erase_invisible(text: str) -> str:
-    return _CONTROL.sub("", text)
 
 
 def _in_gb2312(character: str) -> bool:
     return bool(character.encode("gb2312", errors="ignore"))
+
+
+def _converted(config: str) -> list[tuple[str, str]]:
+    """Each character that OpenCC changes, with what it becomes."""
+    characters = list(map(chr, range(0x4E00, 0xA000)))
+    pairs = zip(characters, OpenCC(config).convert("\n".join(characters)).split("\n"), strict=True)
+    return [(old, new) for old, new in pairs if old != new]
 
 
 @cache
@@ -80,17 +102,25 @@ def _simplifier() -> tuple[str, Change]:
     Names in simplified text keep some: 乾 and 於, which GB2312 has, and 暐, whose simplified form it lacks.
     """
     convert = OpenCC("t2s").convert
-    characters = list(map(chr, range(0x4E00, 0xA000)))
-    pairs = zip(characters, convert("\n".join(characters)).split("\n"), strict=True)
-    signs = "".join(old for old, new in pairs if old != new and not _in_gb2312(old) and _in_gb2312(new))
+    signs = "".join(old for old, new in _converted("t2s") if not _in_gb2312(old) and _in_gb2312(new))
     has_sign = re.compile(f"[{signs}]").search
     # OpenCC would end the text at a NUL.
     return signs, lambda text: "\x00".join(map(convert, text.split("\x00"))) if has_sign(text) else text
 
 
+@cache
+def _other_script() -> re.Pattern[str]:
+    simplified = "".join(old for old, _ in _converted("s2t") if _in_gb2312(old) and not old.encode("big5", "ignore"))
+    return re.compile(f"[{simplified}\u3041-\u3096\u30a1-\u30fa]")
+
+
+def mixes_scripts(texts: Sequence[str]) -> bool:
+    """Traditional characters beside simplified ones or Japanese are there on purpose: 龙的繁体是龍."""
+    return any(map(_other_script().search, texts))
+
+
 _REPOST_CHAIN = re.compile(r"(?://|／／) {0,2}[@＠].*", re.DOTALL)
-_REPLY_PREFIX = re.compile(r"^\s{0,9}(?:回复|回覆|[Rr]eply) {0,2}[@＠] ?[^\s:：@]{1,30}(?: {0,2}[:：]| )")
-_EMAIL = re.compile(r"(?<![\w.%+-])[\w.%+-]{1,64}+[@＠](?:[A-Za-z0-9-]{1,63}+\.){1,5}[A-Za-z]{2,24}", re.ASCII)
+REPLY_PREFIX = re.compile(r"^\s{0,9}(?:回复|回覆|[Rr]eply) {0,2}[@＠] ?[^\s:：@]{1,30}(?: {0,2}[:：]| )")
 _ADDRESS_CHARS = r"[A-Za-z0-9\-._~:/?#@$&*+=%;!,]"
 _LINK = re.compile(
     rf"(?:(?:https?|ftp)://|(?<![A-Za-z0-9@.])(?:www\.(?=[A-Za-z0-9])|(?:[a-z0-9-]{{1,30}}\.){{1,3}}(?:com|cn|org|tv|ly)/))"
@@ -99,19 +129,6 @@ _LINK = re.compile(
     re.IGNORECASE | re.ASCII,
 )
 _MARKDOWN_LINK = re.compile(r"!?\[([^\[\]\n]{0,200})\]\(https?://[^\s()]{1,2000}\)")
-# Digits on either side make it part of a longer number, and a unit after it makes it an amount.
-_NUMBER_START, _NUMBER_END = r"(?<!\d)(?<!\d[.．])", r"(?!\d|[元块亿吨]|[万千]元|[美日欧港]元|人民币|公里)"
-_BIRTH_DATE = r"\d\d(?:[0０][1-9１-９]|[1１][0-2０-２])[0-3０-３]\d"
-_IDENTITY_NUMBER = re.compile(
-    rf"{_NUMBER_START}[1-8１-８]\d{{5}}"
-    rf"(?:[ -]?(?:19|20|１９|２０){_BIRTH_DATE}[ -]?\d{{3}}[\dXxＸ]|{_BIRTH_DATE}\d{{3}}){_NUMBER_END}"
-)
-_PHONE = re.compile(
-    rf"{_NUMBER_START}(?:(?:(?:\+|00)?86[ -]?)?[1１][3-9３-９]\d(?:[ .－-]?\d{{4}}){{2}}"
-    rf"|(?:[0０][1-9１-９]\d{{1,2}}[ －—-]|[0０](?=\d{{10}})[1-9１-９]\d{{1,2}}|[(（][0０]\d{{2,3}}[)）] ?)"
-    rf"[1-9１-９]\d{{2,3}}[ -]?\d{{4}}"
-    rf"|[48]00[ -]\d{{3,4}}[ -]\d{{3,4}}|400\d{{7}}(?<!0000)){_NUMBER_END}"
-)
 _MENTION = re.compile(
     r"(?<![A-Za-z0-9])[@＠](?![你他她它了]|我[^\w]|我$|我[一们的就吧啊呀哦]|一下|符号|\d{1,4}(?![\dA-Za-z_]))(?:"
     r"[\w·-]{1,30}+(?:[:：] ?| |(?=[@＠]))"  # A space, a colon or the next mention ends a name for certain.
@@ -145,14 +162,34 @@ def _erase_topic_tag(tag: re.Match[str]) -> str:
     return tag[1] if before.isalnum() and after.isalnum() else ""
 
 
-def tidy_whitespace(text: str) -> str:
+def _tidy_whitespace(text: str) -> str:
     """Indentation stays, since it means something in code and lists."""
     lines = [_SPACE_RUN.sub(" ", line.rstrip()) for line in re.split("\r\n|[\n\r\u2028\u2029]", text.strip())]
     return lines[0] if len(lines) == 1 else re.sub("\n{3,}", "\n\n", "\n".join(lines))
 
 
-def repeat_collapser(rule: Repeat) -> Change:
-    pattern = re.compile(rf"(.{{1,{MAX_PHRASE_CHARS}}}?)\1{{{rule.max_times},}}+", re.DOTALL)
+def _trim(text: str) -> str:
+    """The first line of several keeps its indentation, as the others do."""
+    text = text.replace("\r\n", "\n").rstrip()
+    trimmed = text.lstrip()
+    return text[text.rfind("\n", 0, len(text) - len(trimmed)) + 1 :] if "\n" in trimmed else trimmed
+
+
+def _may_repeat(batch: Batch, max_times: int) -> Flags:
+    """In a stretch that repeats too often, several codes in a row equal those one phrase further on."""
+    codes = batch.codes
+    found = np.zeros(len(codes), dtype=bool)
+    for period in range(1, _MAX_PHRASE_CHARS + 1):
+        matches, covered, wanted = codes[period:] == codes[:-period], 1, max_times * period
+        while covered < wanted and matches.any():
+            step = min(covered, wanted - covered)
+            matches, covered = matches[step:] & matches[:-step], covered + step
+        found[: len(matches)] |= matches
+    return batch.turns_with(found)
+
+
+def _repeat_collapser(rule: Repeat) -> Change:
+    pattern = re.compile(rf"(.{{1,{_MAX_PHRASE_CHARS}}}?)\1{{{rule.max_times},}}+", re.DOTALL)
     part_of_number = re.compile(r"[ -~]*\d[ -~]*|\d+|\s+|[零〇]")
     within_hex = re.compile(r"(?:0[xX]|#)[0-9A-Fa-f]*$")
 
@@ -175,37 +212,85 @@ def _outside_code(change: Change) -> Change:
     return sparing_code
 
 
-def _replacing(pattern: re.Pattern[str], replacement: str = "") -> Change:
-    return partial(pattern.sub, replacement.replace("\\", r"\\"))
+def _erasing(pattern: re.Pattern[str]) -> Change:
+    return partial(pattern.sub, "")
+
+
+def _has_long_number(batch: Batch) -> Flags:
+    return batch.count_by_turn(batch.matching(r"\d")) >= masking.MIN_DIGITS
+
+
+def pattern_masker(rule: Patterns) -> Change:
+    compiled = [(re.compile(pattern), mask) for pattern, mask in rule.masks if rule.enabled]
+
+    def is_unmasked(found: re.Match[str], mask: str) -> bool:
+        # A pattern that goes by what stands before it would find its own mask there.
+        return bool(found[0]) and not (mask and found.string.startswith(mask, found.start()))
+
+    steps = [masking.masker(pattern, mask, partial(is_unmasked, mask=mask)) for pattern, mask in compiled]
+    return lambda text: reduce(lambda masked, step: step(masked), steps, text)
+
+
+def _masker(
+    rule: Mask, pattern: re.Pattern[str], mask: str, is_private: Callable[[re.Match[str]], bool], plain: Change
+) -> Change:
+    allowed = set(map(plain, rule.allow))
+
+    def is_allowed(text: str) -> bool:
+        # An entry such as @example.com allows a whole domain.
+        return bool(allowed) and not allowed.isdisjoint((plain(text), "@" + plain(text).partition("@")[2]))
+
+    own_mask = mask if rule.mask is None else rule.mask
+    return masking.masker(pattern, own_mask, lambda found: is_private(found) and not is_allowed(found[0]))
 
 
 def maskers(rules: Rules) -> list[Eraser]:
-    defaults = (
-        ("email", "@＠", _EMAIL, "<邮箱>"),
-        ("identity_number", r"\d", _IDENTITY_NUMBER, "<证件号>"),
-        ("phone", r"\d", _PHONE, "<电话>"),
+    is_email = partial(masking.is_private_email, business=rules.email.business)
+    is_phone = partial(masking.is_private_phone, business=rules.phone.business)
+    email = _masker(rules.email, masking.EMAIL, masking.EMAIL_MASK, is_email, str.lower)
+    phone = _masker(rules.phone, masking.PHONE, masking.PHONE_MASK, is_phone, masking.plain_number)
+    identity = _masker(
+        rules.identity_number,
+        masking.IDENTITY_NUMBER,
+        masking.IDENTITY_MASK,
+        masking.is_identity_number,
+        masking.plain_number,
     )
-    return [
-        Eraser(name, needs, _replacing(pattern, mask if (own := getattr(rules, name).mask) is None else own))
-        for name, needs, pattern, mask in defaults
-        if getattr(rules, name).enabled
+    ordered = [
+        *([Eraser("patterns", _ANY_CHARACTER, pattern_masker(rules.patterns))] if rules.patterns.masks else []),
+        Eraser("email", "@＠", email),
+        Eraser("identity_number", r"\d", identity, fast_check=_has_long_number),
+        Eraser("phone", r"\d", phone, fast_check=_has_long_number),
     ]
+    return [eraser for eraser in ordered if getattr(rules, eraser.name).enabled]
+
+
+def report_masker(rules: Rules) -> Change:
+    """Reports travel with the corpus, so they are masked whatever the rules, and by the user's patterns too."""
+    mask_own = pattern_masker(rules.patterns)
+    if not rules.patterns.masks:
+        return masking.mask_personal_data
+    return lambda text: masking.mask_personal_data(mask_own(text))
 
 
 def erasers(rules: Rules) -> list[Eraser]:
     """The enabled ones, in the order in which they run."""
     signs, simplify = _simplifier() if rules.traditional.enabled else ("", str)
+    may_repeat = partial(_may_repeat, max_times=rules.repeat.max_times)
     ordered = [
-        Eraser("markup", "<&", _outside_code(erase_markup)),
-        Eraser("control_character", _INVISIBLE + "\u200d", erase_invisible),
+        Eraser("markup", "<&", _outside_code(_erase_markup)),
+        Eraser("line_break", "<", _outside_code(_restore_line_breaks)),
+        Eraser("control_character", masking.INVISIBLE + "\u200c\u200d", _erasing(_CONTROL)),
         Eraser("traditional", signs, simplify),
-        Eraser("repost_chain", "@＠", _replacing(_REPOST_CHAIN), for_prose=False),
-        Eraser("reply_prefix", "@＠", _replacing(_REPLY_PREFIX), for_prose=False),
-        Eraser("link", "/._kK", _outside_code(_erase_links)),
+        Eraser("repost_chain", "@＠", _erasing(_REPOST_CHAIN), for_prose=False),
+        Eraser("reply_prefix", "@＠", _erasing(REPLY_PREFIX), for_prose=False),
+        Eraser("link", "/_wWkK", _outside_code(_erase_links)),
         *maskers(rules),
-        Eraser("mention", "@＠", _outside_code(_replacing(_MENTION)), for_prose=False),
+        Eraser("mention", "@＠", _outside_code(_erasing(_MENTION)), for_prose=False),
         Eraser("topic_tag", "#＃", _outside_code(partial(_TOPIC_TAG.sub, _erase_topic_tag)), for_prose=False),
-        Eraser("emoticon", r"\[", _outside_code(_replacing(_EMOTICON)), for_prose=False),
-        Eraser("whitespace", r"\s", tidy_whitespace),
+        Eraser("emoticon", r"\[", _outside_code(_erasing(_EMOTICON)), for_prose=False),
+        Eraser("whitespace", r"\s", _tidy_whitespace),
+        Eraser("trim", r"\s", _trim),
+        Eraser("repeat", _ANY_CHARACTER, _repeat_collapser(rules.repeat), fast_check=may_repeat),
     ]
     return [eraser for eraser in ordered if getattr(rules, eraser.name).enabled]

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from functools import partial
 
 EMAIL_MASK, IDENTITY_MASK, PHONE_MASK = "<邮箱>", "<证件号>", "<电话>"
+# No phone or identity number is shorter.
+MIN_DIGITS = 10
 INVISIBLE = "\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\xad\u200b\u200e\u200f\u202a-\u202e\u2060-\u2069\ufeff\ufffc\ufffd"
 
 EMAIL = re.compile(r"(?<![\w.%+-])([\w.%+-]{1,64}+)[@＠]((?:[A-Za-z0-9-]{1,63}+\.){1,5}[A-Za-z]{2,24})", re.ASCII)
@@ -39,27 +41,31 @@ PHONE = re.compile(
 )
 
 _CLAUSE_CHARS = 24
-_CLAUSE_END = re.compile(r"[，。！？；,!?;\n]|\d{7}")
+# An earlier number or its mask ends a clause too: the words before it were about that one.
+_CLAUSE_END = re.compile(r"[，。！？；,!?;\n>]|\d{7}")
 _PHONE_WORD = re.compile(
-    r"手机号|手机[是为:： ]*$|手機號|电话|電話|致电|来电|回电|拨|撥|联系|聯[繫絡]|微信|同号|预留|phone(?<!iphone)|tel\b|mobile",
-    re.IGNORECASE,
+    r"手[机機]|[电電][话話]|[致来回]电|[拨撥打]|联系|聯[繫絡]|微信|phone|tel|mobile", re.IGNORECASE
 )
-_IDENTITY_WORD = re.compile(r"身[份分][证證]|[证證]件")
+_PHONE_OR = re.compile(r"(?:手[机機]|[电電][话話])[号號]?[码碼]?(?:或者?|[/、和])")
+_IS_A_PHONE = re.compile(r"[就也]?是.{0,6}(?:手[机機]|[电電][话話])")
+_IDENTITY_LABEL = re.compile(r"(?:身[份分][证證]|[证證]件)(?:[编編][号號])?")
 _HOME_WORD = re.compile(
     r"(?<![你您])家[里裡中庭]|[我他她]家|住宅|宅电|本人|[打给找系][我他她](?![们們])|我的?(?:电话|座机|固话|号码|联系)"
 )
-_OTHER_NUMBER_BEFORE = re.compile(
-    r"(?:(?:(?<!下)[单單]|流水|(?<!手机)[编編]|序列|交易|发票|合同|批次?|[货貨型书]|快递|物流)[号號][码碼]?|[订訂运運工][单單]"
-    r"|[条條编序][形列]?码|金额|总额|总计|共计|等于|\b(?:orders?|item|sku|sn|isbn)(?:[ _]?(?:id|no\.?|number))?)"
-    r"(?:就?[是为為]|[ :：#＃=/“\"「【(（]){0,4}$"
-    r"|[¥￥$]$|\d[.．]$|(?-i:(?<![A-Za-z])(?!TEL|QQ|VX|WX|ID)[A-Z]{2,4})$",
+# 下单号码 is the phone from which an order was placed.
+_OTHER_LABEL = re.compile(
+    r"(?:(?:(?<!下)[单單]|流水|[编編货貨型书]|序列|交易|发票|合同|批次?|快递|物流)[号號][码碼]?|[订訂运運工][单單]"
+    r"|[条條编編序][形列]?[码碼]|金额|总额|总计|共计|等于|[¥￥$]"
+    r"|\b(?:orders?|item|sku|sn|isbn|sf|yt|jd|jt|zto?|sto|ems|po)(?:[ _]?(?:id|no\.?|number))?)"
+    r"(?:就?[是为為]|[ :：#＃=/“\"「【(（]){0,4}\Z",
     re.IGNORECASE | re.ASCII,
 )
 # 米 and 元 are surnames too. A word that can also start a clause counts as a unit only after a round number.
-_UNIT_AFTER = re.compile(
-    r" ?(?:[元块亿吨米]|[万千]元|[美日欧港]元|人民币|公里|千米|[平立]方|光年|千克|公斤|字节)(?!先生|女士|小姐|经理|师傅|老师|总)"
-    r"|(?<=00000) ?[个次人年秒条件倍万克股台]|\.\d\d?(?!\d)"
+_UNIT = re.compile(
+    r" ?(?:[元块亿吨米]|[万千]元|[美日欧港]元|人民币|公[里斤]|千[米克]|[平立]方|光年|字节)"
+    r"(?!先生|女士|小姐|经理|师傅|老师|总)|(?<=00000) ?[个次人年秒条件倍万克股台]|\.\d\d?(?![\d.])"
 )
+_DECIMAL_POINT = re.compile(r"(?<=\d[.．])")
 
 
 def plain_number(text: str) -> str:
@@ -74,10 +80,8 @@ def _clause_around(found: re.Match[str]) -> tuple[str, str]:
     return _CLAUSE_END.split(before)[-1], _CLAUSE_END.split(after)[0]
 
 
-def _is_other_number(found: re.Match[str]) -> bool:
-    """Whether the words beside it make it an order's number, an amount or the like."""
-    before = found.string[max(0, found.start() - _CLAUSE_CHARS) : found.start()]
-    return bool(_OTHER_NUMBER_BEFORE.search(before) or _UNIT_AFTER.match(found.string, found.end()))
+def _is_amount(found: re.Match[str]) -> bool:
+    return bool(_UNIT.match(found.string, found.end()) or _DECIMAL_POINT.match(found.string, found.start()))
 
 
 def is_private_email(found: re.Match[str], *, business: bool = False) -> bool:
@@ -90,18 +94,21 @@ def is_private_phone(found: re.Match[str], *, business: bool = False) -> bool:
     before, after = _clause_around(found)
     if not (found["mobile"] or business or (found["landline"] and _HOME_WORD.search(before))):
         return False
-    is_called_a_phone = _PHONE_WORD.search(before) or re.match("(?:就?是|也是).{0,6}(?:手机|电话)", after)
-    return bool(is_called_a_phone) or not _is_other_number(found)
+    if _OTHER_LABEL.search(before):
+        return bool(_PHONE_OR.search(before) or _IS_A_PHONE.match(after))
+    return bool(_PHONE_WORD.search(before)) or not _is_amount(found)
 
 
 def is_identity_number(found: re.Match[str]) -> bool:
     """A mistyped one gives away as much as a right one, so a wrong check digit alone does not clear a number."""
-    number = plain_number(found[0])
-    if not _IDENTITY_SHAPE.fullmatch(number):
-        return bool(_IDENTITY_WORD.search(_clause_around(found)[0])) and not _is_other_number(found)
-    if _has_right_check_digit(number) or _IDENTITY_WORD.search(_clause_around(found)[0]):
+    number, (before, _) = plain_number(found[0]), _clause_around(found)
+    has_shape = bool(_IDENTITY_SHAPE.fullmatch(number))
+    if has_shape and _has_right_check_digit(number):
         return True
-    return not _is_other_number(found) and (len(number) == 15 or int(number[6:10]) <= _LAST_LIKELY_BIRTH_YEAR)
+    if _OTHER_LABEL.search(_IDENTITY_LABEL.sub("", before)) or _is_amount(found):
+        return False
+    is_likely = has_shape and (len(number) == 15 or int(number[6:10]) <= _LAST_LIKELY_BIRTH_YEAR)
+    return is_likely or bool(_IDENTITY_LABEL.search(before))
 
 
 def _has_right_check_digit(number: str) -> bool:
@@ -114,7 +121,7 @@ def masker(pattern: re.Pattern[str], mask: str, is_private: Callable[[re.Match[s
     return partial(pattern.sub, lambda found: mask if is_private(found) else found[0])
 
 
-_MAY_BE_PERSONAL = re.compile(r"[@＠]|&#|&commat;|\d(?:\D{0,40}\d){9}")
+_MAY_BE_PERSONAL = re.compile(rf"[@＠]|&#|&commat;|\d(?:\D{{0,40}}+\d){{{MIN_DIGITS - 1}}}")
 _DISGUISE = re.compile(rf"[{INVISIBLE}\u200c\u200d]|<!--[^<>]{{0,200}}-->|</?[A-Za-z][^<>]{{0,200}}>")
 _STRICT_MASKERS = (
     masker(EMAIL, EMAIL_MASK, lambda _: True),

@@ -1,17 +1,22 @@
 """Near duplicates. MinHash proposes pairs, and their true similarity decides, so that no drop is by chance."""
 
-from collections.abc import Iterator
-from itertools import groupby, pairwise
+import re
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pangu_dialogue.console import ProgressBar
-from pangu_dialogue.data_pipeline.cleaning.copies import Indices, copy_fates, in_play, starts_of_runs
+from pangu_dialogue.data_pipeline.cleaning.batch import Batch, Flags
+from pangu_dialogue.data_pipeline.cleaning.copies import Decisions, starts_of_runs
 from pangu_dialogue.data_pipeline.cleaning.executors import Executor
+from pangu_dialogue.data_pipeline.cleaning.pieces import PieceIndex, texts_of
 from pangu_dialogue.data_pipeline.cleaning.rules import NearDuplicate
-from pangu_dialogue.data_pipeline.cleaning.turn_arrays import TurnArrays, mix
+from pangu_dialogue.data_pipeline.cleaning.turn_arrays import Indices, TurnArrays, mix
 from pangu_dialogue.data_pipeline.cleaning.workspace import ALIVE, Fates, Role, Roles, Workspace
+from pangu_dialogue.data_pipeline.reading.spacing import HAN
+from pangu_dialogue.data_pipeline.records import Document
 
 BANDS = 12
 _HASHES_PER_BAND = 4
@@ -19,6 +24,8 @@ _PAIRS_PER_TASK = 20_000
 # One sortable number holds a band key, a role and a piece's index, so that a bucket's leader comes first in it.
 _KEY_SHIFT, _ROLE_SHIFT = np.uint64(32), np.uint64(30)
 _INDEX_MASK = np.uint64(2**30 - 1)
+# What changes a text's meaning however small it is: a negation, a number, a Latin word or a symbol.
+_DECISIVE = re.compile(f"[不没沒无無非未别別勿莫否甭][{HAN}]?|[零〇一二两三四五六七八九十百千万亿半]+|[^{HAN}]+")
 
 
 def band_keys(turns: TurnArrays) -> list[NDArray[np.uint32]]:
@@ -26,7 +33,7 @@ def band_keys(turns: TurnArrays) -> list[NDArray[np.uint32]]:
 
     Without the last turn, all the replies to one long post would share their buckets.
     """
-    if not turns.texts:
+    if not len(turns.lengths):
         return [np.empty(0, dtype=np.uint32)] * BANDS
     shingles = (turns.ngram_hashes(2) >> np.uint64(32)).astype(np.uint32)
     # The second boundary code after a turn is left out, since every piece would share that bigram.
@@ -56,27 +63,34 @@ def are_near(first: str, second: str, rule: NearDuplicate) -> bool:
     return jaccard(*replies) >= rule.reply_similarity and jaccard(first, second) >= rule.similarity
 
 
-def confirm_pairs(
-    workspace: Workspace, shard_starts: Indices, followers: Indices, leaders: Indices
-) -> NDArray[np.bool_]:
-    wanted = np.union1d(followers, leaders)
-    shards = np.searchsorted(shard_starts, wanted, side="right") - 1
-    texts = {}
-    for shard, group in groupby(zip(shards.tolist(), wanted.tolist(), strict=True), key=lambda pair: pair[0]):
-        offsets = workspace.read_array("sifted", shard, "offset")
-        with workspace.path("sifted.skeletons", shard).open("rb") as file:
-            for _, piece in group:
-                file.seek(offsets[piece - shard_starts[shard]])
-                texts[piece] = file.readline().decode()[:-1]
-    pairs = zip(followers.tolist(), leaders.tolist(), strict=True)
-    return np.array([are_near(texts[one], texts[other], workspace.rules.near_duplicate) for one, other in pairs], bool)
+def _decisive_words(dialogues: Sequence[list[str]]) -> list[list[str]]:
+    # 。 is punctuation, so it parts the turns without counting itself.
+    keys = Batch([Document("。".join(turns)) for turns in dialogues]).comparison_keys()
+    return list(map(_DECISIVE.findall, keys.split("\n")[:-1]))
 
 
-def _save_crowded_buckets(
-    workspace: Workspace, shards: int, band: int, roles: Roles, chosen: NDArray[np.bool_]
-) -> None:
-    entries = workspace.gather("sifted", shards, f"band_{band}").astype(np.uint64) << _KEY_SHIFT
-    entries |= roles.astype(np.uint64) << _ROLE_SHIFT
+def confirm_pairs(index: PieceIndex, followers: Indices, leaders: Indices, is_leak: Flags) -> Flags:
+    """Test text is a leak under any system prompt. A duplicate must also have the same one, and the same roles."""
+    pairs, rule = list(zip(followers.tolist(), leaders.tolist(), strict=True)), index.workspace.rules.near_duplicate
+    skeletons = index.skeletons(piece for pair in pairs for piece in pair)
+    near = [at for at, (one, other) in enumerate(pairs) if are_near(skeletons[one], skeletons[other], rule)]
+    pieces = index.stored(piece for at in near for piece in pairs[at])
+    words = dict(zip(pieces, _decisive_words([texts_of(piece.stored) for piece in pieces.values()]), strict=True))
+    is_confirmed = np.zeros(len(pairs), dtype=bool)
+    for at in near:
+        one, other = pairs[at]
+        is_confirmed[at] = words[one] == words[other] and (is_leak[at] or pieces[one].setting == pieces[other].setting)
+    return is_confirmed
+
+
+def _save_crowded_buckets(workspace: Workspace, shards: Indices, band: int, roles: Roles, chosen: Flags) -> None:
+    """`shards` has the number and the start of each shard that has band keys."""
+    entries = np.zeros(len(roles), dtype=np.uint64)
+    for shard, start in shards.tolist():
+        keys = workspace.read_array("bands", shard, str(band))
+        entries[start : start + len(keys)] = keys
+    entries <<= _KEY_SHIFT
+    entries |= (np.maximum(roles, Role.TEST) - Role.TEST).astype(np.uint64) << _ROLE_SHIFT
     entries |= np.arange(len(entries), dtype=np.uint64)
     entries = entries[chosen]
     entries.sort()
@@ -98,36 +112,41 @@ def _new_pairs(
     workspace.write_arrays(f"band_{band}", None, entries=entries)
     pieces = (entries & _INDEX_MASK).astype(np.int64)
     leaders = pieces[starts_of_runs(entries >> _KEY_SHIFT)]
-    wanted = (pieces != leaders) & has_new_leader & (roles[pieces] != Role.GUARD)
+    wanted = (pieces != leaders) & has_new_leader & (roles[pieces] > Role.TEST)
     order = np.argsort(pieces[wanted])
     return pieces[wanted][order], leaders[wanted][order]
 
 
 def drop_near_duplicates(
-    workspace: Workspace, executor: Executor, shard_starts: Indices, roles: Roles, fates: Fates
+    index: PieceIndex, executor: Executor, is_subject: Flags, roles: Roles, decisions: Decisions
 ) -> None:
-    """Rounds go on until one drops nothing, so that cleaning the result again finds nothing new."""
+    """Among the shards in `is_subject`. Rounds go on until one drops nothing, so that a second cleaning finds none."""
+    workspace = index.workspace
+    shards = np.stack([np.flatnonzero(is_subject), index.starts[is_subject]], axis=1)
+    chosen = np.repeat(is_subject, np.diff(index.starts, append=len(roles))) & decisions.is_alive
+    chosen &= (roles > Role.TEST) | workspace.rules.in_test.enabled
     with ProgressBar("Finding near duplicates", 2 * BANDS, "bands") as progress:
         for band in range(BANDS):
-            _save_crowded_buckets(workspace, len(shard_starts), band, roles, in_play(roles, fates, workspace.rules))
+            _save_crowded_buckets(workspace, shards, band, roles, chosen)
             progress.advance()
         first_round, dropped_any = True, True
         while dropped_any:
             dropped_any = False
             for band in range(BANDS):
-                followers, leaders = _new_pairs(workspace, band, roles, fates, first_round=first_round)
-                confirmed = executor.map(confirm_pairs, _tasks(workspace, shard_starts, followers, leaders))
+                followers, leaders = _new_pairs(workspace, band, roles, decisions.fates, first_round=first_round)
+                is_leak = roles[leaders] <= Role.TEST
+                confirmed = executor.map(confirm_pairs, _tasks(index, followers, leaders, is_leak))
                 is_near = np.concatenate([np.empty(0, dtype=bool), *confirmed])
-                followers, leaders = followers[is_near], leaders[is_near]
-                fates[followers] = copy_fates(followers, leaders, roles, workspace.rules, "near_duplicate")
+                for rule, is_dropped in (("in_test", is_near & is_leak), ("near_duplicate", is_near & ~is_leak)):
+                    decisions.drop_copies(followers[is_dropped], leaders[is_dropped], rule)
                 dropped_any |= bool(is_near.any())
                 progress.advance(first_round)
             first_round = False
 
 
 def _tasks(
-    workspace: Workspace, shard_starts: Indices, followers: Indices, leaders: Indices
-) -> Iterator[tuple[Workspace, Indices, Indices, Indices]]:
+    index: PieceIndex, followers: Indices, leaders: Indices, is_leak: Flags
+) -> Iterator[tuple[PieceIndex, Indices, Indices, Flags]]:
     for start in range(0, len(followers), _PAIRS_PER_TASK):
         chunk = slice(start, start + _PAIRS_PER_TASK)
-        yield workspace, shard_starts, followers[chunk], leaders[chunk]
+        yield index, followers[chunk], leaders[chunk], is_leak[chunk]

@@ -2,72 +2,40 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from importlib.metadata import version
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
-from pangu_dialogue.console import ProgressBar, notice
-from pangu_dialogue.data_pipeline.cleaning.copies import cap_replies, drop_copies
+from pangu_dialogue.console import ProgressBar, notice, warn
+from pangu_dialogue.data_pipeline.cleaning.copies import Decisions, cap_replies, drop_duplicates, drop_leaks
 from pangu_dialogue.data_pipeline.cleaning.executors import Executor, ExecutorKind, open_executor
+from pangu_dialogue.data_pipeline.cleaning.job import CleaningJob
 from pangu_dialogue.data_pipeline.cleaning.near_duplicates import drop_near_duplicates
-from pangu_dialogue.data_pipeline.cleaning.prepare import Assignment, cut_shards, prepare_shard
+from pangu_dialogue.data_pipeline.cleaning.own_splits import hold_out
+from pangu_dialogue.data_pipeline.cleaning.pieces import PREPARED, SIFTED, PieceIndex
+from pangu_dialogue.data_pipeline.cleaning.prepare import cut_shards, prepare_shard
 from pangu_dialogue.data_pipeline.cleaning.record_cleaner import cleaner_for
-from pangu_dialogue.data_pipeline.cleaning.report import Outcome, write_report
-from pangu_dialogue.data_pipeline.cleaning.rules import InTest, Rules
+from pangu_dialogue.data_pipeline.cleaning.removals import CUT_FILE, DROPPED_FILE
+from pangu_dialogue.data_pipeline.cleaning.report import Outcome, heavy_drops, write_report
+from pangu_dialogue.data_pipeline.cleaning.rules import Rules
 from pangu_dialogue.data_pipeline.cleaning.sift import sift_shard
 from pangu_dialogue.data_pipeline.cleaning.survey import build_tables, survey_shard
 from pangu_dialogue.data_pipeline.cleaning.tally import Tally
-from pangu_dialogue.data_pipeline.cleaning.workspace import Fates, Role, Roles, Workspace
+from pangu_dialogue.data_pipeline.cleaning.workspace import Role, Roles, Workspace
 from pangu_dialogue.data_pipeline.cleaning.write import write_shard
-from pangu_dialogue.data_pipeline.holdout import held_out
 from pangu_dialogue.data_pipeline.reading.bad_records import BadRecords
-from pangu_dialogue.data_pipeline.reading.inputs import Input
 from pangu_dialogue.data_pipeline.records import CLEAN_CORPUS, TEST, VALID
 from pangu_dialogue.data_pipeline.words import read_word_list
 from pangu_dialogue.errors import CorpusError, OutputError
-from pangu_dialogue.folders import beside
+from pangu_dialogue.folders import beside, explaining_full_disk
 
-
-@dataclass(frozen=True)
-class CleaningJob:
-    """`relabel` renames splits as they are read, for example to train on a corpus's dev split."""
-
-    inputs: Sequence[Input]
-    rules: Rules
-    excluded: Sequence[Input] = ()
-    holdout: float = 0.0
-    relabel: dict[str | None, str] | None = None
-
-    def assignments(self) -> list[Assignment]:
-        return [
-            *(Assignment(file, self.relabel or {}) for source in self.inputs for file in source.files),
-            *(Assignment(file, {}, is_excluded=True) for source in self.excluded for file in source.files),
-        ]
-
-    def fingerprint(self) -> str:
-        """Changes whenever finished shards could be out of date."""
-        files = [assignment.file for assignment in self.assignments()]
-        paths = [source.path for file in files for source in (file.source, *file.container.companions)]
-        stamps = [(path.stat().st_size, path.stat().st_mtime_ns) for path in (*paths, *self.rules.word_files())]
-        read_as = [(str(source.path.absolute()), source.options) for source in (*self.inputs, *self.excluded)]
-        parts = (
-            version("pangu-dialogue"),
-            paths,
-            stamps,
-            read_as,
-            len(self.inputs),
-            self.rules,
-            self.holdout,
-            self.relabel,
-        )
-        return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
+__all__ = ["CleaningJob", "clean_corpus"]
 
 
 def clean_corpus(
@@ -79,16 +47,18 @@ def clean_corpus(
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Write a clean corpus to `out`, and return what its report.json holds."""
-    for source in (*job.inputs, *job.excluded):
+    for source in job.sources:
         if source.path.resolve().is_relative_to(out.resolve()):
             raise OutputError(f"{out}: writing here would replace the input {source.path}. Choose another --out.")
         if out.resolve().is_relative_to(source.path.resolve()):
             raise OutputError(f"{out}: it lies inside the input {source.path}, which would grow. Choose another --out.")
     with (
-        CLEAN_CORPUS.create(out, [source.path for source in job.inputs], overwrite=overwrite) as staging,
+        CLEAN_CORPUS.create(out, job.origin, overwrite=overwrite) as staging,
+        explaining_full_disk(out, then="run the same command again. It resumes from the finished shards"),
         _workspace(job, out) as workspace,
         open_executor(executor, workers) as pool,
     ):
+        notice(_rules_line(job))
         outcome = _Run(job, workspace, pool).clean(staging)
         if not outcome.tally.kept:
             reasons = ", ".join(f"{reason} {count:,}" for reason, count in outcome.tally.dropped.most_common())
@@ -96,20 +66,43 @@ def clean_corpus(
                 f"{job.inputs[0].path}: nothing is left after cleaning (dropped: {reasons}). "
                 "Check the corpus, or switch those rules off with --rules."
             )
-        return write_report(staging, job.inputs, workspace.rules, outcome)
+        passed_over = [name for source in (*job.inputs, *job.train_only) for name in source.passed_over]
+        report = write_report(staging, job.assignments, passed_over, outcome)
+    for sentence in heavy_drops(report):
+        warn(f"{sentence} See {out / DROPPED_FILE}")
+    return report
+
+
+def _rules_line(job: CleaningJob) -> str:
+    files: dict[str, list[str]] = {}
+    for each in job.assignments:
+        if each.role is not Role.GUARD:
+            files.setdefault(each.rule_set.name, []).append(each.file.source.name)
+    used = [
+        f"{name} for {', '.join(own[:3])}{f' and {len(own) - 3:,} more' if own[3:] else ''}" if len(files) > 1 else name
+        for name, own in files.items()
+    ]
+    changes = f", with the changes in {job.rules.file}" if job.rules.file else ""
+    is_guess = len(job.rules.sets) > 1 and job.rules.sets[-1].name in files
+    why = (
+        " That set is for text from Weibo or Douban; `--rules default` keeps links, tags and adverts."
+        if is_guess
+        else ""
+    )
+    return f"Rules: {'; '.join(used)}{changes}.{why}"
 
 
 @contextmanager
 def _workspace(job: CleaningJob, out: Path) -> Iterator[Workspace]:
     """Kept after a kill or a full disk, so that the same command resumes."""
-    rules = job.rules
-    if job.excluded and not rules.in_test.enabled:
-        rules = rules.model_copy(update={"in_test": InTest()})
-    for path in rules.word_files():
-        read_word_list(path)  # A missing one is reported before any work.
-    root = beside(out.resolve(), "shards")
-    workspace = Workspace(root / job.fingerprint(), rules, job.fingerprint())
-    cleaner_for(rules, workspace.version)  # Built here, so that forked workers have it ready.
+    for _, rules in job.rule_sets:
+        for path in rules.word_files():
+            read_word_list(path)  # A missing one is reported before any work.
+    root, fingerprint = beside(out.resolve(), "shards"), job.fingerprint()
+    for _, rules in job.rule_sets:
+        cleaner_for(rules, fingerprint)  # Built here, so that forked workers have it ready.
+    names = tuple(each.file.source.label for each in job.assignments)
+    workspace = Workspace(root / fingerprint, job.rule_sets[0].rules, fingerprint, names)
     if workspace.folder.exists():
         notice(f"Resuming with {len(list(workspace.folder.glob('*.prepared.json'))):,} finished shards.")
     else:
@@ -124,40 +117,47 @@ def _workspace(job: CleaningJob, out: Path) -> Iterator[Workspace]:
 
 
 class _Run:
+    """Two sets of rules in one job differ only in which rules are on, and agree about `in_test` and `duplicate`."""
+
     def __init__(self, job: CleaningJob, workspace: Workspace, executor: Executor) -> None:
         self._job, self._workspace, self._executor = job, workspace, executor
-        self._assignments = job.assignments()
-        self._file_names = [each.file.source.label for each in self._assignments]
+        self._shard_rules: list[Rules] = []
         self._outcome = Outcome()
 
     def clean(self, out: Path) -> Outcome:
-        sizes = self._prepare()
-        roles, fates = self._first_decisions(len(sizes))
-        self._each_shard("Counting", survey_shard, sizes, [roles, fates])
-        build_tables(self._workspace, len(sizes))
-        sifted = self._each_shard("Sifting", sift_shard, sizes, [roles, fates], self._file_names)
-        sizes = [summary["pieces"] for summary in sifted]
-        for summary in self._each_shard(
-            "Writing", write_shard, sizes, [self._last_decisions(sizes)], self._file_names, out
-        ):
+        sizes = self._sift(self._prepare())
+        index, roles = self._index(SIFTED, sizes), self._gather(SIFTED, "role")
+        decisions = self._last_decisions(index, sizes, roles)
+        tasks = ((roles[start:end], decisions.part(start, end), index, out) for start, end in _bounds(sizes))
+        for summary in self._each_shard("Writing", write_shard, tasks):
             self._outcome.written.update(summary["written"])
             self._outcome.stats.add(summary["stats"])
+        for name in (DROPPED_FILE, CUT_FILE):
+            with (out / name).open("wb") as file:
+                file.writelines(self._workspace.path(name, shard).read_bytes() for shard in range(len(sizes)))
         return self._outcome
 
     def _prepare(self) -> list[int]:
         """Returns the number of pieces in each shard."""
+
+        def tasks() -> Iterator[tuple[Any, ...]]:
+            for number, shard in enumerate(cut_shards(self._job.assignments)):
+                self._shard_rules.append(shard[0].assignment.rule_set.rules)
+                yield self._workspace_of(number), number, shard, self._job.holdout > 0
+
         max_bad_share = self._job.inputs[0].options.max_bad_share
-        bad_records = [BadRecords(name, max_bad_share) for name in self._file_names]
+        bad_records = [BadRecords(name, max_bad_share) for name in self._workspace.file_names]
         frames_read: Counter[int] = Counter()
         sizes = []
-        tasks = ((self._workspace, number, shard) for number, shard in enumerate(cut_shards(self._assignments)))
         with ProgressBar("Reading", None, "records") as progress:
-            for summary in self._executor.map(prepare_shard, tasks):
+            for summary in self._executor.map(prepare_shard, tasks()):
                 sizes.append(summary["pieces"])
                 self._outcome.tally.add(Tally.from_json(summary["tally"]))
+                self._outcome.published += summary["published"]
                 for segment in summary["files"]:
                     index = segment["file"]
                     frames_read[index] += segment["frames"]
+                    self._outcome.read_by_file[index] += segment["read"]
                     for line, cause in segment["bad"]:
                         bad_records[index].add(line, cause)
                     bad_records[index].check_so_far(frames_read[index])
@@ -169,19 +169,45 @@ class _Run:
         self._outcome.bad_records = [bad for bad in bad_records if bad.count]
         return sizes
 
+    def _sift(self, sizes: list[int]) -> list[int]:
+        """Returns the number of pieces that are left in each shard."""
+        index, decisions = self._index(PREPARED, sizes), self._drop_copies(PREPARED, self._gather(PREPARED, "role"))
+        self._each_shard("Counting", survey_shard, ((decisions.fates[start:end],) for start, end in _bounds(sizes)))
+        build_tables(self._workspace, self._shard_rules, index.starts)
+        has_copy = decisions.has_copy()
+        tasks = ((decisions.part(start, end), has_copy[start:end], index) for start, end in _bounds(sizes))
+        return [summary["pieces"] for summary in self._each_shard("Sifting", sift_shard, tasks)]
+
+    def _drop_copies(self, step: str, roles: Roles) -> Decisions:
+        rules, decisions = self._workspace.rules, Decisions(len(roles))
+        if rules.in_test.enabled and (roles <= Role.TEST).any():
+            drop_leaks(self._gather(step, "text_key"), roles, decisions)
+        if rules.duplicate.enabled:
+            drop_duplicates(self._gather(step, "key"), roles, decisions)
+        return decisions
+
+    def _last_decisions(self, index: PieceIndex, sizes: list[int], roles: Roles) -> Decisions:
+        """Copies are sought again, because cutting turns out can make two dialogues the same."""
+        decisions = self._drop_copies(SIFTED, roles)
+        if (is_capped := np.array([rules.replies_per_context.enabled for rules in self._shard_rules])).any():
+            limit = self._shard_rules[is_capped.argmax()].replies_per_context.max_replies
+            cap_replies(self._gather(SIFTED, "context_key"), np.repeat(is_capped, sizes), roles, decisions.fates, limit)
+        if (is_subject := np.array([rules.near_duplicate.enabled for rules in self._shard_rules])).any():
+            own = replace(index, workspace=self._workspace_of(int(is_subject.argmax())))
+            drop_near_duplicates(own, self._executor, is_subject, roles, decisions)
+        missing = [split for split, role in ((VALID, Role.VALID), (TEST, Role.TEST)) if not (roles == role).any()]
+        if self._job.holdout and missing:
+            has_copy = decisions.has_copy() | self._gather(SIFTED, "has_copy")
+            hold_out(index, roles, decisions.is_alive, has_copy, self._job.holdout, missing)
+        return decisions
+
     def _each_shard(
-        self,
-        label: str,
-        function: Callable[..., dict[str, Any]],
-        sizes: list[int],
-        arrays: list[NDArray[Any]],
-        *shared: Any,
+        self, label: str, function: Callable[..., dict[str, Any]], arguments: Iterable[tuple[Any, ...]]
     ) -> list[dict[str, Any]]:
-        """Run a pass. Each shard gets its own part of `arrays`, and all get `shared`."""
-        parts = [np.split(array, np.cumsum(sizes)[:-1]) for array in arrays]
-        tasks = ((self._workspace, number, *own, *shared) for number, own in enumerate(zip(*parts, strict=True)))
+        """Run a pass, with each shard's own arguments."""
+        tasks = ((self._workspace_of(number), number, *own) for number, own in enumerate(arguments))
         summaries = []
-        with ProgressBar(label, len(sizes), "shards") as progress:
+        with ProgressBar(label, len(self._shard_rules), "shards") as progress:
             for summary in self._executor.map(function, tasks):
                 if "tally" in summary:
                     self._outcome.tally.add(Tally.from_json(summary.pop("tally")))
@@ -189,30 +215,15 @@ class _Run:
                 progress.advance()
         return summaries
 
-    def _first_decisions(self, shards: int) -> tuple[Roles, Fates]:
-        """Hold-outs come first, so that they are kept out of training as a published test split is."""
-        roles = self._workspace.gather("prepared", shards, "role")
-        if self._job.holdout:
-            has_test = any(
-                self._workspace.path("published_test.jsonl", shard).stat().st_size for shard in range(shards)
-            )
-            missing = {VALID: not (roles == Role.VALID).any(), TEST: not has_test}
-            candidates = np.flatnonzero(roles == Role.TRAIN)
-            hashes = self._workspace.gather("prepared", shards, "record_hash")[candidates]
-            for split, role in ((VALID, Role.VALID), (TEST, Role.HELD_OUT_TEST)):
-                if missing[split]:
-                    roles[candidates[held_out(hashes, self._job.holdout, split)]] = role
-        return roles, drop_copies(self._workspace.gather("prepared", shards, "key"), roles, self._workspace.rules)
+    def _workspace_of(self, shard: int) -> Workspace:
+        return replace(self._workspace, rules=self._shard_rules[shard])
 
-    def _last_decisions(self, sizes: list[int]) -> Fates:
-        """Copies are sought again, because cutting turns out can make two dialogues the same."""
-        workspace, rules, shards = self._workspace, self._workspace.rules, len(sizes)
-        roles = workspace.gather("sifted", shards, "role")
-        fates = drop_copies(workspace.gather("sifted", shards, "key"), roles, rules)
-        if rules.replies_per_context.enabled:
-            cap_replies(
-                workspace.gather("sifted", shards, "context_key"), roles, fates, rules.replies_per_context.max_replies
-            )
-        if rules.near_duplicate.enabled:
-            drop_near_duplicates(workspace, self._executor, np.cumsum([0, *sizes[:-1]]), roles, fates)
-        return fates
+    def _index(self, step: str, sizes: list[int]) -> PieceIndex:
+        return PieceIndex(self._workspace, step, np.cumsum([0, *sizes[:-1]]))
+
+    def _gather(self, step: str, column: str) -> NDArray[Any]:
+        return self._workspace.gather(step, len(self._shard_rules), column)
+
+
+def _bounds(sizes: list[int]) -> Iterator[tuple[int, int]]:
+    return pairwise(np.cumsum([0, *sizes]).tolist())

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pangu_dialogue.data_pipeline.cleaning.record_cleaner import Piece, turns_for_triage
+from pangu_dialogue.data_pipeline.cleaning.pieces import PREPARED, Pieces
+from pangu_dialogue.data_pipeline.cleaning.record_cleaner import Strike
+from pangu_dialogue.data_pipeline.cleaning.removals import Removal, save_removals
+from pangu_dialogue.data_pipeline.cleaning.rule_sets import RuleSet
 from pangu_dialogue.data_pipeline.cleaning.tally import Tally
-from pangu_dialogue.data_pipeline.cleaning.turn_arrays import hash_lines
 from pangu_dialogue.data_pipeline.cleaning.workspace import Role, Workspace
-from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.reading.corpus_file import CorpusFile
 from pangu_dialogue.data_pipeline.reading.frames import Frame
 from pangu_dialogue.data_pipeline.reading.layouts import BadRecord, Unwanted
@@ -17,16 +18,16 @@ from pangu_dialogue.data_pipeline.records import TEST, TRAIN, VALID, Record, con
 
 SHARD_RECORDS = 20_000
 _SHARD_CHARS = 2_000_000
-_GUARD_ONLY = "guard only"
-_ROLE_OF_SPLIT = {None: Role.TRAIN, TRAIN: Role.TRAIN, VALID: Role.VALID, TEST: Role.GUARD, _GUARD_ONLY: Role.GUARD}
+_ROLE_OF_SPLIT = {None: Role.TRAIN, TRAIN: Role.TRAIN, VALID: Role.VALID, TEST: Role.TEST}
 
 
 class Assignment(NamedTuple):
-    """A file to read. `relabel` renames its splits; an excluded file only guards."""
+    """A file to read. `relabel` renames its splits, and `role`, if set, is that of all its records."""
 
     file: CorpusFile
+    rule_set: RuleSet
     relabel: dict[str | None, str]
-    is_excluded: bool = False
+    role: Role | None = None
 
 
 class Segment(NamedTuple):
@@ -42,6 +43,9 @@ def cut_shards(assignments: Sequence[Assignment]) -> Iterator[list[Segment]]:
     shard: list[Segment] = []
     records = chars = 0
     for index, assignment in enumerate(assignments):
+        if shard and shard[-1].assignment.rule_set.name != assignment.rule_set.name:
+            yield shard
+            shard, records, chars = [], 0, 0
         frames: list[Frame] = []
         for frame in assignment.file.frames():
             frames.append(frame)
@@ -56,102 +60,90 @@ def cut_shards(assignments: Sequence[Assignment]) -> Iterator[list[Segment]]:
         yield shard
 
 
-class _Shard:
+class _Parsed:
+    """A shard's records, each with its role, its number, its file and its line, and what the readers left out."""
+
     def __init__(self) -> None:
-        self.lines: list[bytes] = []
-        self.skeletons: list[str] = []
-        self.published_test: list[bytes] = []
-        # For each piece: its role, and its record's number in the shard, file and line.
+        self.records: list[Record] = []
         self.rows: list[tuple[int, int, int, int]] = []
-        self.record_hashes: list[int] = []
-        self.has_assistant: list[bool] = []
+        self.removals: list[Removal] = []
 
-    def add(self, piece: Record, skeletons: str, row: tuple[int, int, int, int], record_hash: int) -> None:
-        self.lines.append(to_line(piece))
-        self.skeletons.append(skeletons)
-        self.rows.append(row)
-        self.record_hashes.append(record_hash)
-        self.has_assistant.append(isinstance(piece, Conversation) and not piece.equal_speakers)
+    def add(self, segment: Segment) -> dict[str, Any]:
+        """Returns how much was read, and the line and the fault of each bad record."""
+        (file, _, relabel, own_role), index = segment.assignment, segment.index_of_file
+        roles = {split: _ROLE_OF_SPLIT[relabel.get(split, split)] for split in _ROLE_OF_SPLIT}
+        read, bad = 0, []
+        for line, split, text in segment.frames:
+            role = roles[split or file.source.split] if own_role is None else own_role
+            try:
+                records = file.parse(text)
+            except Unwanted as reason:
+                read += 1
+                self._leave_out(str(reason), role, index, line, reason.id)
+                if reason.true_part and role <= Role.TEST:
+                    self._keep(reason.true_part, Role.GUARD, index, line)
+            except BadRecord as fault:
+                read += 1
+                self._leave_out("bad_record", role, index, line, cause=str(fault))
+                bad.append((line, str(fault)))
+            else:
+                read += len(records)
+                for record in records:
+                    self._keep(record, role, index, line)
+        return {"file": index, "frames": len(segment.frames), "read": 0 if own_role is Role.GUARD else read, "bad": bad}
 
-    def save(self, workspace: Workspace, number: int) -> None:
-        roles, records, files, lines = np.array(self.rows, dtype=np.int64).reshape(-1, 4).T
-        workspace.write_lines("prepared.jsonl", number, self.lines)
-        workspace.write_lines("prepared.skeletons", number, ["\n".join([*self.skeletons, ""]).encode()])
-        workspace.write_lines("published_test.jsonl", number, self.published_test)
-        workspace.write_arrays(
-            "prepared",
-            number,
-            role=roles.astype(np.uint8),
-            record=records,
-            file_index=files,
-            line=lines,
-            has_assistant=np.array(self.has_assistant, dtype=bool),
-            record_hash=np.array(self.record_hashes, dtype=np.uint64),
-            key=hash_lines(self.skeletons),
-        )
+    def _keep(self, record: Record, role: Role, file_index: int, line: int) -> None:
+        if role is Role.TRAIN_ONLY or (record.train_only and role is Role.TRAIN):
+            record.train_only, role = True, Role.TRAIN_ONLY
+        self.rows.append((role, len(self.rows) + len(self.removals), file_index, line))
+        self.records.append(record)
+
+    def _leave_out(
+        self, rule: str, role: Role, file_index: int, line: int, own_id: str | None = None, cause: str | None = None
+    ) -> None:
+        if role is not Role.GUARD:
+            number = len(self.rows) + len(self.removals)
+            self.removals.append(Removal(number, file_index, line, own_id, [], [Strike(rule, 0, 0)], [], None, cause))
 
 
-def prepare_shard(workspace: Workspace, number: int, segments: Sequence[Segment]) -> dict[str, Any]:
-    if finished := workspace.read_summary("prepared", number):
+def prepare_shard(workspace: Workspace, number: int, segments: Sequence[Segment], holds_out: bool) -> dict[str, Any]:
+    if finished := workspace.read_summary(PREPARED, number):
         return finished
-    shard, tally = _Shard(), Tally()
-    files = [
-        {
-            "file": segment.index_of_file,
-            "frames": len(segment.frames),
-            "bad": _prepare(segment, workspace, shard, tally),
-        }
-        for segment in segments
-    ]
-    shard.save(workspace, number)
-    return workspace.write_summary(
-        "prepared", number, {"tally": vars(tally), "pieces": len(shard.rows), "files": files}
-    )
+    parsed, cleaner, tally, uncounted = _Parsed(), workspace.cleaner, Tally(), Tally()
+    files = [parsed.add(segment) for segment in segments]
+    tally.read = sum(file["read"] for file in files)
+    roles, numbers, file_indices, lines = np.array(parsed.rows, dtype=np.int64).reshape(-1, 4).T
+    published_files = [segment.index_of_file for segment in segments if segment.assignment.file.is_published]
+    # A published test split is written as it is. Its tidied copy only serves to find its like.
+    is_published = (roles == Role.TEST) & np.isin(file_indices, published_files)
+    is_exempt = (is_published | (roles == Role.GUARD)).tolist()
 
+    def locate(row: int) -> tuple[str, Tally]:
+        _, _, file_index, line = parsed.rows[row]
+        return f"{workspace.file_names[file_index]}:{line}", uncounted if is_exempt[row] else tally
 
-def _parse(segment: Segment, tally: Tally) -> tuple[list[tuple[int, str | None, Record]], list[tuple[int, str]]]:
-    """Each record with its line and split, and each bad record's line with its fault."""
-    file, relabel, is_excluded = segment.assignment
-    parsed, bad = [], []
-    for line, split, text in segment.frames:
-        split = split or file.source.split
-        split = _GUARD_ONLY if is_excluded else relabel.get(split, split)
-        try:
-            for record in file.parse(text):
-                parsed.append((line, split, record))
-                tally.read += 1
-        except Unwanted as reason:
-            if reason.true_part and _ROLE_OF_SPLIT[split] is Role.GUARD:
-                parsed.append((line, _GUARD_ONLY, reason.true_part))
-            tally.dropped[str(reason)] += 1
-            tally.read += 1
-        except BadRecord as fault:
-            tally.dropped["bad_record"] += 1
-            tally.read += 1
-            bad.append((line, str(fault)))
-    return parsed, bad
-
-
-def _prepare(segment: Segment, workspace: Workspace, shard: _Shard, tally: Tally) -> list[tuple[int, str]]:
-    """Add the segment's records to the shard. Returns the line and the fault of each bad one."""
-    file, _, is_excluded = segment.assignment
-    cleaner, uncounted = workspace.cleaner, Tally()
-    parsed, bad = _parse(segment, uncounted if is_excluded else tally)
-
-    def locate(index: int) -> tuple[str, Tally]:
-        line, split, _ = parsed[index]
-        return f"{file.source.label}:{line}", uncounted if _ROLE_OF_SPLIT[split] is Role.GUARD else tally
-
-    tidied = cleaner.tidy_all([record for _, _, record in parsed], locate)
-    known_sound = cleaner.triage.sound_skeletons(list(map(turns_for_triage, tidied)))
-    for index, ((line, split, original), record, skeletons) in enumerate(zip(parsed, tidied, known_sound, strict=True)):
-        role = _ROLE_OF_SPLIT[split]
-        if split == TEST:
-            shard.published_test.append(to_line(original))
-        row, record_hash = (role, len(shard.rows), segment.index_of_file, line), content_hash(original)
-        if skeletons is not None:
-            shard.add(record, skeletons, row, record_hash)
+    batch = cleaner.tidy_all(parsed.records, locate)
+    replacements: dict[int, Sequence[Record]] = {}
+    for row, filters in sorted(cleaner.suspects(batch).items()):
+        if is_exempt[row]:
             continue
-        for piece in [Piece.of(record)] if role is Role.GUARD else cleaner.judge(record, original, *locate(index)):
-            shard.add(piece.record, "\t".join(piece.skeletons), row, record_hash)
-    return bad
+        record, (role, *origin) = batch.records[row], parsed.rows[row]
+        left, strikes, lost = (
+            cleaner.judge_test(record) if role == Role.TEST else cleaner.judge(record, filters, *locate(row))
+        )
+        if strikes:
+            original = parsed.records[row]
+            parsed.removals.append(Removal._make((*origin, original.id, original.texts, strikes, lost, None, None)))
+        if strikes or len(left) > 1:
+            replacements[row] = left
+
+    hashes = np.fromiter(map(content_hash, parsed.records), np.uint64) if holds_out else np.zeros(len(roles), np.uint8)
+    places = {"record": numbers, "file_index": file_indices, "line": lines, "record_hash": hashes}
+    pieces = Pieces.of(batch, {"role": roles.astype(np.uint8), "has_copy": np.zeros(len(roles), dtype=bool), **places})
+    for row in np.flatnonzero(is_published).tolist():
+        pieces.lines[row] = to_line(parsed.records[row])
+    pieces = pieces.replacing(replacements)
+    pieces.save(workspace, PREPARED, number)
+    save_removals(workspace, PREPARED, number, parsed.removals)
+    summary = {"tally": vars(tally), "pieces": len(pieces.lines), "files": files, "published": int(is_published.sum())}
+    return workspace.write_summary(PREPARED, number, summary)

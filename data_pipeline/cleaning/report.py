@@ -7,28 +7,43 @@ from pathlib import Path
 from typing import Any
 
 from pangu_dialogue.data_pipeline.cleaning.card import dataset_card
-from pangu_dialogue.data_pipeline.cleaning.erasers import Eraser, erase_invisible, erase_markup, maskers
-from pangu_dialogue.data_pipeline.cleaning.rules import Rules
+from pangu_dialogue.data_pipeline.cleaning.erasers import Change, report_masker
+from pangu_dialogue.data_pipeline.cleaning.prepare import Assignment
 from pangu_dialogue.data_pipeline.cleaning.tally import Tally
+from pangu_dialogue.data_pipeline.cleaning.workspace import Role
 from pangu_dialogue.data_pipeline.reading.bad_records import BadRecords
-from pangu_dialogue.data_pipeline.reading.inputs import Input
-from pangu_dialogue.data_pipeline.records import CLEAN_CORPUS
+from pangu_dialogue.data_pipeline.records import CLEAN_CORPUS, TEST
 from pangu_dialogue.data_pipeline.stats import CorpusStats, histogram
 from pangu_dialogue.folders import write_text
 from pangu_dialogue.pages import write_page
 
 _EXAMPLE_CHARS = 240
+_HEAVY_SHARE = 1 / 5
+_MAX_WARNINGS = 10
 
 
 @dataclass
 class Outcome:
+    """`published` counts the test records that were written as they were published."""
+
     tally: Tally = field(default_factory=Tally)
+    read_by_file: Counter[int] = field(default_factory=Counter)
+    published: int = 0
     written: Counter[str] = field(default_factory=Counter)
     stats: CorpusStats = field(default_factory=CorpusStats)
     bad_records: list[BadRecords] = field(default_factory=list)
 
 
-def write_report(folder: Path, inputs: Sequence[Input], rules: Rules, outcome: Outcome) -> dict[str, Any]:
+def write_report(
+    folder: Path, assignments: Sequence[Assignment], passed_over: Sequence[str], outcome: Outcome
+) -> dict[str, Any]:
+    rule_sets = dict(each.rule_set for each in assignments if each.role is not Role.GUARD)
+    rules = assignments[0].rule_set.rules
+    mask = report_masker(rules)
+    dropped_by_file: dict[int, dict[str, int]] = {}
+    for key, count in outcome.tally.dropped_by_file.most_common():
+        index, _, rule = key.partition(" ")
+        dropped_by_file.setdefault(int(index), {})[rule] = count
     tally = outcome.tally
     report: dict[str, Any] = {
         "read": tally.read,
@@ -39,7 +54,7 @@ def write_report(folder: Path, inputs: Sequence[Input], rules: Rules, outcome: O
         "removed_turns": dict(tally.removed_turns.most_common()),
         "changed_turns": dict(tally.changed_turns.most_common()),
         "bad_records": [
-            {"file": bad.place, "line": line, "cause": cause}
+            {"file": bad.place, "line": line, "cause": mask(cause)}
             for bad in outcome.bad_records
             for line, cause in bad.located
         ],
@@ -49,12 +64,17 @@ def write_report(folder: Path, inputs: Sequence[Input], rules: Rules, outcome: O
                 "format": file.layout.name,
                 "spacing": file.spacing.value,
                 "split": file.source.split,
+                "rule_set": rule_set.name,
+                "read": outcome.read_by_file[index],
+                "dropped": dropped_by_file.get(index, {}),
             }
-            for source in inputs
-            for file in source.files
+            for index, (file, rule_set, _, role) in enumerate(assignments)
+            if role is not Role.GUARD
         ],
-        "passed_over": [name for source in inputs for name in source.passed_over],
+        "passed_over": list(passed_over),
+        "published_test": 0 < outcome.published == outcome.written[TEST],
         "stats": outcome.stats.summary(),
+        "rule_sets": {name: own.model_dump(mode="json") for name, own in rule_sets.items()},
         "rules": rules.model_dump(mode="json"),
     }
     CLEAN_CORPUS.write_manifest(folder, report)
@@ -64,7 +84,7 @@ def write_report(folder: Path, inputs: Sequence[Input], rules: Rules, outcome: O
         folder / "report.html",
         Path(__file__).with_name("report.html"),
         report=report,
-        examples=_safe_examples(tally, rules),
+        examples=_safe_examples(tally, mask),
         histograms={
             "Characters per turn": histogram(whole.turn_chars),
             "Turns per dialogue": histogram(whole.turn_counts),
@@ -73,14 +93,9 @@ def write_report(folder: Path, inputs: Sequence[Input], rules: Rules, outcome: O
     return report
 
 
-def _safe_examples(tally: Tally, rules: Rules) -> dict[str, list[dict[str, Any]]]:
-    """The report travels with the corpus, so it must not hold what the corpus masks."""
-    masks = maskers(rules)
-
+def _safe_examples(tally: Tally, mask: Change) -> dict[str, list[dict[str, Any]]]:
     def safe(text: str) -> str:
-        text = erase_invisible(erase_markup(text)) if _hides_personal_data(text, masks) else text
-        for mask in masks:
-            text = mask.change(text)
+        text = mask(text)
         return text if len(text) <= _EXAMPLE_CHARS else text[:_EXAMPLE_CHARS] + "…"
 
     return {
@@ -96,10 +111,20 @@ def _safe_examples(tally: Tally, rules: Rules) -> dict[str, list[dict[str, Any]]
     }
 
 
-def _hides_personal_data(text: str, masks: Sequence[Eraser]) -> bool:
-    """Markup or an invisible character inside a number would keep the masks from seeing it."""
-    plain = erase_invisible(erase_markup(text))
-    return any(mask.change(plain) != plain for mask in masks)
+def heavy_drops(report: dict[str, Any]) -> list[str]:
+    """A sentence for each rule that dropped a fifth of a file or more, the largest losses first."""
+    heavy = [
+        (count, rule, file)
+        for file in report["files"]
+        for rule, count in file["dropped"].items()
+        if count >= _HEAVY_SHARE * file["read"]
+    ]
+    sentences = [
+        f"{file['file']}: {rule} dropped {count:,} of its {file['read']:,} records ({count / file['read']:.0%})."
+        for count, rule, file in sorted(heavy, key=lambda each: -each[0])[:_MAX_WARNINGS]
+    ]
+    rest = len(heavy) - len(sentences)
+    return [*sentences, f"{rest:,} more such losses are listed under `files` in report.json."] if rest else sentences
 
 
 def summary_line(report: dict[str, Any]) -> str:

@@ -1,12 +1,18 @@
-"""Every cleaning rule by name, with its settings. docs/cleaning.md says what each one does."""
+"""Every cleaning rule by name, with its settings, and the named sets of them.
 
+docs/cleaning.md says what each one does.
+"""
+
+import re
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.settings import Settings, read_yaml
+
+_MOBILE_DIGITS = 11
 
 
 class Rule(Settings):
@@ -18,8 +24,51 @@ class Rule(Settings):
         return {"enabled": value} if isinstance(value, bool) else value
 
 
+class Traditional(Rule):
+    mixed: bool = False
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | int) else value
+
+
+def _as_written(value: Any) -> Any:
+    if isinstance(value, int) and len(str(value)) < _MOBILE_DIGITS:
+        raise ValueError("YAML changes a number that starts with 0. Put each number in quotes")
+    return str(value) if isinstance(value, int) else value
+
+
 class Mask(Rule):
     mask: str | None = None
+    allow: Annotated[tuple[Annotated[str, BeforeValidator(_as_written)], ...], BeforeValidator(_as_list)] = ()
+
+
+class ContactMask(Mask):
+    business: bool = False
+
+
+class Patterns(Rule):
+    """`masks` maps each regular expression to its mask. It is held as pairs, since rules are hashed."""
+
+    masks: tuple[tuple[str, str], ...] = ()
+
+    @field_validator("masks", mode="before")
+    @classmethod
+    def _as_pairs(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            raise ValueError("write each pattern with its mask, as in {'VIP\\d{8}': <会员号>}")
+        return list(value.items())
+
+    @model_validator(mode="after")
+    def _compile(self) -> Self:
+        for pattern, _ in self.masks:
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                raise ValueError(f"{pattern} is not a regular expression ({error}). Mend it") from None
+            if own := next((mask for _, mask in self.masks if mask and re.search(pattern, mask)), None):
+                raise ValueError(f"{pattern} matches the mask {own}, which it would mask again. Change one of them")
+        return self
 
 
 class Repeat(Rule):
@@ -56,7 +105,7 @@ class Echo(Rule):
 class Listed(Rule):
     builtin: bool = True
     words: tuple[str, ...] = ()
-    files: Annotated[tuple[Path, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = ()
+    files: Annotated[tuple[Path, ...], BeforeValidator(_as_list)] = ()
 
 
 class Counted(Listed):
@@ -108,66 +157,93 @@ class InTest(Rule):
 
 
 class Rules(Settings):
-    # These change a turn.
-    markup: Rule = Rule()
-    control_character: Rule = Rule()
-    traditional: Rule = Rule()
-    repost_chain: Rule = Rule()
-    reply_prefix: Rule = Rule()
-    email: Mask = Mask()
-    link: Rule = Rule()
-    identity_number: Mask = Mask()
-    phone: Mask = Mask()
-    mention: Rule = Rule()
-    topic_tag: Rule = Rule()
-    emoticon: Rule = Rule()
-    repeat: Repeat = Repeat()
-    whitespace: Rule = Rule()
+    """As they stand here, they are the `default` set: only rules that are safe on any text are on."""
 
-    # These drop a turn and split its dialogue there, or drop a dialogue.
-    too_short: TooShort = TooShort()
-    too_long: TooLong = TooLong()
-    no_chinese: NoChinese = NoChinese()
-    stock_reply: Listed = Listed()
-    blocklist: Listed = Listed()
-    sales_pitch: SalesPitch = SalesPitch()
-    fan_chatter: Counted = Counted()
-    echo: Echo = Echo()
+    # These change a turn.
+    markup: Rule = Rule(enabled=False)
+    line_break: Rule = Rule()
+    control_character: Rule = Rule()
+    traditional: Traditional = Traditional()
+    repost_chain: Rule = Rule(enabled=False)
+    reply_prefix: Rule = Rule(enabled=False)
+    link: Rule = Rule(enabled=False)
+    patterns: Patterns = Patterns()
+    email: ContactMask = ContactMask()
+    identity_number: Mask = Mask()
+    phone: ContactMask = ContactMask()
+    mention: Rule = Rule(enabled=False)
+    topic_tag: Rule = Rule(enabled=False)
+    emoticon: Rule = Rule(enabled=False)
+    whitespace: Rule = Rule(enabled=False)
+    trim: Rule = Rule()
+    repeat: Repeat = Repeat(enabled=False)
+
+    # These drop a turn or a dialogue.
+    too_short: TooShort = TooShort(enabled=False)
+    empty: Rule = Rule()
+    too_long: TooLong = TooLong(enabled=False)
     too_few_turns: Rule = Rule()
-    too_many_turns: TooManyTurns = TooManyTurns()
+    stock_reply: Listed = Listed(enabled=False)
+    no_chinese: NoChinese = NoChinese(enabled=False)
+    blocklist: Listed = Listed(enabled=False)
+    sales_pitch: SalesPitch = SalesPitch(enabled=False)
+    fan_chatter: Counted = Counted(enabled=False)
+    echo: Echo = Echo(enabled=False)
+    too_many_turns: TooManyTurns = TooManyTurns(enabled=False)
 
     # These look at the whole corpus.
     in_test: InTest = InTest()
     duplicate: Rule = Rule()
-    advert: Advert = Advert()
-    generic_reply: GenericReply = GenericReply()
-    # Off unless asked for, because a good reply can share nothing with its context, or use words seen nowhere else.
+    advert: Advert = Advert(enabled=False)
+    generic_reply: GenericReply = GenericReply(enabled=False)
     relevance: Relevance = Relevance(enabled=False)
     fluency: Fluency = Fluency(enabled=False)
-    replies_per_context: RepliesPerContext = RepliesPerContext()
-    near_duplicate: NearDuplicate = NearDuplicate()
+    replies_per_context: RepliesPerContext = RepliesPerContext(enabled=False)
+    near_duplicate: NearDuplicate = NearDuplicate(enabled=False)
 
     @property
     def needs_ngram_counts(self) -> bool:
         return self.fluency.enabled or (self.relevance.enabled and not self.relevance.encoder)
 
+    @property
+    def judges_by_counts(self) -> bool:
+        return any(rule.enabled for rule in (self.advert, self.generic_reply, self.relevance, self.fluency))
+
     def word_files(self) -> list[Path]:
         return [path for _, rule in self if isinstance(rule, Listed) and rule.enabled for path in rule.files]
 
 
-def load_rules(choice: str) -> Rules:
-    """`default`, `none`, or a YAML file that changes either of them."""
-    path = Path(choice)
-    if choice in ("default", "none"):
-        values: dict[str, Any] = {"base": choice}
-    elif path.is_file():
-        values = read_yaml(path)
-    else:
-        raise ConfigError(f"--rules {choice}: no such file. Give default, none or a YAML file.")
-    base = values.pop("base", "default")
-    if base not in ("default", "none"):
-        raise ConfigError(f"{choice}: base is {base!r}. Use default or none.")
-    rules = Rules.parse((dict.fromkeys(Rules.model_fields, False) if base == "none" else {}) | values, choice)
+DEFAULT, SOCIAL, NONE = "default", "social", "none"
+# A good reply can share nothing with its context, or use words seen nowhere else.
+_ONLY_ON_REQUEST = ("relevance", "fluency")
+_BASES: dict[str, dict[str, dict[str, Any]]] = {
+    DEFAULT: {},
+    SOCIAL: {name: {} for name in Rules.model_fields if name not in _ONLY_ON_REQUEST}
+    | {"traditional": {"mixed": True}, "email": {"business": True}, "phone": {"business": True}},
+    NONE: {name: {"enabled": False} for name in Rules.model_fields},
+}
+
+
+def base_of(choice: str) -> str | None:
+    """The set that `--rules` names, or that its file starts from."""
+    if choice in _BASES:
+        return choice
+    if not Path(choice).is_file():
+        raise ConfigError(f"--rules {choice}: no such file. Give default, social, none or a YAML file.")
+    base: str | None = read_yaml(Path(choice)).get("base")
+    if base not in (None, *_BASES):
+        raise ConfigError(f"{choice}: base is {base!r}. Use default, social or none.")
+    return base
+
+
+def load_rules(choice: str, fallback: str = DEFAULT) -> Rules:
+    """A set by its name, or a YAML file that changes one: its `base`, or else `fallback`."""
+    path, values = Path(choice), dict[str, Any](_BASES[base_of(choice) or fallback])
+    for name, change in ({} if choice in _BASES else read_yaml(path)).items():
+        if name != "base":
+            own = {"enabled": change} if isinstance(change, bool) else change
+            values[name] = values.get(name, {}) | {"enabled": True} | own if isinstance(own, dict) else change
+    rules = Rules.parse(values, choice)
     # Word lists are found beside the rules file, wherever the command runs.
     located = {
         name: rule.model_copy(

@@ -37,7 +37,7 @@ def fluency(turns: TurnArrays, table: Counts, is_counted: NDArray[np.bool_]) -> 
     for shorter, longer in pairwise(counts):
         probability = (longer + _BACKOFF_SIGHTINGS * probability) / (np.roll(shorter, 1) + _BACKOFF_SIGHTINGS)
     gain = turns.sum_by_turn(np.log(probability / unigram), turns.within_turn(1, with_end=True))
-    return gain / (turns.lengths + 1)
+    return np.asarray(gain / (turns.lengths + 1))
 
 
 def overlap(turns: TurnArrays, table: Counts) -> Scores:
@@ -45,9 +45,10 @@ def overlap(turns: TurnArrays, table: Counts) -> Scores:
     codes, first_place = np.unique(turns.codes, return_index=True)
     rarity = np.log((float(table[TOTAL_SLOT]) + 1) / (table[turns.ngram_slots(1)[first_place]] + 1.0))
     weight = dict(zip(map(chr, codes.tolist()), (rarity**2).tolist(), strict=True)).__getitem__
-    scores = np.zeros(len(turns.texts))
+    texts = turns.texts_at(np.arange(len(turns.lengths)))
+    scores = np.zeros(len(texts))
     for reply, start in context_starts(turns):
-        said, context = set(turns.texts[reply]), set("".join(turns.texts[start:reply]))
+        said, context = set(texts[reply]), set("".join(texts[start:reply]))
         if shared := math.fsum(map(weight, said & context)):
             scores[reply] = shared / math.sqrt(math.fsum(map(weight, said)) * math.fsum(map(weight, context)))
     return scores

@@ -9,15 +9,22 @@ import xxhash
 from numpy.typing import NDArray
 
 Hashes = NDArray[np.uint64]
+Indices = NDArray[np.int64]
 TABLE_BITS = 24
 # Each turn is followed by two of these: one ends it, and both pad the n-grams at the start of the next.
-_BOUNDARY = "\t"
+_BOUNDARY = ord("\t")
 _ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def mix(hashes: Hashes, values: NDArray[Any]) -> Hashes:
-    mixed: Hashes = (hashes ^ values.astype(np.uint64)) * _ODD_MULTIPLIER
-    return mixed ^ (mixed >> np.uint64(29))
+    mixed: Hashes = np.bitwise_xor(hashes, values, dtype=np.uint64, casting="unsafe")
+    mixed *= _ODD_MULTIPLIER
+    mixed ^= mixed >> np.uint64(29)
+    return mixed
+
+
+def hash_pairs(first: Hashes, second: Hashes) -> Hashes:
+    return mix(first * _ODD_MULTIPLIER, second)
 
 
 def hash_lines(lines: Sequence[str]) -> Hashes:
@@ -25,44 +32,41 @@ def hash_lines(lines: Sequence[str]) -> Hashes:
     return np.fromiter(map(xxhash.xxh3_64_intdigest, "\n".join(lines).encode().split(b"\n")), np.uint64, len(lines))
 
 
-def is_in(values: Hashes, sorted_table: Hashes) -> NDArray[np.bool_]:
+def places_in(values: Hashes, sorted_table: Hashes) -> tuple[Indices, NDArray[np.bool_]]:
+    """Where each value is in the table, and whether it is there at all."""
     if not len(sorted_table):
-        return np.zeros(len(values), dtype=bool)
-    return np.asarray(sorted_table[np.minimum(np.searchsorted(sorted_table, values), len(sorted_table) - 1)] == values)
+        return np.zeros(len(values), dtype=np.int64), np.zeros(len(values), dtype=bool)
+    places = np.minimum(np.searchsorted(sorted_table, values), len(sorted_table) - 1)
+    return places, sorted_table[places] == values
+
+
+def is_in(values: Hashes, sorted_table: Hashes) -> NDArray[np.bool_]:
+    return places_in(values, sorted_table)[1]
 
 
 class TurnArrays:
-    """Built from one line of tab-separated skeletons for each piece."""
+    """Built from a line of tab-separated skeletons for each piece, and which of all their turns are replies."""
 
-    def __init__(self, pieces: Sequence[str]) -> None:
-        self.texts = "\t".join(pieces).split("\t") if pieces else []
-        counts = np.array([piece.count("\t") + 1 for piece in pieces], dtype=np.int64)
-        self.piece = np.repeat(np.arange(len(pieces)), counts)
-        self.first_turn = np.cumsum(counts) - counts
-        self.last_turn = self.first_turn + counts - 1
-        self.is_reply = np.arange(len(self.texts)) != self.first_turn[self.piece]
-        self.lengths = np.fromiter(map(len, self.texts), dtype=np.int64, count=len(self.texts))
+    def __init__(self, lines: str, is_reply: NDArray[np.bool_]) -> None:
+        self.is_reply, self._lines = is_reply, lines
+        codes = np.frombuffer(lines.encode("utf-32-le"), dtype=np.uint32)
+        ends = np.flatnonzero((codes == ord("\t")) | (codes == ord("\n")))
+        self.lengths = np.diff(ends, prepend=-1) - 1
+        self._offsets = ends - self.lengths
+        self.last_turn = np.flatnonzero(codes[ends] == ord("\n"))
+        counts = np.diff(self.last_turn, prepend=-1)
+        self.first_turn = self.last_turn - counts + 1
+        self.piece = np.repeat(np.arange(len(counts)), counts)
+        self.codes = np.insert(codes, ends, _BOUNDARY)
+        self.codes[self.starts + self.lengths + 1] = _BOUNDARY
 
-    @cached_property
-    def hashes(self) -> Hashes:
-        return hash_lines(self.texts)
-
-    @property
-    def exchange_hashes(self) -> Hashes:
-        """Of each turn together with the one before it. Meaningful where `is_reply`."""
-        return mix(np.roll(self.hashes, 1) * _ODD_MULTIPLIER, self.hashes)
-
-    @cached_property
-    def codes(self) -> NDArray[np.uint32]:
-        return np.frombuffer((2 * _BOUNDARY).join([*self.texts, ""]).encode("utf-32-le"), dtype=np.uint32)
-
-    @cached_property
-    def _place_in_turn(self) -> NDArray[np.int64]:
-        return np.arange(len(self.codes)) - np.repeat(self.starts, self.lengths + 2)
+    def texts_at(self, turns: Indices) -> list[str]:
+        places = zip(self._offsets[turns].tolist(), self.lengths[turns].tolist(), strict=True)
+        return [self._lines[start : start + length] for start, length in places]
 
     @cached_property
     def turn_of_code(self) -> NDArray[np.int64]:
-        return np.repeat(np.arange(len(self.texts)), self.lengths + 2)
+        return np.repeat(np.arange(len(self.lengths)), self.lengths + 2)
 
     @cached_property
     def starts(self) -> NDArray[np.int64]:
@@ -70,7 +74,9 @@ class TurnArrays:
 
     def within_turn(self, order: int, *, with_end: bool = False) -> NDArray[np.bool_]:
         """Which codes end an n-gram that lies wholly inside its turn. The turn's end may count as one more code."""
-        inside = self._place_in_turn >= order - 1
+        inside = np.ones(len(self.codes), dtype=bool)
+        for place in range(order - 1):
+            inside[self.starts + np.minimum(place, self.lengths)] = False
         inside[self.starts + self.lengths + 1] = False
         inside[self.starts + self.lengths] &= with_end
         return inside
@@ -87,4 +93,4 @@ class TurnArrays:
         return (self.ngram_hashes(order) >> np.uint64(64 - TABLE_BITS)).astype(np.int64)
 
     def sum_by_turn(self, values: NDArray[Any], where: NDArray[np.bool_]) -> NDArray[np.float64]:
-        return np.bincount(self.turn_of_code[where], values[where], minlength=len(self.texts)).astype(np.float64)
+        return np.bincount(self.turn_of_code[where], values[where], minlength=len(self.lengths)).astype(np.float64)

@@ -19,11 +19,15 @@ from pangu_dialogue.data_pipeline.cleaning.rules import Rules
 class Role(IntEnum):
     """What a piece is for. Of two copies, the one with the lower role survives."""
 
-    # The tidied copy of a test or excluded record. It is never written, and only keeps its like out of training.
+    # Never written. It only keeps its like out of training, as a piece of a test split does too.
     GUARD = 0
-    HELD_OUT_TEST = 1
-    VALID = 2
-    TRAIN = 3
+    TEST = 1
+    TRAIN_ONLY = 2
+    VALID = 3
+    TRAIN = 4
+    # These are taken from TRAIN once everything else is decided.
+    HELD_OUT_VALID = 5
+    HELD_OUT_TEST = 6
 
 
 # A piece's fate is an index into this: "" while it lives, and otherwise the rule that dropped it.
@@ -35,11 +39,15 @@ Roles = NDArray[np.uint8]
 
 @dataclass(frozen=True)
 class Workspace:
-    """All that a worker needs to know. It may be on another host, so it shares only this folder."""
+    """All that a worker needs to know. It may be on another host, so it shares only this folder.
+
+    `rules` are those of the shard at hand. A shard never holds files with different rules.
+    """
 
     folder: Path
     rules: Rules
     version: str
+    file_names: tuple[str, ...]
 
     @property
     def cleaner(self) -> RecordCleaner:
@@ -52,9 +60,12 @@ class Workspace:
     def writing(self, name: str, shard: int | None = None) -> Iterator[IO[bytes]]:
         path = self.path(name, shard)
         partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
-        with partial.open("wb") as file:
-            yield file
-        partial.replace(path)
+        try:
+            with partial.open("wb") as file:
+                yield file
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
     def write_lines(self, name: str, shard: int, lines: Iterable[bytes]) -> None:
         with self.writing(name, shard) as file:
@@ -64,9 +75,15 @@ class Workspace:
         with self.path(name, shard).open("rb") as file:
             return file.readlines()
 
-    def read_skeletons(self, name: str, shard: int) -> list[str]:
-        """A line for each piece, with tabs between its turns."""
-        return self.path(name, shard).read_bytes().decode().split("\n")[:-1]
+    def write_table(self, name: str, table: NDArray[Any]) -> None:
+        # np.save would report a full disk without its cause.
+        with self.writing(f"{name}.npy") as file:
+            np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(table))
+            file.write(table.data)
+
+    def read_table(self, name: str) -> NDArray[Any]:
+        """Mapped, so that the workers of a host share one copy."""
+        return np.asarray(np.load(self.path(f"{name}.npy"), mmap_mode="r"))
 
     def write_arrays(self, name: str, shard: int | None, **arrays: Any) -> None:
         with self.writing(f"{name}.npz", shard) as file:
@@ -76,6 +93,10 @@ class Workspace:
         with np.load(self.path(f"{name}.npz", shard)) as arrays:
             array: NDArray[Any] = arrays[key]
         return array
+
+    def read_arrays(self, name: str, shard: int) -> dict[str, NDArray[Any]]:
+        with np.load(self.path(f"{name}.npz", shard)) as arrays:
+            return dict(arrays)
 
     def gather(self, name: str, shards: int, key: str) -> NDArray[Any]:
         return np.concatenate([self.read_array(name, shard, key) for shard in range(shards)])

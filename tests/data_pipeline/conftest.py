@@ -1,4 +1,5 @@
 import json
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,6 +36,9 @@ class Cleaned:
     def turns(self, split="train"):
         return [record["turns"] for record in self.records(split)]
 
+    def removed(self, name="dropped.jsonl"):
+        return [json.loads(line) for line in (self.folder / name).read_bytes().splitlines()]
+
     def data(self):
         return {str(path.relative_to(self.folder)): path.read_bytes() for path in self.folder.glob("*/*.jsonl")}
 
@@ -54,6 +58,7 @@ def clean(cli, write, tmp_path):
         assert report["read"] == report["kept"] + sum(report["dropped"].values())
         written = sum(len(cleaned.records(split)) for split in ("train", "valid", "test"))
         assert written == report["kept"] + report["split_off"] == sum(report["written"].values())
+        assert Counter(entry["rule"] for entry in cleaned.removed()) == report["dropped"]
         return cleaned
 
     return clean

@@ -1,5 +1,6 @@
 """The rules that look at the whole corpus."""
 
+import json
 import random
 
 import pytest
@@ -18,48 +19,53 @@ def small_shards(monkeypatch):
 
 
 @pytest.fixture
+def social(clean):
+    return lambda *arguments, rules=(), **named: clean(*arguments, rules={"base": "social", **dict(rules)}, **named)
+
+
+@pytest.fixture
 def filler(starter_dialogues):
     return [dialogue.turns for dialogue in starter_dialogues[::20]]
 
 
-def test_copies_go_across_corpora_whatever_their_spacing_script_or_punctuation(clean, write, filler):
+def test_copies_go_across_corpora_whatever_their_spacing_script_or_punctuation(social, write, filler):
     first = write("first.jsonl", [STORY, *filler])
     spaced = write("second.txt", "\t".join(" ".join(turn.replace("，", "!").replace("书", "書")) for turn in STORY))
-    cleaned = clean(first, spaced)
+    cleaned = social(first, spaced)
     assert (cleaned.turns(), cleaned.report["dropped"]) == ([STORY, *filler], {"duplicate": 1})
 
 
-def test_near_copy_goes_but_another_reply_to_the_same_post_stays(clean, filler):
+def test_near_copy_goes_but_another_reply_to_the_same_post_stays(social, filler):
     near = [STORY[0].replace("昨天", "前天"), STORY[1] + "呢"]
     others = [[STORY[0] * 2, "我也想去"], [STORY[0] * 2, "我不想去"], [STORY[0], "那里人多吗"]]
-    cleaned = clean([STORY, *filler, near, *others])
+    cleaned = social([STORY, *filler, near, *others])
     assert (cleaned.turns(), cleaned.report["dropped"]) == ([STORY, *filler, *others], {"near_duplicate": 1})
 
 
-def test_one_changed_character_is_found_in_nearly_every_dialogue(clean, starter_dialogues, monkeypatch):
+def test_one_changed_character_is_found_in_nearly_every_dialogue(social, starter_dialogues, monkeypatch):
     monkeypatch.setattr(prepare, "SHARD_RECORDS", 500)
     originals = [dialogue.turns for dialogue in starter_dialogues]
-    cleaned = clean(originals + [["嗯" + turns[0], *turns[1:]] for turns in originals])
+    cleaned = social(originals + [["嗯" + turns[0], *turns[1:]] for turns in originals])
     assert cleaned.turns()[: len(originals)] == originals
     assert cleaned.report["dropped"]["near_duplicate"] >= 0.99 * len(originals)
 
 
-def test_long_reply_to_more_than_two_contexts_is_an_advert(clean, filler):
+def test_long_reply_to_more_than_two_contexts_is_an_advert(social, filler):
     twice = [
         ["皮肤好干", ADVERT],
         ["想买手机", ADVERT],
         ["想买手机。", ADVERT],
         *([turns[0], "说得对"] for turns in filler),
     ]
-    assert clean(twice).report["dropped"] == {"duplicate": 1}
-    cleaned = clean([*twice, ["在吗", "在的", ADVERT, "什么产品", "别理他"]])
+    assert social(twice).report["dropped"] == {"duplicate": 1}
+    cleaned = social([*twice, ["在吗", "在的", ADVERT, "什么产品", "别理他"]])
     assert cleaned.report["dropped"] == {"advert": 2, "duplicate": 1}
     assert cleaned.turns()[-2:] == [["在吗", "在的"], ["什么产品", "别理他"]]
 
 
-def test_help_desk_may_repeat_its_answer(clean):
+def test_help_desk_may_repeat_its_answer(social):
     assert (
-        clean([{"问题": question, "答案": ADVERT} for question in ("怎么退货", "如何退款", "不想要了")]).report["kept"]
+        social([{"问题": question, "答案": ADVERT} for question in ("怎么退货", "如何退款", "不想要了")]).report["kept"]
         == 3
     )
 
@@ -81,17 +87,58 @@ def test_replies_to_one_context_are_capped(clean, filler):
     assert cleaned.turns() == [["大家好", turns[1]] for turns in filler[:5]]
 
 
-def test_test_split_keeps_its_published_text_and_its_like_leaves_training(clean, write, filler, tmp_path):
-    test = [["這 是 [ 泪 ] 1 3 8 0 0 1 3 8 0 0 0", "转 发 微 博"], ["谢 谢", "不 客 气"], ["谢 谢", "不 客 气"]]
-    write("in/test.jsonl", [*test, [" ".join(turn.replace("书", "書")) for turn in STORY]])
+def test_own_test_split_is_tidied_but_not_filtered_and_its_like_leaves_training(social, write, filler, tmp_path):
+    test = [["這是[泪]13800138000", "转发微博"], ["谢谢", "不客气"], ["谢谢", "不客气"]]
+    write("in/test.jsonl", [*test, [turn.replace("书", "書") for turn in STORY], ["看这个", "[泪]"]])
     inside = ["在吗", "在的", *STORY, "好啊", "一起去"]
     near = [STORY[0].replace("昨天", "前天"), STORY[1]]
     stock = ["给你带了早饭", "谢谢", "不客气"]
     write("in/train.jsonl", [STORY, *filler, inside, near, ["谢谢", "不客气"], stock])
-    cleaned = clean(tmp_path / "in")
-    assert cleaned.turns("test")[:3] == [["這是[泪]13800138000", "转发微博"], ["谢谢", "不客气"], ["谢谢", "不客气"]]
+    cleaned = social(tmp_path / "in")
+    assert cleaned.turns("test") == [["这是<电话>", "转发微博"], ["谢谢", "不客气"], ["谢谢", "不客气"], STORY]
     assert cleaned.turns() == [*filler, inside[:3], inside[4:], stock]
-    assert cleaned.report["dropped"] == {"in_test": 3}
+    assert cleaned.report["dropped"] == {"in_test": 3, "empty": 1}
+
+
+def test_published_test_split_keeps_its_text_through_a_second_cleaning(clean, write, filler, tmp_path):
+    published = ["這家店的電話是13800138000嗎", "是的"]
+    facts = [{"name": "小店", "attrname": "电话", "attrvalue": "13800138000"}]
+    for split, dialogues in (("train", filler), ("test", [published])):
+        records = [{"messages": [{"message": turn, "attrs": facts} for turn in turns]} for turns in dialogues]
+        write(f"in/travel/{split}.json", json.dumps(records))
+    once = clean(tmp_path / "in", out="once")
+    assert once.turns("test") == clean(once.folder, out="twice").turns("test") == [published]
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("12元", "25元"),
+        ("1.5元", "15元"),
+        ("三天", "五天"),
+        ("C++", "C#"),
+        ("Pro", "Max"),
+        ("可以", "不可以"),
+        ("3+2", "3-2"),
+    ],
+)
+def test_texts_that_differ_in_a_number_symbol_word_or_negation_are_not_copies(social, one, other):
+    pair = [[STORY[0], f"{STORY[1]}，他们说{word}"] for word in (one, other)]
+    assert social([*pair, [STORY[0], f"嗯，{STORY[1]}，他们说{one}"]]).turns() == pair
+
+
+def test_dialogues_that_differ_in_prompt_roles_or_facts_are_not_copies(social):
+    turns = [*STORY, "好的，地址在哪里", "就在地铁站旁边"]
+    settings = [
+        {},
+        {"system": "你是店员"},
+        {"system": "你是朋友"},
+        {"roles": ["user", "assistant"] * 2},
+        {"roles": ["assistant", "user"] * 2},
+        {"knowledge": [{"value": "书店九点开门"}]},
+    ]
+    records = [{"turns": turns, "source": "mine", **setting} for setting in settings]
+    assert social([*records, *records]).records() == records
 
 
 @pytest.mark.parametrize("rules", ["default", "none"])
@@ -120,14 +167,14 @@ def test_holdout_depends_on_each_dialogue_alone_and_fills_only_missing_splits(cl
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_cleaning_twice_equals_cleaning_once(clean, filler, seed):
+def test_cleaning_twice_equals_cleaning_once(social, filler, seed):
     rng = random.Random(seed)
     phrases = [turn for turns in filler[:2] for turn in turns] + [ADVERT, "我也不知道", "转发微博", *STORY]
     noise = ["", "", "", "啊", "[泪]", "嗯嗯", "@小明 "]
     corpus = [[rng.choice(noise) + rng.choice(phrases) for _ in range(rng.randint(2, 5))] for _ in range(150)]
     rules = {"generic_reply": {"frequent_over": 20}, "replies_per_context": {"max_replies": 3}}
-    once = clean(corpus, "--holdout", 0.05, rules=rules, out="once")
-    twice = clean(once.folder, rules=rules, out="twice")
+    once = social(corpus, "--holdout", 0.05, rules=rules, out="once")
+    twice = social(once.folder, rules=rules, out="twice")
     assert len(once.report["removed_turns"]) >= 5
     assert all(twice.records(split) == once.records(split) for split in ("train", "valid", "test"))
 

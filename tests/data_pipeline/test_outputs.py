@@ -72,7 +72,9 @@ def test_export_never_swaps_a_known_role(roles):
 
 
 def test_report_shows_examples_as_text_and_without_personal_data(clean):
-    cleaned = clean([["<script>看这个", "打138\u200b00138000[泪]"], ["写信给a@example.com", "转发微博"]])
+    cleaned = clean(
+        [["<script>看这个", "打138\u200b00138000[泪]"], ["写信给a@example.com", "转发微博"]], "--rules", "social"
+    )
     page = (cleaned.folder / "report.html").read_text()
     assert all(shown in page for shown in ("emoticon", "[泪]", "stock_reply", "Characters per turn"))
     assert "<script" not in page

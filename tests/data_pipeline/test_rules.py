@@ -1,4 +1,4 @@
-"""The rules that need only one record: what they must change, and what they must leave."""
+"""The `social` rules that need only one record: what they must change, and what they must leave."""
 
 import json
 
@@ -6,13 +6,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pangu_dialogue.data_pipeline.cleaning.batch import Batch
+from pangu_dialogue.data_pipeline.cleaning.filters import FILTERS, Filter
 from pangu_dialogue.data_pipeline.cleaning.record_cleaner import RecordCleaner
-from pangu_dialogue.data_pipeline.cleaning.rules import Rules
+from pangu_dialogue.data_pipeline.cleaning.rules import Rules, load_rules
 from pangu_dialogue.data_pipeline.cleaning.tally import Tally
 from pangu_dialogue.data_pipeline.conversation import Conversation, Fact
+from pangu_dialogue.data_pipeline.overlap import skeleton
 from pangu_dialogue.data_pipeline.records import Document
 
-CLEANER = RecordCleaner(Rules())
+SOCIAL = load_rules("social")
+CLEANER = RecordCleaner(SOCIAL)
+DEFAULT = RecordCleaner(Rules())
 CHANGES = [
     ("markup", "第一行<br/>第二行", "第一行\n第二行"),
     ("markup", '看<a href="x?a=1">这里</a>&amp;那里&#x4E2D;', "看这里&那里中"),
@@ -89,12 +94,14 @@ OPENER = "你在做什么呢"
 
 def cleaned(record, cleaner=CLEANER):
     tally = Tally()
-    (tidied,) = cleaner.tidy_all([record], lambda _: ("here", tally))
-    return [piece.record for piece in cleaner.judge(tidied, record, "here", tally)], tally
+    (tidied,) = cleaner.tidy_all([record], lambda _: ("here", tally)).records
+    pieces, strikes, _ = cleaner.judge(tidied, cleaner.filters, "here", tally)
+    tally.dropped.update(strike.rule for strike in strikes[:1] if not pieces)
+    return pieces, tally
 
 
 def with_rules(**values):
-    return RecordCleaner(Rules.parse(values, "test"))
+    return RecordCleaner(Rules.parse(dict(SOCIAL) | values, "test"))
 
 
 @pytest.mark.parametrize(("rule", "before", "after"), CHANGES)
@@ -186,7 +193,11 @@ def test_rules_file_tunes_rules_and_finds_word_lists_beside_itself(clean, write)
         ("too_long: {max_char: 5}", "Did you mean too_long.max_chars?"),
         ("repeat: {keep: 9}", "more than max_times"),
         ("blocklist: {files: [gone.txt]}", "gone.txt: no such word list"),
-        ("base: all", "default or none"),
+        ("base: all", "default, social or none"),
+        ("phone: {allow: [01012345670]}", "in quotes"),
+        ("patterns: {masks: ['VIP']}", "each pattern with its mask"),
+        ("patterns: {masks: {'(': x}}", "not a regular expression"),
+        ("patterns: {masks: {'会员号': <会员号>}}", "mask again"),
     ],
 )
 def test_mistake_in_a_rules_file_is_explained(cli, write, tmp_path, rules, cause):
@@ -219,11 +230,12 @@ FRAGMENTS = [
 noisy_turns = st.lists(st.sampled_from(FRAGMENTS + [before for _, before, _ in CHANGES]), max_size=10).map("".join)
 
 
-@settings(max_examples=1000)
+@settings(max_examples=500)
 @given(turns=st.lists(noisy_turns, min_size=2, max_size=5))
 def test_cleaning_a_record_twice_equals_cleaning_it_once(turns):
-    for once in [*cleaned(Conversation.from_turns(turns))[0], *cleaned(Document(turns[0]))[0]]:
-        assert cleaned(once)[0] == [once]
+    for cleaner in (CLEANER, DEFAULT):
+        for once in [*cleaned(Conversation.from_turns(turns), cleaner)[0], *cleaned(Document(turns[0]), cleaner)[0]]:
+            assert cleaned(once, cleaner)[0] == [once]
 
 
 TUNED = with_rules(
@@ -235,16 +247,56 @@ quiet_turns = st.lists(
 )
 
 
-@settings(max_examples=400)
-@given(batch=st.lists(st.lists(quiet_turns.map("".join), min_size=1, max_size=5), min_size=1, max_size=12))
-def test_triage_passes_only_what_the_rules_would_leave(batch):
-    batch = [*batch, [OPENER, "在看书，你呢？"]]
-    for cleaner in (CLEANER, TUNED, EVERY_TURN):
-        verdicts, untidy = cleaner.triage.sound_skeletons(batch), set(cleaner.triage.untidy_turns(batch))
-        assert verdicts[-1] == f"{OPENER}\t在看书你呢" and (len(batch) - 1, 1) not in untidy
-        for index, (turns, skeletons) in enumerate(zip(batch, verdicts, strict=True)):
-            for number, turn in enumerate(turns):
-                assert (index, number) in untidy or cleaner._tidy_turn(turn, "here", Tally()) == turn
-            if skeletons is not None:
-                dialogue = Conversation.from_turns(turns)
-                assert cleaner.judge(dialogue, dialogue, "here", Tally()) == [(dialogue, skeletons.split("\t"))]
+@st.composite
+def quiet_dialogues(draw):
+    turns = draw(st.lists(quiet_turns.map("".join), min_size=1, max_size=5))
+    labels = st.lists(st.sampled_from(["user", "assistant", "小王"]), min_size=len(turns), max_size=len(turns))
+    return Conversation.from_turns(turns, draw(st.none() | labels))
+
+
+@settings(max_examples=150)
+@given(dialogues=st.lists(quiet_dialogues(), min_size=1, max_size=8))
+def test_fast_checks_pass_only_what_the_rules_would_leave(dialogues):
+    batch = Batch([*dialogues, Conversation.from_turns([OPENER, "在看书，你呢？"])])
+    assert batch.skeletons == [skeleton(turn) for dialogue in batch.records for turn in dialogue.turns]
+    for cleaner in (CLEANER, DEFAULT, TUNED, EVERY_TURN):
+        suspects, untidy = cleaner.suspects(batch), cleaner._untidy_turns(batch)
+        assert len(dialogues) not in suspects and len(dialogues) not in untidy
+        for index, dialogue in enumerate(dialogues):
+            for number, turn in enumerate(dialogue.turns):
+                assert number in untidy.get(index, ()) or cleaner._tidiers.turn(turn, "here", Tally()) == turn
+            verdict = cleaner.judge(dialogue, cleaner.filters, "here", Tally())
+            if index in suspects:
+                assert cleaner.judge(dialogue, suspects[index], "here", Tally()) == verdict
+            else:
+                assert verdict == ([dialogue], [], [])
+
+
+def test_filter_without_a_fast_check_is_asked_about_every_dialogue(clean, monkeypatch):
+    class NoCoriander(Filter):
+        name = "blocklist"
+
+        def rejects_turn(self, text):
+            return "香菜" in text
+
+    monkeypatch.setattr("pangu_dialogue.data_pipeline.cleaning.record_cleaner.FILTERS", [*FILTERS, NoCoriander])
+    cleaned = clean([[OPENER, "在切香菜"], [OPENER, "在切葱"]], rules={"blocklist": True})
+    assert cleaned.turns() == [[OPENER, "在切葱"]]
+
+
+@pytest.mark.parametrize(
+    ("roles", "expected"),
+    [("uuauuauua", ["uua", "uua", "uua"]), ("auauaaua", ["aua", "uaa", "ua"]), ("uuuuuua", ["uuuuuua"])],
+)
+def test_long_dialogue_is_split_before_a_question(roles, expected):
+    labels = [{"u": "user", "a": "assistant"}[role] for role in roles]
+    dialogue = Conversation.from_turns([f"第{index}句" for index in range(len(roles))], labels)
+    pieces, _ = cleaned(dialogue, with_rules(too_many_turns={"max_turns": 4}))
+    assert ["".join(label[0] for label in piece.labels) for piece in pieces] == expected
+
+
+def test_speaker_who_repeats_their_own_words_is_no_echo():
+    dialogue = Conversation.from_turns(
+        ["我的快递到哪了", "我的快递到哪了", "已经到站了"], ["user", "user", "assistant"]
+    )
+    assert cleaned(dialogue)[0] == [dialogue]

@@ -2,6 +2,7 @@
 
 import os
 import random
+import resource
 import subprocess
 import sys
 import time
@@ -30,6 +31,7 @@ def command(corpus, out, *options):
         corpus,
         "--out",
         out,
+        "--rules=social",
         "--holdout",
         "0.01",
         *options,
@@ -43,7 +45,8 @@ def run(corpus, out, *options, **environment):
 
 
 def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    """Without the hidden list of checksums, which depends on where the folder is."""
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
 
 
 @pytest.fixture(scope="module")
@@ -86,3 +89,14 @@ def test_shards_of_a_changed_input_are_not_reused(clean, cli, write, tmp_path, m
         assert cli("data", "clean", corpus, "--out", tmp_path / "clean").status == 2
     assert list(tmp_path.glob(".clean.shards/*/*.prepared.json"))
     assert clean(write("a.jsonl", [["新的问题", "新的回答"]])).turns() == [["新的问题", "新的回答"]]
+
+
+def test_full_disk_names_the_folder_and_the_same_command_resumes(corpus, by_one_worker, tmp_path):
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**23, 2**23))
+
+    arguments = command(corpus, tmp_path / "out", "--workers", "2")
+    job = subprocess.run(arguments, preexec_fn=limit_file_size, capture_output=True, text=True)
+    assert job.returncode == 2 and f"{tmp_path / 'out'}: there is no room" in job.stderr and "resumes" in job.stderr
+    assert "Resuming with 6 finished shards" in run(corpus, tmp_path / "out")
+    assert contents(tmp_path / "out") == by_one_worker

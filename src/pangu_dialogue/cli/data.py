@@ -15,7 +15,7 @@ from pangu_dialogue.data_pipeline.export import export_messages
 from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection
 from pangu_dialogue.data_pipeline.reading.options import DETECT, ReadOptions, parse_columns
 from pangu_dialogue.data_pipeline.reading.spacing import Spacing
-from pangu_dialogue.data_pipeline.records import to_json
+from pangu_dialogue.data_pipeline.records import SPLITS, to_json
 from pangu_dialogue.data_pipeline.stats import CorpusStats
 
 app = Typer(help="Fetch, clean and measure corpora.", no_args_is_help=True)
@@ -51,7 +51,16 @@ def clean(
     inputs: Inputs,
     out: Out,
     layout: Format = None,
-    rules: Annotated[str, Option(metavar="default|none|FILE", help="Which rules to apply.")] = "default",
+    rules: Annotated[
+        str | None,
+        Option(
+            metavar="default|social|none|FILE", help="Without it, Weibo and Douban text gets social, all else default."
+        ),
+    ] = None,
+    train_only: Annotated[
+        list[Path] | None,
+        Option(metavar="INPUT", help="More data, such as an FAQ, that is never held out. Repeatable."),
+    ] = None,
     exclude: Annotated[
         list[Path] | None, Option(metavar="INPUT", help="Keep whatever this holds out of training. Repeatable.")
     ] = None,
@@ -67,14 +76,16 @@ def clean(
     overwrite: Overwrite = False,
 ) -> None:
     """Turn raw corpora into a clean corpus, with a report of what was changed and dropped."""
-    from pangu_dialogue.data_pipeline.cleaning.pipeline import CleaningJob, clean_corpus
+    from pangu_dialogue.data_pipeline.cleaning.job import CleaningJob
+    from pangu_dialogue.data_pipeline.cleaning.pipeline import clean_corpus
     from pangu_dialogue.data_pipeline.cleaning.report import summary_line
-    from pangu_dialogue.data_pipeline.cleaning.rules import load_rules
+    from pangu_dialogue.data_pipeline.cleaning.rule_sets import RuleChoice
 
     options = ReadOptions(layout, encoding, spacing, max_bad_share, parse_columns(columns))
     job = CleaningJob(
-        rules=load_rules(rules),
+        rules=RuleChoice(rules),
         inputs=[Input(path, options) for path in inputs],
+        train_only=[Input(path, options) for path in train_only or ()],
         excluded=[Input(path) for path in exclude or ()],
         holdout=holdout,
     )
@@ -82,7 +93,11 @@ def clean(
     if report["passed_over"]:
         notice(f"Not read as corpus files: {', '.join(Path(name).name for name in report['passed_over'][:8])}.")
     if report["written"].keys() == {"test"}:
-        warn("By its name, all of this is a test split, so no rule was applied. Rename it if it is not one.")
+        warn("By its name, all of this is a test split, so nothing is left to train on. Rename it if it is not one.")
+    elif holdout and (missing := [split for split in SPLITS if split not in report["written"]]):
+        warn(
+            f"--holdout could not make {' or '.join(missing)}: too few dialogues have answers that are given only once."
+        )
     notice(f"{summary_line(report)}\nThe report is {out / 'report.html'}")
 
 

@@ -1,0 +1,206 @@
+"""What passes from one pass to the next. A piece is a record, or a stretch of one, stored with its hashes."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import orjson
+import xxhash
+from numpy.typing import NDArray
+
+from pangu_dialogue.data_pipeline.cleaning.batch import Batch, concatenated_ranges
+from pangu_dialogue.data_pipeline.cleaning.speakers import Speakers
+from pangu_dialogue.data_pipeline.cleaning.turn_arrays import Hashes, Indices, TurnArrays, hash_pairs, mix
+from pangu_dialogue.data_pipeline.cleaning.workspace import Workspace
+from pangu_dialogue.data_pipeline.conversation import Conversation
+from pangu_dialogue.data_pipeline.reading.common_layouts import parse_turns
+from pangu_dialogue.data_pipeline.records import Record, fact_to_json, to_line
+
+Columns = dict[str, NDArray[Any]]
+PREPARED, SIFTED = "prepared", "sifted"
+# What the pieces of one record have in common. `record` is its number in the shard.
+ORIGIN = ("role", "record", "file_index", "line", "record_hash", "has_copy")
+_TURN_COLUMNS = ("turn_hash", "turn_length", "is_reply", "is_new_speaker")
+
+
+class Exchanges(NamedTuple):
+    """Each reply of a shard, with the turn before it. `turn` counts through the whole shard."""
+
+    piece: Indices
+    turn: Indices
+    hashes: Hashes
+    lengths: Indices
+
+    @classmethod
+    def of(cls, columns: Columns) -> "Exchanges":
+        turn, hashes, lengths = np.flatnonzero(columns["is_reply"]), columns["turn_hash"], columns["turn_length"]
+        piece = np.repeat(np.arange(len(columns["turn_count"])), columns["turn_count"])[turn]
+        return cls(piece, turn, hash_pairs(hashes[turn - 1], hashes[turn]), lengths[turn - 1] + lengths[turn])
+
+
+@dataclass
+class Pieces:
+    """`columns` has a value for each piece, or for each turn if it is one of `_TURN_COLUMNS`."""
+
+    lines: list[bytes]
+    skeletons: list[bytes]
+    columns: Columns
+
+    @classmethod
+    def of(cls, batch: Batch, origin: Columns) -> "Pieces":
+        keys = batch.comparison_keys().encode().split(b"\n")[:-1]
+        hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, keys), np.uint64, len(keys))
+        placed = mix(hashes, np.arange(len(hashes)) - np.repeat(batch.first_turns, batch.turn_counts))
+        text_key = np.add.reduceat(placed, batch.first_turns)
+        setting = np.zeros(len(batch.records), dtype=np.uint64)
+        has_assistant = np.zeros(len(batch.records), dtype=bool)
+        for index, record in batch.annotated.items():
+            if isinstance(record, Conversation):
+                setting[index] = _setting_hash(record, batch.speakers[index])
+                has_assistant[index] = not record.equal_speakers
+        # Plain text has no context, so it stands for its own.
+        last = np.where(batch.turn_counts > 1, placed[batch.first_turns + batch.turn_counts - 1], np.uint64(0))
+        columns: Columns = {
+            **origin,
+            "has_assistant": has_assistant,
+            "turn_count": batch.turn_counts,
+            "setting": setting,
+            "text_key": text_key,
+            "key": mix(text_key, setting),
+            "context_key": text_key - last,
+            "turn_hash": hashes,
+            "turn_length": batch.count_by_turn(batch.in_skeleton).astype(np.int32),
+            "is_reply": batch.is_reply,
+            "is_new_speaker": batch.is_new_speaker,
+        }
+        return cls(list(map(to_line, batch.records)), batch.skeleton_lines.encode().splitlines(keepends=True), columns)
+
+    @classmethod
+    def load(cls, workspace: Workspace, step: str, shard: int) -> "Pieces":
+        lines, skeletons = (workspace.read_lines(f"{step}.{kind}", shard) for kind in ("jsonl", "skeletons"))
+        return cls(lines, skeletons, workspace.read_arrays(step, shard))
+
+    def save(self, workspace: Workspace, step: str, shard: int) -> None:
+        workspace.write_lines(f"{step}.jsonl", shard, self.lines)
+        workspace.write_lines(f"{step}.skeletons", shard, self.skeletons)
+        workspace.write_arrays(step, shard, **self.columns)
+        sizes = [np.fromiter(map(len, lines), np.int64, len(lines)) for lines in (self.lines, self.skeletons)]
+        index = [
+            *(column for size in sizes for column in (size, size.cumsum() - size)),
+            *(self.columns[name] for name in _LISTED),
+        ]
+        workspace.write_lines(
+            f"{step}.index", shard, [np.stack(index, axis=1, dtype=np.int64, casting="unsafe").tobytes()]
+        )
+
+    @property
+    def first_turns(self) -> Indices:
+        return np.asarray(np.cumsum(self.columns["turn_count"]) - self.columns["turn_count"])
+
+    def dialogue(self, row: int) -> Conversation:
+        """Only a dialogue has replies, so only a dialogue is ever cut."""
+        (record,) = parse_turns(orjson.loads(self.lines[row]))
+        return cast(Conversation, record)
+
+    def take(self, rows: Indices) -> "Pieces":
+        turns = concatenated_ranges(self.first_turns[rows], self.columns["turn_count"][rows])
+        columns = {name: column[turns if name in _TURN_COLUMNS else rows] for name, column in self.columns.items()}
+        lines, skeletons = (list(map(each.__getitem__, rows.tolist())) for each in (self.lines, self.skeletons))
+        return Pieces(lines, skeletons, columns)
+
+    def replacing(self, replacements: dict[int, Sequence[Record]]) -> "Pieces":
+        """Each of these rows gives way to its records, which may be none."""
+        is_kept = np.ones(len(self.lines), dtype=bool)
+        is_kept[list(replacements)] = False
+        rows = np.array([row for row, records in replacements.items() for _ in records], dtype=np.int64)
+        batch = Batch([record for records in replacements.values() for record in records])
+        new = Pieces.of(batch, {name: self.columns[name][rows] for name in ORIGIN})
+        columns = {name: np.concatenate([column, new.columns[name]]) for name, column in self.columns.items()}
+        order = np.argsort(np.append(np.arange(len(is_kept)), rows), kind="stable")
+        order = order[np.append(is_kept, np.ones(len(rows), dtype=bool))[order]]
+        return Pieces(self.lines + new.lines, self.skeletons + new.skeletons, columns).take(order)
+
+
+def load_turns(workspace: Workspace, step: str, shard: int) -> TurnArrays:
+    skeletons = workspace.path(f"{step}.skeletons", shard).read_bytes().decode()
+    return TurnArrays(skeletons, workspace.read_array(step, shard, "is_reply"))
+
+
+def _setting_hash(dialogue: Conversation, speakers: Speakers) -> int:
+    """Of all but the text that a model learns from. It is 0 for two speakers in turn and nothing else."""
+    is_plain = all(speakers.is_new) and all(speakers.is_reply[1:])
+    if is_plain and not dialogue.system and not dialogue.knowledge:
+        return 0
+    setting = [
+        None if is_plain else [*speakers],
+        dialogue.system,
+        [*map(fact_to_json, dialogue.knowledge or ())],
+    ]
+    return xxhash.xxh3_64_intdigest(orjson.dumps(setting))
+
+
+class _Entry(NamedTuple):
+    """A piece's row in its shard's index file."""
+
+    line_size: int
+    line_offset: int
+    skeleton_size: int
+    skeleton_offset: int
+    file_index: int
+    line: int
+    setting: int
+
+
+_LISTED = _Entry._fields[4:]
+_ENTRY_BYTES = 8 * len(_Entry._fields)
+
+
+class StoredPiece(NamedTuple):
+    file: str
+    line: int
+    setting: int
+    stored: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class PieceIndex:
+    """Finds any piece of a finished pass by its number in the whole corpus. `starts` has each shard's first."""
+
+    workspace: Workspace
+    step: str
+    starts: Indices
+
+    def skeletons(self, pieces: Iterable[int]) -> dict[int, str]:
+        return {
+            piece: os.pread(file, entry.skeleton_size - 1, entry.skeleton_offset).decode()
+            for piece, entry, file in self._entries(pieces, "skeletons")
+        }
+
+    def stored(self, pieces: Iterable[int]) -> dict[int, StoredPiece]:
+        return {
+            piece: StoredPiece(
+                self.workspace.file_names[entry.file_index],
+                entry.line,
+                entry.setting,
+                orjson.loads(os.pread(file, entry.line_size, entry.line_offset)),
+            )
+            for piece, entry, file in self._entries(pieces, "jsonl")
+        }
+
+    def _entries(self, pieces: Iterable[int], kind: str) -> Iterator[tuple[int, _Entry, int]]:
+        wanted = np.unique(np.fromiter(pieces, dtype=np.int64))
+        shards = np.searchsorted(self.starts, wanted, side="right") - 1
+        places = zip(shards.tolist(), wanted.tolist(), (wanted - self.starts[shards]).tolist(), strict=True)
+        for shard, group in groupby(places, key=lambda place: place[0]):
+            paths = [self.workspace.path(f"{self.step}.{name}", shard) for name in ("index", kind)]
+            with paths[0].open("rb", buffering=0) as index, paths[1].open("rb", buffering=0) as file:
+                for _, piece, row in group:
+                    entry = memoryview(os.pread(index.fileno(), _ENTRY_BYTES, row * _ENTRY_BYTES)).cast("q")
+                    yield piece, _Entry._make(entry), file.fileno()
+
+
+def texts_of(stored: dict[str, Any]) -> list[str]:
+    return list(stored.get("turns") or [stored["text"]])
