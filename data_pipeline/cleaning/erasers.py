@@ -116,7 +116,8 @@ def _other_script() -> re.Pattern[str]:
 
 def mixes_scripts(texts: Sequence[str]) -> bool:
     """Traditional characters beside simplified ones or Japanese are there on purpose: 龙的繁体是龍."""
-    return any(map(_other_script().search, texts))
+    _, simplify = _simplifier()
+    return any(simplify(text) != text for text in texts) and any(map(_other_script().search, texts))
 
 
 _REPOST_CHAIN = re.compile(r"(?://|／／) {0,2}[@＠].*", re.DOTALL)

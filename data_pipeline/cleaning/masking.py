@@ -18,7 +18,7 @@ EMAIL = re.compile(r"(?<![\w.%+-])([\w.%+-]{1,64}+)[@＠]((?:[A-Za-z0-9-]{1,63}+
 _DEPARTMENT = re.compile(
     r"(?:support|service|services|help|helpdesk|kefu|kf|cs|customer|customerservice|care|shouhou|tousu|info|contact"
     r"|hello|sales|marketing|business|bd|hr|jobs?|careers|zhaopin|admin|office|feedback|privacy|legal|security|abuse"
-    r"|billing|invoice|fapiao|finance|orders?|refunds?|returns|press|tech|no-?reply|git)(?:[._-](?:cn|china|team))?",
+    r"|billing|invoice|fapiao|finance|orders?|refunds?|returns|press|tech|no-?reply|git|root)(?:[._-](?:cn|china|team))?",
     re.IGNORECASE,
 )
 _IMAGE_NAME = re.compile(r"\dx\.(?:png|jpe?g|webp|gif|svg)")
@@ -31,7 +31,7 @@ _IDENTITY_SHAPE = re.compile(rf"{_PROVINCE}\d{{4}}(?:(?:19|20){_BIRTH_DATE}\d{{3
 # A later date in a number with a wrong check digit is more likely an order's than a birthday.
 _LAST_LIKELY_BIRTH_YEAR = 2009
 
-_GAP = "[ .－—–-]"
+_GAP = "(?:[ \\t\\xa0\\u3000.－—–-]|&nbsp;|</?[a-z]{1,6}>)"
 PHONE = re.compile(
     r"(?<!\d)(?:(?P<mobile>(?:(?:\+|00)?86[ -]?)?[1１](?:[3-9３-９]\d"
     rf"(?:(?:{_GAP}{{0,3}}\d{{4}}){{2}}|\d[ -]\d{{3}}[ -]\d{{4}}|\d[ -]\d{{4}}[ -]\d{{3}})| [3-9](?: \d){{9}}))"
@@ -50,7 +50,7 @@ _PHONE_OR = re.compile(r"(?:手[机機]|[电電][话話])[号號]?[码碼]?(?:�
 _IS_A_PHONE = re.compile(r"[就也]?是.{0,6}(?:手[机機]|[电電][话話])")
 _IDENTITY_LABEL = re.compile(r"(?:身[份分][证證]|[证證]件)(?:[编編][号號])?")
 _HOME_WORD = re.compile(
-    r"(?<![你您])家[里裡中庭]|[我他她]家|住宅|宅电|本人|[打给找系][我他她](?![们們])|我的?(?:电话|座机|固话|号码|联系)"
+    r"(?<![你您])家[里裡中庭]|我家|住宅|宅电|本人|[打给找系][我他她](?![们們])|我的?(?:电话|座机|固话|号码|联系)"
 )
 # 下单号码 is the phone from which an order was placed.
 _OTHER_LABEL = re.compile(

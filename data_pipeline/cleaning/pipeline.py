@@ -22,7 +22,7 @@ from pangu_dialogue.data_pipeline.cleaning.pieces import PREPARED, SIFTED, Piece
 from pangu_dialogue.data_pipeline.cleaning.prepare import cut_shards, prepare_shard
 from pangu_dialogue.data_pipeline.cleaning.record_cleaner import cleaner_for
 from pangu_dialogue.data_pipeline.cleaning.removals import CUT_FILE, DROPPED_FILE
-from pangu_dialogue.data_pipeline.cleaning.report import Outcome, heavy_drops, write_report
+from pangu_dialogue.data_pipeline.cleaning.report import Outcome, heavy_losses, write_report
 from pangu_dialogue.data_pipeline.cleaning.rules import Rules
 from pangu_dialogue.data_pipeline.cleaning.sift import sift_shard
 from pangu_dialogue.data_pipeline.cleaning.survey import build_tables, survey_shard
@@ -68,8 +68,8 @@ def clean_corpus(
             )
         passed_over = [name for source in (*job.inputs, *job.train_only) for name in source.passed_over]
         report = write_report(staging, job.assignments, passed_over, outcome)
-    for sentence in heavy_drops(report):
-        warn(f"{sentence} See {out / DROPPED_FILE}")
+    for sentence in heavy_losses(report, out):
+        warn(sentence)
     return report
 
 

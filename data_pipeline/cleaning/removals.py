@@ -78,11 +78,12 @@ def settle_removals(
                 tally.note_removal(rule, f"{file}:{removal.line}", shown, turns=end - start)
         if record in kept_records:
             cut += [_entry(removal, file, mask) | {"cut": removal.lost} for removal in own]
+            tally.by_file.update(dict.fromkeys((f"{each.file_index} cut {each.strikes[0].rule}" for each in own), 1))
         else:
             last = own[-1]._replace(texts=own[0].texts)
             dropped.append(_entry(last, file, mask))
             tally.dropped[last.strikes[0].rule] += 1
-            tally.dropped_by_file[f"{last.file_index} {last.strikes[0].rule}"] += 1
+            tally.by_file[f"{last.file_index} dropped {last.strikes[0].rule}"] += 1
     for name, entries in ((DROPPED_FILE, dropped), (CUT_FILE, cut)):
         workspace.write_lines(name, shard, (orjson.dumps(each, option=orjson.OPT_APPEND_NEWLINE) for each in entries))
 

@@ -1,6 +1,6 @@
 """report.json and report.html of a clean corpus."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 from pangu_dialogue.data_pipeline.cleaning.card import dataset_card
 from pangu_dialogue.data_pipeline.cleaning.erasers import Change, report_masker
 from pangu_dialogue.data_pipeline.cleaning.prepare import Assignment
+from pangu_dialogue.data_pipeline.cleaning.removals import CUT_FILE, DROPPED_FILE
 from pangu_dialogue.data_pipeline.cleaning.tally import Tally
 from pangu_dialogue.data_pipeline.cleaning.workspace import Role
 from pangu_dialogue.data_pipeline.reading.bad_records import BadRecords
@@ -20,6 +21,7 @@ from pangu_dialogue.pages import write_page
 _EXAMPLE_CHARS = 240
 _HEAVY_SHARE = 1 / 5
 _MAX_WARNINGS = 10
+_LOSSES = {"dropped": ("dropped", DROPPED_FILE), "cut": ("cut turns from", CUT_FILE)}
 
 
 @dataclass
@@ -40,10 +42,10 @@ def write_report(
     rule_sets = dict(each.rule_set for each in assignments if each.role is not Role.GUARD)
     rules = assignments[0].rule_set.rules
     mask = report_masker(rules)
-    dropped_by_file: dict[int, dict[str, int]] = {}
-    for key, count in outcome.tally.dropped_by_file.most_common():
-        index, _, rule = key.partition(" ")
-        dropped_by_file.setdefault(int(index), {})[rule] = count
+    by_file: defaultdict[tuple[int, str], dict[str, int]] = defaultdict(dict)
+    for key, count in outcome.tally.by_file.most_common():
+        index, loss, rule = key.split(" ", 2)
+        by_file[int(index), loss][rule] = count
     tally = outcome.tally
     report: dict[str, Any] = {
         "read": tally.read,
@@ -66,7 +68,7 @@ def write_report(
                 "split": file.source.split,
                 "rule_set": rule_set.name,
                 "read": outcome.read_by_file[index],
-                "dropped": dropped_by_file.get(index, {}),
+                **{loss: by_file[index, loss] for loss in _LOSSES},
             }
             for index, (file, rule_set, _, role) in enumerate(assignments)
             if role is not Role.GUARD
@@ -111,18 +113,20 @@ def _safe_examples(tally: Tally, mask: Change) -> dict[str, list[dict[str, Any]]
     }
 
 
-def heavy_drops(report: dict[str, Any]) -> list[str]:
-    """A sentence for each rule that dropped a fifth of a file or more, the largest losses first."""
+def heavy_losses(report: dict[str, Any], folder: Path) -> list[str]:
+    """A sentence for each rule that dropped or cut a fifth of a file's records or more, the largest losses first."""
     heavy = [
-        (count, rule, file)
+        (
+            count,
+            f"{file['file']}: {rule} {verb} {count:,} of its {file['read']:,} records ({count / file['read']:.0%}). "
+            f"See {folder / listing}",
+        )
         for file in report["files"]
-        for rule, count in file["dropped"].items()
+        for loss, (verb, listing) in _LOSSES.items()
+        for rule, count in file[loss].items()
         if count >= _HEAVY_SHARE * file["read"]
     ]
-    sentences = [
-        f"{file['file']}: {rule} dropped {count:,} of its {file['read']:,} records ({count / file['read']:.0%})."
-        for count, rule, file in sorted(heavy, key=lambda each: -each[0])[:_MAX_WARNINGS]
-    ]
+    sentences = [sentence for _, sentence in sorted(heavy, reverse=True)[:_MAX_WARNINGS]]
     rest = len(heavy) - len(sentences)
     return [*sentences, f"{rest:,} more such losses are listed under `files` in report.json."] if rest else sentences
 

@@ -41,7 +41,7 @@ class RuleChoice:
         """Each file is judged by itself, since a folder may hold an FAQ beside a crawl."""
         if len(self.sets) == 1 or _was_cleaned(source.path):
             return [self.sets[0]] * len(source.files)
-        is_social = [file.is_social or _has_many_reposts(file) for file in source.files]
+        is_social = [file.is_social or (not file.is_published and _has_many_reposts(file)) for file in source.files]
         training = [
             social
             for file, social in zip(source.files, is_social, strict=True)

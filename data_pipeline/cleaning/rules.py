@@ -55,9 +55,10 @@ class Patterns(Rule):
     @field_validator("masks", mode="before")
     @classmethod
     def _as_pairs(cls, value: Any) -> Any:
-        if not isinstance(value, dict):
+        pairs = list(value.items()) if isinstance(value, dict) else value
+        if not isinstance(pairs, list) or any(isinstance(pair, str) for pair in pairs):
             raise ValueError("write each pattern with its mask, as in {'VIP\\d{8}': <会员号>}")
-        return list(value.items())
+        return pairs
 
     @model_validator(mode="after")
     def _compile(self) -> Self:

@@ -12,13 +12,13 @@ EXAMPLES_PER_RULE = 5
 class Tally:
     """`dropped` counts whole records, so that read = kept + dropped. The `_turns` counters count turns.
 
-    The keys of `dropped_by_file` are a file's index and a rule, with a space between them.
+    A key of `by_file` is a file's index, `dropped` or `cut`, and a rule, with spaces between them.
     """
 
     read: int = 0
     kept: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
-    dropped_by_file: Counter[str] = field(default_factory=Counter)
+    by_file: Counter[str] = field(default_factory=Counter)
     removed_turns: Counter[str] = field(default_factory=Counter)
     changed_turns: Counter[str] = field(default_factory=Counter)
     examples: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
@@ -40,7 +40,7 @@ class Tally:
         self.read += other.read
         self.kept += other.kept
         self.dropped.update(other.dropped)
-        self.dropped_by_file.update(other.dropped_by_file)
+        self.by_file.update(other.by_file)
         self.removed_turns.update(other.removed_turns)
         self.changed_turns.update(other.changed_turns)
         for rule, examples in other.examples.items():
@@ -49,6 +49,6 @@ class Tally:
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Tally":
         counters: dict[str, Any] = {
-            name: Counter(values[name]) for name in ("dropped", "dropped_by_file", "removed_turns", "changed_turns")
+            name: Counter(values[name]) for name in ("dropped", "by_file", "removed_turns", "changed_turns")
         }
         return cls(**(values | counters))

@@ -70,7 +70,7 @@ class TurnArrays:
 
     @cached_property
     def starts(self) -> NDArray[np.int64]:
-        return np.cumsum(self.lengths + 2) - self.lengths - 2
+        return np.asarray(np.cumsum(self.lengths + 2) - self.lengths - 2)
 
     def within_turn(self, order: int, *, with_end: bool = False) -> NDArray[np.bool_]:
         """Which codes end an n-gram that lies wholly inside its turn. The turn's end may count as one more code."""

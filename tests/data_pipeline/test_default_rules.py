@@ -1,6 +1,7 @@
 """With no flag, cleaning keeps what a help desk's text says, and masks only personal data."""
 
 import json
+import random
 from collections import Counter
 
 import pytest
@@ -9,6 +10,8 @@ from hypothesis import strategies as st
 
 from pangu_dialogue.data_pipeline.cleaning.batch import Batch
 from pangu_dialogue.data_pipeline.cleaning.masking import mask_personal_data
+from pangu_dialogue.data_pipeline.cleaning.speakers import speakers_of
+from pangu_dialogue.data_pipeline.reading.common_layouts import parse_turns
 from pangu_dialogue.data_pipeline.records import Document
 
 KEPT = [
@@ -25,7 +28,7 @@ KEPT = [
     "一共循环15000000000次",
     "流水号是202401011200345",
     "交易号320101202401011234已退款",
-    "门店电话010-12345678，银行客服95588",
+    "他家电话是010-12345678，银行客服95588",
     "请写信到 support@example.com，图片叫logo@2x.png",
     "把<型号>换成你的，如果a<b and c>d",
     '写成<div class="a">你好<br>再见</div>，空格是&nbsp;',
@@ -51,6 +54,7 @@ MASKED = [
     ("订单号13800138000就是我的手机号", "订单号<电话>就是我的手机号"),
     ("收件人13800138000米先生", "收件人<电话>米先生"),
     ("打1380 0138 000或138 - 0013 - 8000", "打<电话>或<电话>"),
+    ("打138&nbsp;0013\u30008000", "打<电话>"),
     ("https://example.com/?phone=13800138000", "https://example.com/?phone=<电话>"),
     ("我家电话是010-12345678", "我家电话是<电话>"),
     ("11010519491231002X", "<证件号>"),
@@ -253,6 +257,32 @@ def test_log_full_of_templates_is_held_out_without_them(clean):
     assert all(twice.records(split) == once.records(split) for split in ("train", "valid", "test"))
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_holdout_keeps_recurring_answers_and_shares_no_exchange(clean, seed):
+    rng = random.Random(seed)
+    variety = rng.choice([6, 30, 300])
+
+    def dialogue():
+        roles = rng.choice(["ua", "uaua", "auaua", "uuaau", "uauaua"])
+        turns = [f"{role}{role}{rng.randrange(variety)}{rng.choice(['', '这句话写得比较长一些'])}" for role in roles]
+        return said(*turns) if seed % 2 else {"turns": [turn[1:] for turn in turns]}
+
+    def exchanges(records):
+        for (dialogue,) in map(parse_turns, records):
+            turns = dialogue.turns
+            yield {(turns[at - 1], turns[at]) for at, is_reply in enumerate(speakers_of(dialogue).is_reply) if is_reply}
+
+    records = [dialogue() for _ in range(rng.choice([4, 20, 120]))]
+    given = exchanges(clean(records, "--rules", "none", out="all").records())
+    answers = Counter(answer for own in given for answer in {answer for _, answer in own})
+    once = clean(records, "--holdout", rng.choice([0.1, 0.4]), out="once")
+    train, valid, test = (set().union(*exchanges(once.records(split))) for split in ("train", "valid", "test"))
+    assert {answer for answer, times in answers.items() if times > 1} <= {answer for _, answer in train}
+    assert all(len("".join(shared)) < 10 for shared in train & valid | train & test | valid & test)
+    twice = clean(once.folder, out="twice")
+    assert all(twice.records(split) == once.records(split) for split in ("train", "valid", "test"))
+
+
 def test_train_only_rows_are_never_held_out_now_or_later(cli, clean, write, tmp_path):
     rows = [[f"常见问题第{at}条", f"标准回答第{at}条"] for at in range(28)]
     faq = write("in/faq.jsonl", rows)
@@ -296,3 +326,5 @@ def test_turn_cut_from_a_kept_record_can_be_reviewed(clean, write):
     assert (entry["rule"], entry["line"], entry["id"], entry["cut"]) == ("in_test", 10, "7", [3])
     assert (entry["matched"]["file"], entry["matched"]["line"]) == (str(excluded), 2)
     assert cleaned.records()[-1]["id"] == "7" and "Warning" not in cleaned.messages
+    cleaned = clean([said("u在吗", "a在的", "u请问怎么申请退货", f"a{REFUND}")], "--exclude", excluded)
+    assert "in_test cut turns from 1 of its 1 records" in cleaned.messages

@@ -15,7 +15,7 @@ from pangu_dialogue.data_pipeline.export import export_messages
 from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection
 from pangu_dialogue.data_pipeline.reading.options import DETECT, ReadOptions, parse_columns
 from pangu_dialogue.data_pipeline.reading.spacing import Spacing
-from pangu_dialogue.data_pipeline.records import SPLITS, to_json
+from pangu_dialogue.data_pipeline.records import TEST, VALID, to_json
 from pangu_dialogue.data_pipeline.stats import CorpusStats
 
 app = Typer(help="Fetch, clean and measure corpora.", no_args_is_help=True)
@@ -94,7 +94,7 @@ def clean(
         notice(f"Not read as corpus files: {', '.join(Path(name).name for name in report['passed_over'][:8])}.")
     if report["written"].keys() == {"test"}:
         warn("By its name, all of this is a test split, so nothing is left to train on. Rename it if it is not one.")
-    elif holdout and (missing := [split for split in SPLITS if split not in report["written"]]):
+    elif holdout and (missing := [split for split in (VALID, TEST) if split not in report["written"]]):
         warn(
             f"--holdout could not make {' or '.join(missing)}: too few dialogues have answers that are given only once."
         )
