@@ -46,6 +46,12 @@ class Batch:
         self.ends = np.cumsum(self.lengths + 1) - 1
         self.first_turns = np.cumsum(self.turn_counts) - self.turn_counts
 
+    def changed(self, records: Sequence[Record], texts: list[list[str]]) -> "Batch":
+        """The same records with other texts."""
+        batch = Batch(records, texts)
+        batch.annotated = {index: records[index] for index in self.annotated}
+        return batch
+
     @cached_property
     def annotated(self) -> dict[int, Record]:
         """The records that are more than a list of turns. Large corpora have none, so they are spared any look."""

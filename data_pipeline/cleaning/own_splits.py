@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pangu_dialogue.data_pipeline.cleaning.batch import Flags
-from pangu_dialogue.data_pipeline.cleaning.pieces import SIFTED, Exchanges, PieceIndex, Pieces
+from pangu_dialogue.data_pipeline.cleaning.pieces import SIFTED, TURN_COLUMNS, Exchanges, PieceIndex, Pieces
 from pangu_dialogue.data_pipeline.cleaning.record_cleaner import Strike
 from pangu_dialogue.data_pipeline.cleaning.removals import Removal
 from pangu_dialogue.data_pipeline.cleaning.speakers import spans_between
@@ -41,7 +41,7 @@ class _Parts(NamedTuple):
 
 
 def _parts_of(index: PieceIndex, shard: int, chosen: Flags) -> _Parts:
-    columns = index.workspace.read_arrays(SIFTED, shard)
+    columns = index.workspace.read_arrays(SIFTED, shard, only=("text_key", "turn_count", *TURN_COLUMNS))
     min_chars = index.workspace.rules.in_test.min_exchange_chars
     piece, turn, hashes, lengths = Exchanges.of(columns)
     count = len(columns["text_key"])

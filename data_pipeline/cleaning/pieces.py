@@ -1,5 +1,6 @@
 """What passes from one pass to the next. A piece is a record, or a stretch of one, stored with its hashes."""
 
+import io
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ Columns = dict[str, NDArray[Any]]
 PREPARED, SIFTED = "prepared", "sifted"
 # What the pieces of one record have in common. `record` is its number in the shard.
 ORIGIN = ("role", "record", "file_index", "line", "record_hash", "has_copy")
-_TURN_COLUMNS = ("turn_hash", "turn_length", "is_reply", "is_new_speaker")
+TURN_COLUMNS = ("turn_hash", "turn_length", "is_reply", "is_new_speaker")
 
 
 class Exchanges(NamedTuple):
@@ -43,7 +44,7 @@ class Exchanges(NamedTuple):
 
 @dataclass
 class Pieces:
-    """`columns` has a value for each piece, or for each turn if it is one of `_TURN_COLUMNS`."""
+    """`columns` has a value for each piece, or for each turn if it is one of `TURN_COLUMNS`."""
 
     lines: list[bytes]
     skeletons: list[bytes]
@@ -66,7 +67,7 @@ class Pieces:
         columns: Columns = {
             **origin,
             "has_assistant": has_assistant,
-            "turn_count": batch.turn_counts,
+            "turn_count": batch.turn_counts.astype(np.int32),
             "setting": setting,
             "text_key": text_key,
             "key": mix(text_key, setting),
@@ -76,12 +77,17 @@ class Pieces:
             "is_reply": batch.is_reply,
             "is_new_speaker": batch.is_new_speaker,
         }
-        return cls(list(map(to_line, batch.records)), batch.skeleton_lines.encode().splitlines(keepends=True), columns)
+        # orjson gives each result a buffer of several kilobytes, so they are not all kept at once.
+        lines = io.BytesIO()
+        lines.writelines(map(to_line, batch.records))
+        lines.seek(0)
+        return cls(lines.readlines(), batch.skeleton_lines.encode().splitlines(keepends=True), columns)
 
     @classmethod
-    def load(cls, workspace: Workspace, step: str, shard: int) -> "Pieces":
-        lines, skeletons = (workspace.read_lines(f"{step}.{kind}", shard) for kind in ("jsonl", "skeletons"))
-        return cls(lines, skeletons, workspace.read_arrays(step, shard))
+    def load(cls, workspace: Workspace, step: str, shard: int, only: Sequence[str] = ()) -> "Pieces":
+        """With `only`, it holds just those columns and no skeletons."""
+        skeletons = [] if only else workspace.read_lines(f"{step}.skeletons", shard)
+        return cls(workspace.read_lines(f"{step}.jsonl", shard), skeletons, workspace.read_arrays(step, shard, only))
 
     def save(self, workspace: Workspace, step: str, shard: int) -> None:
         workspace.write_lines(f"{step}.jsonl", shard, self.lines)
@@ -98,7 +104,7 @@ class Pieces:
 
     @property
     def first_turns(self) -> Indices:
-        return np.asarray(np.cumsum(self.columns["turn_count"]) - self.columns["turn_count"])
+        return np.asarray(np.cumsum(self.columns["turn_count"], dtype=np.int64) - self.columns["turn_count"])
 
     def dialogue(self, row: int) -> Conversation:
         """Only a dialogue has replies, so only a dialogue is ever cut."""
@@ -107,7 +113,7 @@ class Pieces:
 
     def take(self, rows: Indices) -> "Pieces":
         turns = concatenated_ranges(self.first_turns[rows], self.columns["turn_count"][rows])
-        columns = {name: column[turns if name in _TURN_COLUMNS else rows] for name, column in self.columns.items()}
+        columns = {name: column[turns if name in TURN_COLUMNS else rows] for name, column in self.columns.items()}
         lines, skeletons = (list(map(each.__getitem__, rows.tolist())) for each in (self.lines, self.skeletons))
         return Pieces(lines, skeletons, columns)
 

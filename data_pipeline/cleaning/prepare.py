@@ -112,7 +112,7 @@ def prepare_shard(workspace: Workspace, number: int, segments: Sequence[Segment]
     parsed, cleaner, tally, uncounted = _Parsed(), workspace.cleaner, Tally(), Tally()
     files = [parsed.add(segment) for segment in segments]
     tally.read = sum(file["read"] for file in files)
-    roles, numbers, file_indices, lines = np.array(parsed.rows, dtype=np.int64).reshape(-1, 4).T
+    roles, numbers, file_indices, lines = np.array(parsed.rows, dtype=np.uint32).reshape(-1, 4).T
     published_files = [segment.index_of_file for segment in segments if segment.assignment.file.is_published]
     # A published test split is written as it is. Its tidied copy only serves to find its like.
     is_published = (roles == Role.TEST) & np.isin(file_indices, published_files)

@@ -98,7 +98,7 @@ class RecordCleaner:
                     texts[index], record = turns, record.with_turns(turns)
             is_annotated = index in batch.annotated
             tidied[index] = self._tidy_annotations(record, tidiers.prose, place, tally) if is_annotated else record
-        return Batch(tidied, texts)
+        return batch.changed(tidied, texts)
 
     def _untidy_turns(self, batch: Batch) -> dict[int, list[int]]:
         """By record, the turns that a rule might change."""

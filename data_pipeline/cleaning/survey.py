@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pangu_dialogue.data_pipeline.cleaning.pieces import PREPARED, Columns, Exchanges, load_turns
+from pangu_dialogue.data_pipeline.cleaning.pieces import PREPARED, TURN_COLUMNS, Columns, Exchanges, load_turns
 from pangu_dialogue.data_pipeline.cleaning.rules import Rules
 from pangu_dialogue.data_pipeline.cleaning.scores import counted_slots
 from pangu_dialogue.data_pipeline.cleaning.turn_arrays import TABLE_BITS, Hashes, Indices, TurnArrays, hash_lines
@@ -31,7 +31,8 @@ def counted_turns(turns: TurnArrays, roles: Roles, fates: Fates) -> NDArray[np.b
 def survey_shard(workspace: Workspace, number: int, fates: Fates) -> dict[str, Any]:
     if finished := workspace.read_summary("surveyed", number):
         return finished
-    rules, columns = workspace.rules, workspace.read_arrays(PREPARED, number)
+    rules = workspace.rules
+    columns = workspace.read_arrays(PREPARED, number, only=("role", "has_assistant", "turn_count", *TURN_COLUMNS))
     found: dict[str, NDArray[Any]] = {}
     if rules.in_test.enabled:
         # A short exchange is a stock phrase, and no leak.

@@ -1,7 +1,7 @@
 """The shard files of a cleaning run. Each is renamed into place when whole, so a killed run can resume."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
@@ -94,9 +94,9 @@ class Workspace:
             array: NDArray[Any] = arrays[key]
         return array
 
-    def read_arrays(self, name: str, shard: int) -> dict[str, NDArray[Any]]:
+    def read_arrays(self, name: str, shard: int, only: Sequence[str] = ()) -> dict[str, NDArray[Any]]:
         with np.load(self.path(f"{name}.npz", shard)) as arrays:
-            return dict(arrays)
+            return {key: arrays[key] for key in only or arrays}
 
     def gather(self, name: str, shards: int, key: str) -> NDArray[Any]:
         return np.concatenate([self.read_array(name, shard, key) for shard in range(shards)])

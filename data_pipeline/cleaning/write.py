@@ -9,7 +9,7 @@ import orjson
 
 from pangu_dialogue.data_pipeline.cleaning.copies import ShardFates
 from pangu_dialogue.data_pipeline.cleaning.own_splits import cut_recurring
-from pangu_dialogue.data_pipeline.cleaning.pieces import PREPARED, SIFTED, PieceIndex, Pieces
+from pangu_dialogue.data_pipeline.cleaning.pieces import PREPARED, SIFTED, TURN_COLUMNS, PieceIndex, Pieces
 from pangu_dialogue.data_pipeline.cleaning.removals import load_removals, settle_removals, whole_removals
 from pangu_dialogue.data_pipeline.cleaning.tally import Tally
 from pangu_dialogue.data_pipeline.cleaning.workspace import ALIVE, Role, Roles, Workspace
@@ -26,7 +26,7 @@ _ROLES_OF_SPLIT = {
 def write_shard(
     workspace: Workspace, number: int, roles: Roles, fates: ShardFates, index: PieceIndex, out: Path
 ) -> dict[str, Any]:
-    pieces = Pieces.load(workspace, SIFTED, number)
+    pieces = Pieces.load(workspace, SIFTED, number, only=("record", "file_index", "line", "turn_count", *TURN_COLUMNS))
     removals = [*load_removals(workspace, PREPARED, number), *load_removals(workspace, SIFTED, number)]
     removals += whole_removals(pieces, fates, index).values()
     for row, left, removal in cut_recurring(workspace, pieces, roles):
