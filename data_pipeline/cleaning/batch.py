@@ -16,7 +16,7 @@ from pangu_dialogue.data_pipeline.records import Record
 
 Flags = NDArray[np.bool_]
 _END_OF_SCRIPTS = 0x40000  # Unicode has no letters, digits or spaces beyond its first four planes.
-_PUNCTUATION = r"""\s，。！？、；：…～“”‘’,.!?;:~'\x22"""
+_PUNCTUATION = r"""\s，。！？、；：…⋯·～〜\ufe0f“”‘’,.!?;:~'\x22"""
 
 
 @cache

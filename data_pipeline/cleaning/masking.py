@@ -14,14 +14,14 @@ EMAIL_MASK, IDENTITY_MASK, PHONE_MASK = "<邮箱>", "<证件号>", "<电话>"
 MIN_DIGITS = 10
 INVISIBLE = "\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\xad\u200b\u200e\u200f\u202a-\u202e\u2060-\u2069\ufeff\ufffc\ufffd"
 
-EMAIL = re.compile(r"(?<![\w.%+-])([\w.%+-]{1,64}+)[@＠]((?:[A-Za-z0-9-]{1,63}+\.){1,5}[A-Za-z]{2,24})", re.ASCII)
+EMAIL = re.compile(r"(?<![\w.%+-])([\w.%+-]{1,64}+)[@＠](?:[A-Za-z0-9-]{1,63}+\.){1,5}[A-Za-z]{2,24}", re.ASCII)
 _DEPARTMENT = re.compile(
     r"(?:support|service|services|help|helpdesk|kefu|kf|cs|customer|customerservice|care|shouhou|tousu|info|contact"
     r"|hello|sales|marketing|business|bd|hr|jobs?|careers|zhaopin|admin|office|feedback|privacy|legal|security|abuse"
     r"|billing|invoice|fapiao|finance|orders?|refunds?|returns|press|tech|no-?reply|git|root)(?:[._-](?:cn|china|team))?",
     re.IGNORECASE,
 )
-_IMAGE_NAME = re.compile(r"\dx\.(?:png|jpe?g|webp|gif|svg)")
+_PLACEHOLDER_OR_IMAGE = re.compile(r"(?:your[._-]?(?:e?mail|name)|email|x{3,})@.*|.*@\dx\.(?:png|jpe?g|webp|gif|svg)")
 
 _BIRTH_DATE = r"\d\d(?:[0０][1-9１-９]|[1１][0-2０-２])(?:[0０][1-9１-９]|[12１２]\d|[3３][01０１])"
 # Digits on either side would make it part of a longer number.
@@ -86,7 +86,7 @@ def _is_amount(found: re.Match[str]) -> bool:
 
 def is_private_email(found: re.Match[str], *, business: bool = False) -> bool:
     """With `business`, a department's address counts too."""
-    return not _IMAGE_NAME.fullmatch(found[2]) and (business or not _DEPARTMENT.fullmatch(found[1]))
+    return not _PLACEHOLDER_OR_IMAGE.fullmatch(found[0]) and (business or not _DEPARTMENT.fullmatch(found[1]))
 
 
 def is_private_phone(found: re.Match[str], *, business: bool = False) -> bool:
@@ -102,13 +102,17 @@ def is_private_phone(found: re.Match[str], *, business: bool = False) -> bool:
 def is_identity_number(found: re.Match[str]) -> bool:
     """A mistyped one gives away as much as a right one, so a wrong check digit alone does not clear a number."""
     number, (before, _) = plain_number(found[0]), _clause_around(found)
-    has_shape = bool(_IDENTITY_SHAPE.fullmatch(number))
+    has_shape = _has_identity_shape(found)
     if has_shape and _has_right_check_digit(number):
         return True
     if _OTHER_LABEL.search(_IDENTITY_LABEL.sub("", before)) or _is_amount(found):
         return False
     is_likely = has_shape and (len(number) == 15 or int(number[6:10]) <= _LAST_LIKELY_BIRTH_YEAR)
     return is_likely or bool(_IDENTITY_LABEL.search(before))
+
+
+def _has_identity_shape(found: re.Match[str]) -> bool:
+    return bool(_IDENTITY_SHAPE.fullmatch(plain_number(found[0])))
 
 
 def _has_right_check_digit(number: str) -> bool:
@@ -125,7 +129,7 @@ _MAY_BE_PERSONAL = re.compile(rf"[@＠]|&#|&commat;|\d(?:\D{{0,40}}+\d){{{MIN_DI
 _DISGUISE = re.compile(rf"[{INVISIBLE}\u200c\u200d]|<!--[^<>]{{0,200}}-->|</?[A-Za-z][^<>]{{0,200}}>")
 _STRICT_MASKERS = (
     masker(EMAIL, EMAIL_MASK, lambda _: True),
-    masker(IDENTITY_NUMBER, IDENTITY_MASK, lambda _: True),
+    masker(IDENTITY_NUMBER, IDENTITY_MASK, lambda found: _has_identity_shape(found) or is_identity_number(found)),
     masker(PHONE, PHONE_MASK, lambda found: bool(found["mobile"] or found["landline"])),
 )
 

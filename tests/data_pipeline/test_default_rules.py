@@ -30,6 +30,7 @@ KEPT = [
     "交易号320101202401011234已退款",
     "他家电话是010-12345678，银行客服95588",
     "请写信到 support@example.com，图片叫logo@2x.png",
+    'git config user.email "your_email@example.com"',
     "把<型号>换成你的，如果a<b and c>d",
     '写成<div class="a">你好<br>再见</div>，空格是&nbsp;',
     "换行用<br>就行",
@@ -303,11 +304,14 @@ def test_train_only_rows_are_never_held_out_now_or_later(cli, clean, write, tmp_
 def test_every_drop_can_be_reviewed_without_personal_data(clean, write, rules):
     first = said("u我的手机是13800138000", "a已登记11010519491231002X", id="c1")
     tool = {"id": "c4", "messages": [{"role": "user", "content": "查天气"}, {"role": "tool", "content": "晴"}]}
-    path = write("log.jsonl", [first, first | {"id": "c2"}, said("u只有13800138000", id="c3"), tool, {"messages": 5}])
+    path = write(
+        "log.jsonl",
+        [first, first | {"id": "202401011200345"}, said("u只有13800138000", id="c3"), tool, {"messages": 5}],
+    )
     cleaned = clean(path, rules=rules)
     assert [record["id"] for record in cleaned.records()] == ["c1"]
     assert [(each["file"], each["line"], each["id"], each["rule"]) for each in cleaned.removed()] == [
-        (str(path), 2, "c2", "duplicate"),
+        (str(path), 2, "202401011200345", "duplicate"),
         (str(path), 3, "c3", "too_few_turns"),
         (str(path), 4, "c4", "tool_use"),
         (str(path), 5, None, "bad_record"),
