@@ -1,0 +1,272 @@
+"""The manual works as it is written: each page's commands and Python examples run in order, on a tiny model.
+
+The routes, report keys and defaults that a page lists are then checked against what those have left.
+"""
+
+import io
+import json
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import httpx
+import openpyxl
+import pytest
+import yaml
+
+from pangu_dialogue.data_pipeline import fetch
+from pangu_dialogue.data_pipeline.reading.inputs import Input
+from pangu_dialogue.data_pipeline.records import STARTER_CORPUS
+from pangu_dialogue.settings import dotted_values
+from pangu_dialogue.train.launch import free_port
+from pangu_dialogue.train.run_config import RunConfig
+
+CHECKOUT = Path(__file__).parent.parent
+PAGES = {path.name: path.read_text() for path in [*CHECKOUT.glob("README*.md"), *CHECKOUT.glob("docs/*.md")]}
+# Commands with these words are only parsed, in test_docs.py. They run for real in the tests named here.
+NOT_RUN = {
+    "make ": "test_package.py",
+    "--hostfile": "train/test_hosts.py",
+    "cluster drill": "train/test_faults.py",
+    "eval judge": "eval/test_ratings.py",
+    "pangu_2_6B": "model/test_convert.py",
+}
+TINY_TRAINING = (
+    *("model.width=16", "model.layers=2", "model.heads=2", "model.context_tokens=64", "tokenizer.vocab_size=1200"),
+    *("train.batch_tokens=256", "train.max_steps=20", "train.warmup_steps=2", "train.learning_rate=0.02"),
+)
+FEW_SHORT_REPLIES = ("--samples", "20", "--set", "max_tokens=8")
+DOCUMENTED_SERVER = "http://127.0.0.1:8000"
+
+
+def blocks(page, *languages):
+    return [block for block in re.findall(r"^```(\w+)\n(.*?)^```", PAGES[page], re.S | re.M) if block[0] in languages]
+
+
+def table(page, heading):
+    """The rows of the first table whose first column has this heading."""
+    rows = re.search(rf"^\| {heading} \|.*\n.*\n((?:\|.*\n)+)", PAGES[page], re.M)[1]
+    return [[cell.strip() for cell in re.split(r"(?<!\\)\|", row)[1:-1]] for row in rows.splitlines()]
+
+
+def names(cell):
+    return re.findall("`([^`]+)`", cell)
+
+
+class Reader:
+    """Follows one page, in a folder that has the files which the page takes for granted."""
+
+    def __init__(self, page, cli, monkeypatch, resources):
+        self.page, self.cli, self.monkeypatch, self.resources = page, cli, monkeypatch, resources
+        self.server = self.url = None
+        self.variables = {}
+
+    def follow(self):
+        for language, code in blocks(self.page, "sh", "python"):
+            if language == "python":
+                exec(self.with_server(f"from pangu_dialogue import Chatbot\n{code}"), self.variables)
+            for line in code.splitlines() if language == "sh" else ():
+                if not any(word in line for word in NOT_RUN):
+                    self.run(*shlex.split(self.with_server(line), comments=True))
+
+    def with_server(self, text):
+        if DOCUMENTED_SERVER in text and not self.server:
+            self.start("serve", "runs/first")
+        return text.replace(DOCUMENTED_SERVER, self.url or "").replace("Qwen/Qwen3-0.6B", "runs/second")
+
+    def run(self, program, *words):
+        if program == "deepspeed" or words[0] == "train":
+            launcher = [f"--master_port={free_port()}"] * (program == "deepspeed")
+            words = [CHECKOUT / word if word.endswith(".py") else word for word in words]
+            command = [Path(sys.executable).with_name(program), *launcher, *words, *TINY_TRAINING]
+            finished = subprocess.run(command, capture_output=True, text=True, timeout=300)
+            assert finished.returncode == 0, finished.stderr
+        elif words[0] == "serve" or words[:2] == ("eval", "rate"):
+            self.start(*words)
+        else:
+            if words[0] == "eval" and words[1] in ("static", "decoding", "self-chat", "tune"):
+                words += FEW_SHORT_REPLIES
+            if "--requests-per-minute" in words:
+                words += ("--requests-per-minute", "60000")
+            self.monkeypatch.setattr(sys, "stdin", io.StringIO("你好\n"))
+            finished = self.cli(*words)
+            assert finished.status == 0, (words, finished.err)
+
+    def start(self, *words):
+        self.stop()
+        command, said = [sys.executable, "-m", "pangu_dialogue", *words, "--port", "0"], ""
+        self.server = self.resources.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
+        self.resources.callback(self.server.kill)
+        while not (address := re.search(r"http://[\d.:]+", said)):
+            assert (line := self.server.stderr.readline()), said
+            said += line
+        self.url = address[0]
+        assert httpx.get(self.url, timeout=60).status_code == 200
+
+    def stop(self):
+        if self.server:
+            self.server.send_signal(signal.SIGTERM)
+            assert self.server.wait(60) == 0
+
+
+@pytest.fixture
+def kdconv(write, tmp_path, monkeypatch):
+    """A small corpus in KdConv's place, which `data fetch` gets from a loopback server."""
+    starter, ids = Input(STARTER_CORPUS), {}
+    for name, selection in (
+        ("train", starter.for_training()),
+        ("dev", starter.for_validation()),
+        ("test", starter.for_evaluation()),
+    ):
+        dialogues = [{"messages": [{"message": turn} for turn in each.turns]} for each in list(selection)[:100]]
+        file = write(f"publisher/travel/{name}.json", json.dumps(dialogues))
+        ids[f"travel/{name}.json"] = fetch.git_blob_id(file.read_bytes())
+    write("publisher/travel/kb_travel.json", json.dumps({"故宫": [["故宫", "门票", "60元"]]}))
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path / "publisher")
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setitem(fetch.PUBLISHED, "kdconv", fetch.PublishedCorpus(url, "a test corpus", ids))
+        yield tmp_path / "publisher"
+        server.shutdown()
+
+
+@pytest.fixture
+def provide(cli, write, kdconv, starter_dialogues, tmp_path, monkeypatch):
+    """Makes what a page reads without having written it."""
+    monkeypatch.chdir(tmp_path)
+    pairs, released = [each.turns[:2] for each in starter_dialogues[::5]], CHECKOUT / "tests/released/version-1"
+
+    def sheet(name):
+        for row in [["问题", "答案"], *pairs] if (book := openpyxl.Workbook()) else ():
+            book.active.append(row)
+        book.save(name)
+
+    def replies(name):
+        items = cli("eval", "items", "kdconv", "--samples", 20).out.splitlines()
+        write(name, [json.loads(item) | {"hypothesis": "好的"} for item in items])
+
+    def output(*words):
+        return lambda name: cli("eval", *words, "--out", name, *FEW_SHORT_REPLIES)
+
+    def text(content):
+        return lambda name: write(name, content)
+
+    makers = {
+        "kdconv": partial(shutil.copytree, kdconv),
+        "clean": partial(shutil.copytree, released / "corpus"),
+        "new-chats": partial(shutil.copytree, STARTER_CORPUS / "food"),
+        **dict.fromkeys(("runs/first", "runs/second", "runs/third"), partial(shutil.copytree, released / "run")),
+        "我的对话.txt": text("".join("\t".join(each.turns) + "\n" for each in starter_dialogues[::3])),
+        "LCCC-large.json": text(json.dumps([list(map(" ".join, pair)) for pair in pairs[:60]])),
+        "my-chats.csv": text("问题,答案\n" + "".join(f"{question},{answer}\n" for question, answer in pairs[60:])),
+        "my-chats.xlsx": sheet,
+        "faq.xlsx": sheet,
+        "benchmark.jsonl": text(pairs[:5]),
+        "my-replies.jsonl": replies,
+        "other-scores": output("static", "runs/first", "kdconv", "--decoding", "beam", "--protocol", "eva"),
+        "other-talk": output("self-chat", "runs/first", "--seed", 0, "--decoding", "greedy"),
+        "facts.tsv": text("故宫\t门票\t60元\n"),
+        "safety.yaml": text(blocks("replies.md", "yaml")[0][1]),
+        "docs/cluster.json": text((CHECKOUT / "docs/cluster.json").read_text()),
+        "timings.json": text(blocks("simulator.md", "json")[0][1]),
+        "network.json": simulator_files,
+        "job.log": text(
+            "[rank0]:[E709 17:05:38.16 ProcessGroupNCCL.cpp:688] [Rank 0] Watchdog caught collective operation timeout: "
+            "WorkNCCL(SeqNum=81, OpType=ALLREDUCE, NumelIn=5, NumelOut=5, Timeout(ms)=600000) ran for 600020 milliseconds"
+        ),
+    }
+
+    def provide(page):
+        code = "".join(code for _, code in blocks(page, "sh", "python"))
+        shutil.copytree(released / "corpus", "corpus")  # What the released run was trained on.
+        for name, make in makers.items():
+            is_read = re.search(rf"[ =\"]{re.escape(name)}\b(?!-)", code) or name == "runs/second"
+            if is_read and not re.search(rf"(--out |output_dir=){re.escape(name)}\s", code):
+                make(name)
+
+    return provide
+
+
+def simulator_files(_):
+    dimension = {
+        "topologies-per-dim": "Ring",
+        "units-count": 4,
+        "links-count": 2,
+        "link-latency": 9,
+        "link-bandwidth": 9,
+    }
+    Path("network.json").write_text(
+        json.dumps({"dimensions-count": 1} | {key: [own] for key, own in dimension.items()})
+    )
+    collectives = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all")
+    Path("system.txt").write_text("".join(f"{name}-implementation: ring\n" for name in collectives))
+    Path("workload.txt").write_text("MICRO\n1\nlayer -1 5 NONE 0 5 NONE 0 5 ALLREDUCE 1048576 5\n")
+
+
+def keys_in(value):
+    """At any depth."""
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return {*(value if isinstance(value, dict) else ()), *(key for each in inner for key in keys_in(each))}
+
+
+def check_report(page, file):
+    documented = {name for row in table(page, "Key") for name in names(row[0])}
+    assert documented - keys_in(json.loads(Path(file).read_text())) == set()
+
+
+def check_server(reader):
+    body = {"messages": [{"role": "user", "content": "你好"}]}
+    for row in table("serving.md", "Route"):
+        method, *routes = " ".join(names(row[0])).replace("NAME", "first").split()
+        for route in routes:
+            assert httpx.request(method, reader.url + route, json=body if method == "POST" else None).status_code == 200
+    response = dotted_values(httpx.post(f"{reader.url}/v1/chat/completions", json=body).json())
+    assert {names(row[0])[0] for row in table("serving.md", "Field of a response")} <= response.keys()
+    metrics = httpx.get(f"{reader.url}/metrics").text
+    for row in table("serving.md", "Metric, after `pangu_`"):
+        assert all(f"pangu_{name}" in metrics for name in names(row[0]))
+
+
+def check_run(_):
+    for file, contents in table("training.md", "File"):
+        assert (path := Path("runs/first") / names(file)[0]).exists()
+        if path.name in ("metrics.jsonl", "samples.jsonl"):
+            assert set(names(contents)) <= json.loads(path.read_text().splitlines()[-1]).keys()
+
+
+CHECKS = {
+    "cleaning.md": lambda _: check_report("cleaning.md", "clean/report.json"),
+    "conversations.md": lambda _: check_report("conversations.md", "talk/report.json"),
+    "serving.md": check_server,
+    "training.md": check_run,
+}
+
+
+@pytest.mark.parametrize("page", sorted(page for page in PAGES if blocks(page, "sh", "python")))
+def test_page_works_as_written(page, provide, cli, monkeypatch):
+    provide(page)
+    with ExitStack() as resources:
+        (reader := Reader(page, cli, monkeypatch, resources)).follow()
+        if page in CHECKS:
+            CHECKS[page](reader)
+
+
+@pytest.mark.parametrize("page", ["training.md", "watchdogs.md", "collectives.md"])
+def test_documented_defaults_are_the_real_ones(page):
+    real, compared = dotted_values(RunConfig(output_dir="run").model_dump(mode="json")), 0
+    for keys, defaults, _ in table(page, r"Key(?= \| Default)"):
+        values = [yaml.safe_load(value.replace("`", "").replace("none", "null")) for value in defaults.split(", ")]
+        for key, value in zip(names(keys), values, strict=False):
+            if key in real and not (isinstance(value, str) and f"`{value}`" not in defaults.split(", ")):
+                assert real[key] == value, key
+                compared += 1
+    assert compared >= 3
