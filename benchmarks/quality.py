@@ -47,7 +47,9 @@ CANDIDATES = ("candidates=8", "retrieved=16", "temperature=0.7", "no_repeat_ngra
 
 
 def evaluate(*arguments: Any) -> dict[str, Any]:
-    command = [*PROGRAM, "eval", *map(str, arguments), "--json"]
+    # The folders are the benchmark's own, and a rerun may have tuned the model anew.
+    replacing = ["--overwrite"] if any(str(each).startswith("--out") for each in arguments) else []
+    command = [*PROGRAM, "eval", *map(str, arguments), *replacing, "--json"]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 

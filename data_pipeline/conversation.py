@@ -23,8 +23,8 @@ class Message(NamedTuple):
     name: str | None = None
 
 
-# A corpus has tens of millions of messages, and this is three times as fast as the constructor.
-_message_from = partial(tuple.__new__, Message)
+# Takes all three fields as a tuple. It is faster than the constructor, and a corpus has tens of millions of messages.
+new_message = partial(tuple.__new__, Message)
 
 
 @dataclass(slots=True)
@@ -63,7 +63,7 @@ class Conversation:
         """
         if not labels:
             alternating = zip(cycle((first_role, OTHER_ROLE[first_role])), turns, repeat(None))
-            return cls(list(map(_message_from, alternating)), True, **about)
+            return cls(list(map(new_message, alternating)), True, **about)
         role = next((role for role in (ASSISTANT, USER) if role in labels), None)
         known_label, known_role = (role, role) if role else (labels[0], first_role)
         messages = [
@@ -97,7 +97,7 @@ class Conversation:
     def with_turns(self, turns: Sequence[str]) -> "Conversation":
         """The same speakers with other texts."""
         said = zip(self.messages, turns, strict=True)
-        return self._with([_message_from((role, turn, name)) for (role, _, name), turn in said], self.knowledge)
+        return self._with([new_message((role, turn, name)) for (role, _, name), turn in said], self.knowledge)
 
     def piece(self, start: int, end: int) -> "Conversation":
         """The messages from `start` up to `end`, with their own roles and facts."""

@@ -26,7 +26,6 @@ from pangu_dialogue.folders import file_checksum, write_text
 from pangu_dialogue.model.chat_format import ChatFormat
 from pangu_dialogue.model.generation_config import generation_config
 from pangu_dialogue.model.lineage import MODEL_FOLDER, Stage, paths_in, remember_data_paths, without_paths
-from pangu_dialogue.model.lineage import read_lineage as read_lineage
 from pangu_dialogue.model.options import DEFAULT_PRESET, PRESETS
 from pangu_dialogue.model.tokenizer_training import TOKENIZER_FOLDER
 

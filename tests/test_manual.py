@@ -106,7 +106,8 @@ class Reader:
         self.server = self.resources.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
         self.resources.callback(self.server.kill)
         while not (address := re.search(r"http://[\d.:]+", said)):
-            assert (line := self.server.stderr.readline()), said
+            line = self.server.stderr.readline()
+            assert line, said
             said += line
         self.url = address[0]
         assert httpx.get(self.url, timeout=60).status_code == 200
@@ -146,7 +147,8 @@ def provide(cli, write, kdconv, starter_dialogues, tmp_path, monkeypatch):
     pairs, released = [each.turns[:2] for each in starter_dialogues[::5]], CHECKOUT / "tests/released/version-1"
 
     def sheet(name):
-        for row in [["问题", "答案"], *pairs] if (book := openpyxl.Workbook()) else ():
+        book = openpyxl.Workbook()
+        for row in [["问题", "答案"], *pairs]:
             book.active.append(row)
         book.save(name)
 
@@ -167,9 +169,9 @@ def provide(cli, write, kdconv, starter_dialogues, tmp_path, monkeypatch):
         **dict.fromkeys(("runs/first", "runs/second", "runs/third"), partial(shutil.copytree, released / "run")),
         "我的对话.txt": text("".join("\t".join(each.turns) + "\n" for each in starter_dialogues[::3])),
         "LCCC-large.json": text(json.dumps([list(map(" ".join, pair)) for pair in pairs[:60]])),
-        "my-chats.csv": text("问题,答案\n" + "".join(f"{question},{answer}\n" for question, answer in pairs[60:])),
+        "chats.jsonl": text([{"turns": each.turns} for each in starter_dialogues[1::5]]),
+        "faq.csv": text("问题,答案\n" + "".join(f"{question},{answer}\n" for question, answer in pairs[60:])),
         "my-chats.xlsx": sheet,
-        "faq.xlsx": sheet,
         "benchmark.jsonl": text(pairs[:5]),
         "my-replies.jsonl": replies,
         "other-scores": output("static", "runs/first", "kdconv", "--decoding", "beam", "--protocol", "eva"),
@@ -180,8 +182,9 @@ def provide(cli, write, kdconv, starter_dialogues, tmp_path, monkeypatch):
         "timings.json": text(blocks("simulator.md", "json")[0][1]),
         "network.json": simulator_files,
         "job.log": text(
-            "[rank0]:[E709 17:05:38.16 ProcessGroupNCCL.cpp:688] [Rank 0] Watchdog caught collective operation timeout: "
-            "WorkNCCL(SeqNum=81, OpType=ALLREDUCE, NumelIn=5, NumelOut=5, Timeout(ms)=600000) ran for 600020 milliseconds"
+            "[rank0]:[E709 17:05:38.16 ProcessGroupNCCL.cpp:688] [Rank 0] Watchdog caught collective operation "
+            "timeout: WorkNCCL(SeqNum=81, OpType=ALLREDUCE, NumelIn=5, NumelOut=5, Timeout(ms)=600000) "
+            "ran for 600020 milliseconds"
         ),
     }
 
@@ -238,7 +241,8 @@ def check_server(reader):
 
 def check_run(_):
     for file, contents in table("training.md", "File"):
-        assert (path := Path("runs/first") / names(file)[0]).exists()
+        path = Path("runs/first") / names(file)[0]
+        assert path.exists()
         if path.name in ("metrics.jsonl", "samples.jsonl"):
             assert set(names(contents)) <= json.loads(path.read_text().splitlines()[-1]).keys()
 
@@ -266,7 +270,8 @@ def test_documented_defaults_are_the_real_ones(page):
     for keys, defaults, _ in table(page, r"Key(?= \| Default)"):
         values = [yaml.safe_load(value.replace("`", "").replace("none", "null")) for value in defaults.split(", ")]
         for key, value in zip(names(keys), values, strict=False):
-            if key in real and not (isinstance(value, str) and f"`{value}`" not in defaults.split(", ")):
+            # Words such as "the starter corpus" describe a default that is worked out later.
+            if key in real and not (isinstance(value, str) and real[key] is None) and key != "output_dir":
                 assert real[key] == value, key
                 compared += 1
     assert compared >= 3

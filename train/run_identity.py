@@ -51,7 +51,7 @@ def identity_of(
     )
     of_data: Callable[[Selection], str]
     if version_1_hashes:
-        of_data, ratings = (lambda selection: selection._version_1_fingerprint), version_1_ratings_hash(rated)
+        of_data, ratings = (lambda selection: selection.version_1_fingerprint), version_1_ratings_hash(rated)
         vocabulary = tokenizer and version_1_tokenizer_hash(tokenizer.get_vocab(), separators_of(tokenizer).to_json())
     else:
         of_data, ratings = (lambda selection: selection.fingerprint), json_digest(rated)

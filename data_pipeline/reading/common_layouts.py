@@ -44,12 +44,12 @@ def parse_turns(record: Any) -> list[Record]:
     """The clean corpus's own layout, which holds plain text as well."""
     turns = expect(record, dict, "the record").get("turns") or record.get("dialog") or record.get("dialogue")
     source = (optional(record, "source", str) or "") if "source" in record else ""
+    if turns is not None and len(record) == 1 + bool(source):
+        return [Conversation.from_turns(turns_of(turns, '"turns"'), source=source)]
     about: dict[str, Any] = {"source": source, "id": id_of(record), "train_only": record.get("train_only") is True}
     if turns is None and record.get("text") is not None:
         return [Document(field(record, "text", str), **about)]
     turns = turns_of(turns, '"turns"')
-    if len(record) == 1 + bool(source):
-        return [Conversation.from_turns(turns, source=source)]
     roles = [expect(role, str, "a role") for role in optional(record, "roles", list) or ()]
     if roles and len(roles) != len(turns):
         raise BadRecord(f"it has {len(roles)} roles for {len(turns)} turns")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from pangu_dialogue.data_pipeline.conversation import Conversation
+from pangu_dialogue.data_pipeline.conversation import Conversation, new_message
 from pangu_dialogue.data_pipeline.reading.encoding import detect_encoding, open_text
 from pangu_dialogue.data_pipeline.reading.frames import Frame, Framer, keyed_frames, line_frames, paired_frames
 from pangu_dialogue.data_pipeline.reading.layouts import Layout, Unwanted
@@ -124,7 +124,7 @@ def _undo_spacing(record: Record, spacing: Spacing) -> None:
     if not isinstance(record, Conversation):
         record.text = undo_spacing(record.text, spacing)
         return
-    record.messages = record.with_turns([undo_spacing(turn, spacing) for turn in record.turns]).messages
+    record.messages = [new_message((role, undo_spacing(turn, spacing), name)) for role, turn, name in record.messages]
     for fact in record.knowledge or ():
         fact.value = undo_spacing(fact.value, spacing)
         fact.subject = fact.subject and undo_spacing(fact.subject, spacing)

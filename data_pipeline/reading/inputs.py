@@ -134,10 +134,10 @@ class Selection:
 
     def matches(self, stored: str) -> bool:
         """Whether this is the data behind a fingerprint that any release has stored."""
-        return stored == (self.fingerprint if stored.startswith(PREFIX) else self._version_1_fingerprint)
+        return stored == (self.fingerprint if stored.startswith(PREFIX) else self.version_1_fingerprint)
 
     @cached_property
-    def _version_1_fingerprint(self) -> str:
+    def version_1_fingerprint(self) -> str:
         def texts(file: CorpusFile) -> Iterator[str]:
             return (text for _, split, text in file.frames() if self._wants(split or file.source.split))
 

@@ -16,10 +16,12 @@ _PUBLISHERS_KEYS = {
     "webtext": ("qid", "answer_id", "answerer_tags"),
     "baike": ("qid", "category", "desc"),
 }
-_LCCC_OR_STC = r"lcc[cd]([_.-].*)?|stc(_test)?\.json(\.\w+)?"
+_LCCC_OR_STC = r"lcc[cd]([_.-].*)?|stc(_test)?\.json(\.\w+)?|toy_(data\.json|train\.txt|valid\.txt)"
+# People segment their own data too, and keep it in these layouts.
+_COMMON_LAYOUTS = ("lccc", "tsv", "turns", "luge")
 # The layouts in which the Weibo and Douban corpora circulate, with the names that their publishers gave the files.
 _SOCIAL_NAMES = {
-    **dict.fromkeys(("lccc", "tsv", "turns", "luge"), _LCCC_OR_STC),
+    **dict.fromkeys(_COMMON_LAYOUTS, _LCCC_OR_STC),
     "stc": r"stc_weibo_.*",
     "douban": r"douban([_.-].*)?",
     "estc": r"(ecm|ecg|estc)([_.-].*)?",
@@ -29,21 +31,28 @@ _SOCIAL_NAMES = {
 
 def is_social(source: Source, reading: Reading, spacing: Spacing) -> bool:
     """`spacing` is what was detected: these corpora are segmented, and people's own chats are not."""
-    names = _SOCIAL_NAMES.get(reading.layout.name)
+    layout = reading.layout.name
     # LUGE's layout also holds corpora that are grounded in knowledge, and a clean corpus names its sources.
-    if names is None or _has_keys(reading, "knowledge") or _has_keys(reading, "turns", "source"):
+    if layout not in _SOCIAL_NAMES or _has_keys(reading, "knowledge") or _has_keys(reading, "turns", "source"):
         return False
-    return spacing is not Spacing.NONE or bool(re.fullmatch(names, source.name, re.IGNORECASE))
+    is_segmented = spacing is Spacing.CHARACTER or (spacing is Spacing.WORD and layout not in _COMMON_LAYOUTS)
+    return is_segmented or _has_publishers_name(source, reading)
 
 
 def is_published(source: Source, reading: Reading, spacing: Spacing) -> bool:
     if keys := _PUBLISHERS_KEYS.get(reading.layout.name):
         return _has_keys(reading, *keys)
-    if reading.layout.name == "luge" and spacing is not Spacing.NONE:
+    if reading.layout.name == "luge" and spacing is not Spacing.NONE and _has_keys(reading, "knowledge"):
         return True
     if source.split == TEST and (report := CLEAN_CORPUS.read_manifest(source.path.absolute().parent.parent)):
         return report.get("published_test") is True
+    if reading.layout.name in _COMMON_LAYOUTS and not _has_publishers_name(source, reading):
+        return False
     return is_social(source, reading, spacing)
+
+
+def _has_publishers_name(source: Source, reading: Reading) -> bool:
+    return bool(re.fullmatch(_SOCIAL_NAMES[reading.layout.name], source.name, re.IGNORECASE))
 
 
 def _has_keys(reading: Reading, *keys: str) -> bool:

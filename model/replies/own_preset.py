@@ -13,7 +13,7 @@ from pangu_dialogue.model.options import PRESETS, RANKED, DecodingOptions
 from pangu_dialogue.model.replies.bank import ReplyBank
 
 # Version 1 kept a copy of the corpus in the model folder, under this name.
-BANK_FILE = "reply_bank.jsonl"
+_COPIED_CORPUS = "reply_bank.jsonl"
 _VERSION_1_DEFAULTS = {
     "temperature": 0.0, "top_k": None, "top_p": 1.0, "num_beams": 1, "length_penalty": 1.0, "min_tokens": 1,
     "max_tokens": 64, "repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0,
@@ -50,7 +50,7 @@ def own_corpus(place: str) -> Path | None:
     folder = Path(place)
     named = (RANKED_PRESET.read_manifest(folder) or {}).get("retrieves_from")
     if not named:
-        return folder / BANK_FILE if (folder / BANK_FILE).exists() else None
+        return folder / _COPIED_CORPUS if (folder / _COPIED_CORPUS).exists() else None
     path = data_paths(folder).get(named["fingerprint"])
     if path and Path(path).exists():
         return Path(path)
@@ -68,9 +68,9 @@ def bank_in(corpus: Path) -> ReplyBank:
 def save_preset(folder: Path, options: DecodingOptions, corpus: Selection | None, report: Mapping[str, Any]) -> None:
     """The corpus is named and never copied, since whoever gets the model would get its text."""
     named = corpus and {"name": corpus.input.name, "fingerprint": corpus.fingerprint}
-    path, copy = corpus and corpus.input.path.resolve(), folder.resolve() / BANK_FILE
+    path, copy = corpus and corpus.input.path.resolve(), folder.resolve() / _COPIED_CORPUS
     if copy.exists():  # It may be the only copy, so it is moved and not deleted.
-        moved = copy.rename(unused_path(copy.parent.with_name(f"{copy.parent.name}-{BANK_FILE}")))
+        moved = copy.rename(unused_path(copy.parent.with_name(f"{copy.parent.name}-{_COPIED_CORPUS}")))
         notice(f"The corpus that was in the model folder is in {moved}")
         path = moved if path == copy else path
     RANKED_PRESET.write_manifest(folder, {**report, "retrieves_from": named, "options": options.model_dump()})

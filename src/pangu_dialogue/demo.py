@@ -10,9 +10,9 @@ from typing import Any
 import xxhash
 
 from pangu_dialogue.console import notice, printable, stdout
-from pangu_dialogue.data_pipeline.cleaning.pipeline import CleaningJob, clean_corpus
+from pangu_dialogue.data_pipeline.cleaning.job import CleaningJob
+from pangu_dialogue.data_pipeline.cleaning.pipeline import clean_corpus
 from pangu_dialogue.data_pipeline.cleaning.report import summary_line
-from pangu_dialogue.data_pipeline.cleaning.rules import Rules
 from pangu_dialogue.data_pipeline.fetch import PUBLISHED, fetch
 from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection
 from pangu_dialogue.data_pipeline.records import SPLITS, STARTER_CORPUS, TEST, TRAIN, VALID
@@ -70,7 +70,7 @@ def run_demo(data: str | None, out: Path | None, steps: int | None = None, *, ov
         return status
 
     _heading("3/4 Scoring on the test split")
-    _evaluate(run, corpus, out / "evaluation")
+    _evaluate(run, corpus, out / "evaluation", may_replace(out / "evaluation"))
     _heading("4/4 The model talks with itself, from a test opener")
     _converse(run, corpus)
     _say_what_next(out, run)
@@ -83,7 +83,7 @@ def _heading(text: str) -> None:
 
 def _place_for(training: Selection, out: Path | None) -> tuple[Path, str]:
     """The folder, and a short hash of the data. A demo that version 1 began goes on under the hash that it has."""
-    for fingerprint in (training._version_1_fingerprint, training.fingerprint):
+    for fingerprint in (training.version_1_fingerprint, training.fingerprint):
         identity = xxhash.xxh3_64_hexdigest(fingerprint.encode())[:6]
         folder = out or Path("runs") / f"demo-{training.input.name}-{identity}"
         if (DEMO.read_manifest(folder) or {}).get("data") == identity:
@@ -112,9 +112,7 @@ def _clean(training: Selection, corpus: Path, overwrite: bool) -> None:
         notice(f"{source.path} has no train split, so the demo trains on its dev split, less a slice for validation.")
     if not source.has(TEST):
         notice(f"{source.path} has no test split, so {_HOLDOUT:.0%} of its dialogues are held out as one.")
-    report = clean_corpus(
-        CleaningJob([source], Rules(), holdout=_HOLDOUT, relabel=relabel), corpus, overwrite=overwrite
-    )
+    report = clean_corpus(CleaningJob([source], holdout=_HOLDOUT, relabel=relabel), corpus, overwrite=overwrite)
     notice(summary_line(report))
     if not ({TRAIN, TEST} <= report["written"].keys() and next(items_of(Input(corpus).for_evaluation()), None)):
         raise CorpusError(
@@ -123,14 +121,16 @@ def _clean(training: Selection, corpus: Path, overwrite: bool) -> None:
         )
 
 
-def _evaluate(run: Path, corpus: Path, out: Path) -> None:
+def _evaluate(run: Path, corpus: Path, out: Path, overwrite: bool) -> None:
     # Imported here, so that a mistake in the data is reported without waiting for torch.
     from pangu_dialogue.eval.report import score_table
     from pangu_dialogue.eval.static import evaluate_static
     from pangu_dialogue.eval.systems.local import LocalModel
+    from pangu_dialogue.eval.systems.whole_replies import without_default_limit
     from pangu_dialogue.model.options import PRESETS
 
-    report = evaluate_static(LocalModel(str(run)), TestSet([corpus]), out, options=PRESETS["greedy"], samples=_SAMPLES)
+    model, options = LocalModel(str(run)), without_default_limit(PRESETS["greedy"])
+    report = evaluate_static(model, TestSet([corpus]), out, options=options, samples=_SAMPLES, overwrite=overwrite)
     stdout.print(score_table(report))
     notice(
         "echo repeats the last turn, random is another dialogue's reply, retrieval is the reply to the most similar "

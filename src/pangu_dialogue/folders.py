@@ -15,6 +15,7 @@ from typing import Any
 import xxhash
 from filelock import FileLock, Timeout
 
+from pangu_dialogue.console import naming_path
 from pangu_dialogue.errors import OutputError, PanguDialogueError
 
 Manifest = dict[str, Any]
@@ -159,7 +160,8 @@ def change_since_written(folder: Path) -> str | None:
 def explaining_full_disk(folder: Path, then: str = "run the same command again") -> Iterator[None]:
     """A failed write reports no path of its own."""
     try:
-        yield
+        with naming_path(folder):
+            yield
     except OSError as error:
         if error.errno not in _NO_ROOM:
             raise

@@ -172,8 +172,10 @@ def test_shape_alone_does_not_make_a_file_a_published_corpus(read, write, name, 
     assert read(write(name, content))[0].source == name.partition(".")[0]
 
 
-def test_segmented_spacing_or_the_publishers_name_does(write):
-    assert evidence(write("a.json", dump(DIALOGUES))) == {(True, True)}
+def test_common_layout_is_published_only_under_the_publishers_name(write):
+    assert evidence(write("a.json", dump(DIALOGUES))) == {(False, True)}
+    by_word = [["我 的 手机 是 13812345678 ， 请 回电", "好的 ， 已经 登记 ， 稍后 联系 您 。"]] * 9
+    assert evidence(write("test.tsv", lines(by_word))) == {(False, False)}
     assert evidence(write("LCCC-base_test.json", dump(PLAIN))) == {(True, True)}
 
 
