@@ -173,7 +173,7 @@ def test_shape_alone_does_not_make_a_file_a_published_corpus(read, write, name, 
 
 
 def test_common_layout_is_published_only_under_the_publishers_name(write):
-    assert evidence(write("a.json", dump(DIALOGUES))) == {(False, True)}
+    assert evidence(write("a.json", dump([list(map(" ".join, turns)) for turns in PLAIN]))) == {(False, True)}
     by_word = [["我 的 手机 是 13812345678 ， 请 回电", "好的 ， 已经 登记 ， 稍后 联系 您 。"]] * 9
     assert evidence(write("test.tsv", lines(by_word))) == {(False, False)}
     assert evidence(write("LCCC-base_test.json", dump(PLAIN))) == {(True, True)}
