@@ -46,7 +46,7 @@ def measure(dialogues: list[list[str]], encoder: SentenceEncoder) -> dict[str, d
 
     def table_of(corpus: list[list[str]]) -> np.ndarray:
         turns = arrays_of(corpus)
-        return np.bincount(scores.counted_slots(turns, np.ones(len(turns.texts), bool)), minlength=2**TABLE_BITS)
+        return np.bincount(scores.counted_slots(turns, np.ones(len(turns.lengths), bool)), minlength=2**TABLE_BITS)
 
     def fluency(texts: list[str], table: np.ndarray) -> np.ndarray:
         return scores.fluency(arrays_of([[text] for text in texts]), table, np.ones(len(texts), bool))

@@ -22,7 +22,7 @@ BANDS = 12
 _HASHES_PER_BAND = 4
 _PAIRS_PER_TASK = 20_000
 # One sortable number holds a band key, a role and a piece's index, so that a bucket's leader comes first in it.
-_KEY_SHIFT, _ROLE_SHIFT = np.uint64(32), np.uint64(30)
+_KEY_SHIFT, _ROLE_SHIFT = np.uint64(32), np.uint32(30)
 _INDEX_MASK = np.uint64(2**30 - 1)
 # What changes a text's meaning however small it is: a negation, a number, a Latin word or a symbol.
 _DECISIVE = re.compile(f"[不没沒无無非未别別勿莫否甭][{HAN}]?|[零〇一二两三四五六七八九十百千万亿半]+|[^{HAN}]+")
@@ -41,13 +41,28 @@ def band_keys(turns: TurnArrays) -> list[NDArray[np.uint32]]:
     edges = np.stack([turns.starts[turns.first_turn], turns.starts[turns.last_turn]], axis=1).ravel()
     multipliers = mix(np.arange(1, BANDS * _HASHES_PER_BAND + 1, dtype=np.uint64), np.zeros(1)).astype(np.uint32) | 1
     bands = []
-    for band in multipliers.reshape(BANDS, _HASHES_PER_BAND):
+    for band in _min_hashes(shingles, edges, multipliers).reshape(BANDS, _HASHES_PER_BAND, -1):
         keys = np.zeros(len(turns.first_turn), dtype=np.uint64)
-        for multiplier in band:
-            minima = np.minimum.reduceat(shingles * multiplier, edges)
+        for minima in band:
             keys = mix(keys, np.minimum(minima[0::2], minima[1::2]))
         bands.append((mix(keys, minima[1::2]) >> _KEY_SHIFT).astype(np.uint32))
     return bands
+
+
+def _min_hashes(shingles: NDArray[np.uint32], edges: Indices, multipliers: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    """The least product of each multiplier and the shingles from each edge to the next: [multipliers, edges].
+
+    Stretches of like length are padded into one matrix, which is quicker than `reduceat`.
+    """
+    lengths = np.maximum(np.diff(edges, append=len(shingles)), 1)
+    groups = np.ceil(2 * np.log2(lengths))
+    minima = np.empty((len(multipliers), len(edges)), dtype=np.uint32)
+    for group in np.unique(groups):
+        chosen = np.flatnonzero(groups == group)
+        places = np.arange(lengths[chosen].max())[:, None]
+        padded = shingles[edges[chosen] + np.minimum(places, lengths[chosen] - 1)]
+        minima[:, chosen] = [(padded * multiplier).min(axis=0) for multiplier in multipliers]
+    return minima
 
 
 def jaccard(first: str, second: str) -> float:
@@ -83,15 +98,16 @@ def confirm_pairs(index: PieceIndex, followers: Indices, leaders: Indices, is_le
     return is_confirmed
 
 
-def _save_crowded_buckets(workspace: Workspace, shards: Indices, band: int, roles: Roles, chosen: Flags) -> None:
+def _save_crowded_buckets(
+    workspace: Workspace, shards: Indices, band: int, ranks: NDArray[np.uint32], chosen: Flags
+) -> None:
     """`shards` has the number and the start of each shard that has band keys."""
-    entries = np.zeros(len(roles), dtype=np.uint64)
+    entries = np.zeros(len(ranks), dtype=np.uint64)
     for shard, start in shards.tolist():
         keys = workspace.read_array("bands", shard, str(band))
         entries[start : start + len(keys)] = keys
     entries <<= _KEY_SHIFT
-    entries |= (np.maximum(roles, Role.TEST) - Role.TEST).astype(np.uint64) << _ROLE_SHIFT
-    entries |= np.arange(len(entries), dtype=np.uint64)
+    entries |= ranks
     entries = entries[chosen]
     entries.sort()
     same_as_next = (entries[1:] ^ entries[:-1]) >> _KEY_SHIFT == 0
@@ -125,9 +141,11 @@ def drop_near_duplicates(
     shards = np.stack([np.flatnonzero(is_subject), index.starts[is_subject]], axis=1)
     chosen = np.repeat(is_subject, np.diff(index.starts, append=len(roles))) & decisions.is_alive
     chosen &= (roles > Role.TEST) | workspace.rules.in_test.enabled
+    ranks = (np.maximum(roles, Role.TEST) - Role.TEST).astype(np.uint32) << _ROLE_SHIFT
+    ranks |= np.arange(len(ranks), dtype=np.uint32)
     with ProgressBar("Finding near duplicates", 2 * BANDS, "bands") as progress:
         for band in range(BANDS):
-            _save_crowded_buckets(workspace, shards, band, roles, chosen)
+            _save_crowded_buckets(workspace, shards, band, ranks, chosen)
             progress.advance()
         first_round, dropped_any = True, True
         while dropped_any:
