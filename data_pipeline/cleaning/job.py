@@ -23,15 +23,13 @@ class CleaningJob:
     """`relabel` renames splits as they are read, for example to train on a corpus's dev split."""
 
     inputs: Sequence[Input]
-    rules: RuleChoice | Any = field(default_factory=RuleChoice)
+    rules: RuleChoice = field(default_factory=RuleChoice)
     excluded: Sequence[Input] = ()
     holdout: float = 0.0
     relabel: dict[str | None, str] | None = None
     train_only: Sequence[Input] = ()
 
     def __post_init__(self) -> None:
-        if not isinstance(self.rules, RuleChoice):  # demo.py
-            object.__setattr__(self, "rules", RuleChoice())
         for source in self.train_only:
             for split in sorted(source.splits & {VALID, TEST}, key=str):
                 raise CorpusError(

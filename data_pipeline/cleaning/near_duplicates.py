@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,7 +50,7 @@ def band_keys(turns: TurnArrays) -> list[NDArray[np.uint32]]:
     return bands
 
 
-def _min_hashes(shingles: NDArray[np.uint32], edges: Indices, multipliers: NDArray[np.uint32]) -> NDArray[np.uint32]:
+def _min_hashes(shingles: NDArray[np.uint32], edges: Indices, multipliers: NDArray[Any]) -> NDArray[np.uint32]:
     """The least product of each multiplier and the shingles from each edge to the next: [multipliers, edges].
 
     Stretches of like length are padded into one matrix, which is quicker than `reduceat`.

@@ -35,8 +35,6 @@ from pangu_dialogue.data_pipeline.words import read_word_list
 from pangu_dialogue.errors import CorpusError, OutputError
 from pangu_dialogue.folders import beside, explaining_full_disk
 
-__all__ = ["CleaningJob", "clean_corpus"]
-
 
 def clean_corpus(
     job: CleaningJob,
