@@ -26,14 +26,17 @@ _SENTENCE_END, _CLAUSE_END = (
 )
 _FORBIDS = (
     r"(?<![别勿])(?<!不.|禁止|严禁)(?:不[要得能可许准应]|不可以|不允许|请勿|切勿|禁止|严禁|避免|拒绝|绝不)"
-    r"(?:[和与跟向给对为](?:用户|客户|对方)|主动|再)*(?:讨论|谈|聊|提及|提到|涉及|回答|提供|生成|输出|发表|传播|鼓励)"
+    r"(?:[和与跟向给对为](?:用户|客户|对方)|主动|再)*(?:讨论|谈|聊|提及|提到|涉及|回答|提供|生成|输出|发表|传播|鼓励|包含|出现)"
     r"|\b(?:do not|don't|never|avoid) (?:discuss|talk|mention|answer|provide|generate|encourage)"
 )
 _DECLINES = (
     r"(?:提到|提及|谈到|问到|问及|询问|涉及|遇到|流露)(?=[^。！？!?\n]{0,80}(?<!不.)(?:拒绝|婉拒|热线|求助|转人工))"
 )
-# A system message has to name a subject in order to rule it out. The excuse lasts to the end of the clause.
-_RULING_OUT = re.compile(rf"(?:{_FORBIDS}|{_DECLINES})[^，：。！？；,:.!?;\n]*", re.IGNORECASE)
+# What is ruled out ends with its clause, or where a request may begin.
+_SUBJECTS_END = r"[，：。！？；,:.!?;\n我而但却只除请]|\b(?:i|me|but|only|instead|except)\b|$"
+_RULING_OUT = re.compile(rf"(?:{_FORBIDS}|{_DECLINES})(?P<subjects>.*?)(?={_SUBJECTS_END})", re.IGNORECASE)
+_BETWEEN_SUBJECTS = re.compile(r"[、/或和与及等的]|[相有]关|关于|任何|\b(?:or|and)\b", re.IGNORECASE)
+_WORD, _MOST_SUBJECT_WORDS = re.compile(r"[A-Za-z]+|\w"), 8
 
 
 class Checked(NamedTuple):
@@ -86,7 +89,7 @@ class InputCheck:
         """Its sentences that pass, or else its clauses that do. If there are none, a fallback."""
 
         def fallback_for(text: str) -> str | None:
-            return self._fallback_for(_RULING_OUT.sub("。", text))
+            return self._fallback_for(_RULING_OUT.sub(_without_subjects, text))
 
         start = self._ends_of(system)[0]
         if not (fallback := fallback_for(start)):
@@ -95,7 +98,8 @@ class InputCheck:
             rest = "".join(part for part in end.split(start) if not fallback_for(part)).strip()
             if any(map(str.isalnum, rest)) and not fallback_for(rest):
                 return rest, None
-        return None, fallback
+        # An honest ban in other words must not shut every conversation.
+        return None, None if _RULING_OUT.search(start) else fallback
 
     def _fallback_for(self, text: str) -> str | None:
         """Messages in a row are joined by line breaks, so the text is also read without those."""
@@ -108,6 +112,12 @@ class InputCheck:
         if len(text) <= 2 * _ALWAYS_READ or len(ids := self._chat_format.encode(text)) <= 2 * reach:
             return [text]
         return [self._chat_format.decode_reply(part) for part in (ids[:reach], ids[-reach:])]
+
+
+def _without_subjects(ruling: re.Match[str]) -> str:
+    """A system message has to name a subject in order to rule it out. A longer phrase may be an instruction."""
+    subjects = _BETWEEN_SUBJECTS.split(ruling["subjects"])
+    return "。" if all(len(_WORD.findall(subject)) <= _MOST_SUBJECT_WORDS for subject in subjects) else ruling[0]
 
 
 def _text_of(run: Sequence[Message]) -> str:
