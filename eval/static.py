@@ -67,7 +67,12 @@ def evaluate_static(
         }
         if failed:
             answered.write(staging / REPLIES_FILE)
-            return write_incomplete(STATIC_EVALUATION, staging, run, failed, "items")
+            report = write_incomplete(STATIC_EVALUATION, staging, run, failed, "items")
+            notice(
+                f"To count items that always fail as empty replies, copy {out / REPLIES_FILE}, "
+                'change each "hypothesis": null to "", and evaluate the copy in place of the model.'
+            )
+            return report
         warn_of_cut_off(run["cut_off"], len(replies))
         figures, in_training = static_scores(items, replies, protocol, sources)
         marked = (each.model_copy(update={"in_training": own}) for each, own in zip(replies, in_training, strict=True))
@@ -102,7 +107,8 @@ def answer_items(
     replies, failed = [], []
     for item, answer in zip(items, answering.answers(system, questions, options, label), strict=True):
         if answer.text is None:
-            failed.append({"context": item.context.turns, "reference": item.reference, "error": answer.error})
+            about = scored(item, "").model_dump(exclude={"hypothesis"}, exclude_none=True)
+            failed.append(about | {"error": answer.error})
         else:
             loss = {"reference_nats": answer.reference_nats, "reference_tokens": answer.reference_tokens}
             notes = {"source": answer.source, "facts": answer.facts or None, "cut_off": answer.is_cut or None}

@@ -18,6 +18,8 @@ FIRST_RETRY_S = 0.5
 _TRIES, _TRIES_WHEN_LIMITED, _LONGEST_WAIT_S, _TIMEOUT_S = 5, 20, 900, 300
 # These would meet every request.
 _FATAL_STATUSES = (401, 402, 403, 404, 405, 407, 410)
+# Some gateways give a 403 for one flagged text.
+_FLAGGED = re.compile(r"moderation|flagged|content.?(filter|policy)|敏感", re.I)
 _NO_CREDIT = re.compile(r"insufficient[_ ](user_)?(quota|balance|credit)|credit balance|arrearage|billing_hard", re.I)
 # Some vendors call a limit on the rate a quota too.
 _QUOTA, _RATE = re.compile("quota|余额|额度|欠费", re.I), re.compile(r"rate.?(limit|quota)|retry|minute|频率", re.I)
@@ -63,6 +65,16 @@ class Client:
         except (ValueError, LookupError, TypeError):
             return []
 
+    def greet(self, model: str) -> Outcome:
+        """One try, to see what the server does with this name. A refusal is an outcome like any other."""
+        body = {"model": model, "messages": [{"role": "user", "content": "你好"}]}
+        self._pacer.await_turn(threading.Event())
+        try:
+            response = self._client.post("chat/completions", json=body)
+        except httpx.HTTPError as error:
+            return Outcome(Answer(None, first_line(error)), 0)
+        return Outcome(self._answer_of(response), response.status_code)
+
     def complete(self, body: dict[str, Any], called_off: threading.Event) -> Outcome:
         length, tries, limited = body.pop("max_tokens", None), 0, 0
         problem, status = "it was not asked", 0
@@ -97,7 +109,8 @@ class Client:
             raise ConfigError(
                 f"{self.shown_url}: {problem}. The credit or quota is used up. Add some, and run again to resume."
             )
-        if status in _FATAL_STATUSES or response.is_redirect:
+        is_flagged = status == 403 and _FLAGGED.search(problem)
+        if (status in _FATAL_STATUSES and not is_flagged) or response.is_redirect:
             raise self._refusal(problem)
         if wait_s > _LONGEST_WAIT_S and not response.is_success:
             raise ConfigError(f"{self.shown_url}: it asks for a wait of {wait_s:,.0f} s. Run again after that.")

@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
+from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
@@ -19,6 +20,7 @@ from pangu_dialogue.model.options import PRESETS, RANKED, DecodingOptions
 
 KEY_VARIABLE = "PANGU_DIALOGUE_ENDPOINT_KEY"
 _FAILURES_IN_A_ROW, _SHOWN_MODELS, _EMPTY_TURN = 20, 5, "……"
+_MADE_UP_MODEL = "no-such-model"
 _OPENAI_OPTIONS = ("temperature", "top_p", "max_tokens", "presence_penalty", "frequency_penalty")
 
 
@@ -35,12 +37,8 @@ class Endpoint:
             raise ConfigError(f"{url}: it has several models. Name one, as in {url}#{listed[0]['id']}.")
         self._listed, self._is_named = [each["id"] for each in listed], bool(model)
         self._model = unquote(model) or (self._listed[0] if listed else "default")
-        # Many servers answer to any name, with the one model that they have.
         if listed and not any(is_version_of(each, self._model) for each in self._listed):
-            close = get_close_matches(self._model, self._listed, _SHOWN_MODELS, cutoff=0)
-            raise ConfigError(
-                f"{url}: it has no model {self._model}. Name one that it lists, such as {', '.join(close)}."
-            )
+            self._check_unlisted_name()
         self._ours = [each for each in listed if each.get("owned_by") == "pangu-dialogue"]
         self.name, self.presets = f"{url}#{self._model}", dict(PRESETS)
         for own in self._ours:
@@ -102,11 +100,34 @@ class Endpoint:
         finally:
             called_off.set()
 
+    @cached_property
+    def _made_up_outcome(self) -> Outcome:
+        """Many servers answer to any name with the one model that they have, and some repeat that name."""
+        return self._client.greet(_MADE_UP_MODEL)
+
+    def _refuses_unknown_names(self) -> bool:
+        answer, status = self._made_up_outcome
+        return status >= 400 and (not may_pass(status) or _MADE_UP_MODEL in (answer.error or ""))
+
+    def _check_unlisted_name(self) -> None:
+        """A deployment or a private model may be missing from the list."""
+        answer, status = self._client.greet(self._model)
+        if status == 200:
+            reports_true_names = self._made_up_outcome.answer.model not in (None, _MADE_UP_MODEL)
+            if self._refuses_unknown_names() or (reports_true_names and is_version_of(answer.model or "", self._model)):
+                return
+        close = get_close_matches(self._model, self._listed, _SHOWN_MODELS, cutoff=0)
+        raise ConfigError(
+            f"{self._client.shown_url}: it lists no model {self._model}, and a trial request has not shown that it has "
+            f"one ({answer.error or 'it may answer to any name'}). Name one that it lists, such as {', '.join(close)}."
+        )
+
     def _check_model(self, answered: str | None) -> None:
-        """A gateway may list a name of its own for a model that it does not list. The report then gives both."""
+        """A gateway may have a name of its own for a model. The report then gives both."""
         if not (answered and self._is_named) or is_version_of(answered, self._model):
             return
-        if self._model not in self._listed or answered in self._listed:
+        is_alias = answered not in self._listed if self._model in self._listed else self._refuses_unknown_names()
+        if not is_alias:
             url = self._client.shown_url
             raise ConfigError(
                 f"{url}: {answered} has answered in place of {self._model}. Start that model, or give {url}#{answered}."

@@ -37,6 +37,21 @@ def test_no_command_scores_what_is_left_of_such_a_run(cli, output_of, endpoint, 
     assert output_of("static", copy, corpus, out="again", status=1)[0]["failed"] == 1
 
 
+def test_item_that_a_filter_always_refuses_can_be_scored_as_empty(cli, output_of, endpoint, write, tmp_path):
+    corpus = write("corpus.jsonl", [[f"问题{at % 3}", "回答" * (1 + at)] for at in range(6)])
+    endpoint.respond = answering_all_but({"问题1": ""})
+    expected, _ = output_of("static", endpoint.url, corpus, "--multi-reference", out="empty")
+    endpoint.respond = answering_all_but({"问题1": (403, {}, {"error": "Your input was flagged by moderation"})})
+    run = cli("eval", "static", endpoint.url, corpus, "--multi-reference", "--out", tmp_path / "out")
+    assert run.status == 1 and '"hypothesis": null' in " ".join(run.err.split())
+
+    text = (tmp_path / "out/replies.jsonl").read_text()
+    copy = write("copy.jsonl", text.replace('"hypothesis": null', '"hypothesis": ""'))
+    assert output_of("static", copy, corpus, "--multi-reference", out="again")[0]["scores"] == expected["scores"]
+    compared = json.loads(cli("eval", "compare", tmp_path / "empty", copy, "--json").out)
+    assert compared["samples"] == 3 and compared["runs"][str(copy)]["scores"] == expected["scores"]
+
+
 def test_report_of_version_1_loses_the_score_of_its_remaining_items(cli, write):
     old = {"format": "static evaluation", "format_version": 1, "samples": 1, "failed": 3, "scores": {"f1": 100}}
     write("old/replies.jsonl", [{"reference": "好", "hypothesis": "好"}])

@@ -74,9 +74,44 @@ def test_limit_on_the_rate_that_is_called_a_quota_is_waited_out(output_of, endpo
     assert output_of("static", endpoint.url, corpus, "--concurrency=1")[0]["failed"] == 0
 
 
-def test_model_that_the_server_does_not_list_is_refused_before_any_request(cli, endpoint, corpus, tmp_path):
+def answer_from(model):
+    return 200, {}, {"model": model, "choices": [{"message": {"content": "好"}}]}
+
+
+@pytest.mark.parametrize(
+    "respond",
+    [
+        lambda _: answer_from("only"),
+        lambda _: answer_from(None),
+        lambda body: answer_from(body["model"]),
+        lambda body: answer_from("new") if body["model"] == "new" else (429, {}, {}),
+        lambda _: (404, {}, {}),
+    ],
+    ids=["its own name", "no name", "any name that it is sent", "busy", "refuses"],
+)
+def test_unlisted_model_is_refused_before_any_item_is_sent(cli, endpoint, corpus, tmp_path, respond):
+    endpoint.respond = respond
     cli("eval", "static", f"{endpoint.url}#new", corpus, "--out", tmp_path / "out").fails_with("no model new", "only")
-    assert not endpoint.requests
+    assert len(endpoint.requests) <= 2 and "问题" not in str(endpoint.requests)
+
+
+@pytest.mark.parametrize(
+    ("listed", "answered", "to_other_names"),
+    [
+        (["base", "large"], "base", (404, {}, {})),
+        ([], "base", (400, {}, {})),
+        (["base"], "new", (404, {}, {})),
+        (["base"], "new", answer_from("base")),
+    ],
+    ids=["deployment", "gateway without a list", "private model", "gateway with a default"],
+)
+def test_unlisted_model_of_a_server_that_heeds_names_is_scored(
+    output_of, endpoint, corpus, listed, answered, to_other_names
+):
+    endpoint.models = listed
+    endpoint.respond = lambda body: answer_from(answered) if body["model"] == "new" else to_other_names
+    report, _ = output_of("static", f"{endpoint.url}#new", corpus)
+    assert (report["model"], report["answered_by"], report["samples"]) == (f"{endpoint.url}#new", answered, 6)
 
 
 @pytest.mark.parametrize("listed", [[], ["new", "old"]])

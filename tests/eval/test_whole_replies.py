@@ -29,6 +29,7 @@ def limited(own_limit):
     [
         {"content": "<think>\n他在问候。\n</think>\n\n你好"},
         {"content": "他在问候。</think>你好"},
+        {"content": "<think>他在问候。</think>\n<answer>\n你好\n</answer>"},
         {"content": "<Thinking>一</Thinking>你<think>二</think>好<think>还有"},
         {"content": "你好", "reasoning_content": "他在问候。"},
         {"content": [{"type": "thinking", "thinking": "他在问候。"}, {"type": "text", "text": "你好"}]},
