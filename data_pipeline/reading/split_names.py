@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -17,9 +17,9 @@ _CHINESE_STEMS = {
     **dict.fromkeys(("测试", "測試"), TEST),
 }
 SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training", "trainset", "训练"), TRAIN),
+    **dict.fromkeys(("train", "training", "trainset", "traindata", "训练"), TRAIN),
     **dict.fromkeys(("valid", "validation", "val", "dev", "devset", "validset", "valset", "验证"), VALID),
-    **dict.fromkeys(("test", "testing", "testset"), TEST),
+    **dict.fromkeys(("test", "testing", "testset", "testdata"), TEST),
     **{f"{stem}集": split for stem, split in _CHINESE_STEMS.items()},
 }
 _STEM = "|".join(_CHINESE_STEMS)
@@ -40,7 +40,7 @@ _RECORD_WORDS = (
 _FORM, _RECORDS = frozenset(_FORM_WORDS.split()), frozenset(_RECORD_WORDS.split())
 _TOPICS = re.compile(
     r"\b(driving|driver|drivers|road|psych|psychology|psychological|personality|mbti|iq|eq|aptitude|placement|blood"
-    r"|sugar|glucose|covid|pcr|antigen|pregnancy|allergy|drug|dna|eye|vision|hearing|lab|medical|fitness|speed|stress"
+    r"|sugar|glucose|covid|pcr|antigen|pregnancy|allergy|drug|dna|eye|vision|hearing|lab|fitness|speed|stress"
     r"|crash|unit|ab|beta|pen|penetration|turing|ielts|toefl|hsk|mock) test(ing)?\b"
     r"|\btest (drives?|rides?|prep|results?|reports?|scores?|kits?|strips?|cent(er|re)s?|teams?|engineers?|cases?)\b"
     r"|\b(web|game|app|ios|android|software|frontend|backend|biz) dev\b|\bdev (teams?|ops|tools?|group|support|log)\b"
@@ -49,12 +49,14 @@ _TOPICS = re.compile(
 )
 
 
-class _Odds(Enum):
+class _Odds(IntEnum):
     """How likely a name is to mean its split, judged by itself."""
 
     CERTAIN = auto()
     LIKELY = auto()
     UNLIKELY = auto()
+    # As in psych_test and 血糖测试, which could also be the test splits of data on those subjects.
+    FINAL_TOPIC = auto()
     TOPIC = auto()
 
 
@@ -80,24 +82,32 @@ def _mention(name: str) -> _Mention | None:
         name = decoded_name(os.fsencode(name) if re.search("[\udc80-\udcff]", name) else name.encode("cp437"))
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     words = _WORD.findall(spaced)
-    for at, word in reversed(list(enumerate(words))):
-        is_chinese = bool(re.match(_STEM, word))
-        if is_chinese and (word not in _CHINESE_STEMS or word in re.findall(_CHINESE_DATA, spaced)):
+    mentions = []
+    for at, word in enumerate(words):
+        before, after = words[:at], words[at + 1 :]
+        if re.match(_STEM, word):
             split, odds = _CHINESE_STEMS[word[:2]], _Odds.CERTAIN if word.endswith("集") else _Odds.UNLIKELY
-        elif not is_chinese and word in SPLIT_NAMES:
-            split, odds = SPLIT_NAMES[word], _odds(words[:at], word, words[at + 1 :])
+            if word in _CHINESE_STEMS and word not in re.findall(_CHINESE_DATA, spaced):
+                if not _FORM.issuperset(after):
+                    continue
+                odds = _Odds.FINAL_TOPIC
+        elif word in SPLIT_NAMES:
+            split, odds = SPLIT_NAMES[word], _odds(before, word, after)
         else:
             continue
-        return _Mention(split, odds, tuple(other for other in (*words[:at], *words[at + 1 :]) if other not in _FORM))
-    return None
+        mentions.append(_Mention(split, odds, tuple(other for other in (*before, *after) if other not in _FORM)))
+    return min(reversed(mentions), key=lambda mention: mention.odds, default=None)
 
 
 def _odds(before: list[str], word: str, after: list[str]) -> _Odds:
-    if _TOPICS.search(" ".join([*before[-1:], word, *after[:1]])):
-        return _Odds.TOPIC
+    is_topic = _TOPICS.search(" ".join([*before[-1:], word, *after[:1]]))
     before, after = ([other for other in words if other not in _FORM and len(other) > 1] for words in (before, after))
+    if is_topic:
+        return _Odds.TOPIC if after else _Odds.FINAL_TOPIC
     if word.endswith("set") or (_RECORDS.issuperset(after) and (not before or before[-1] in _RECORDS)):
         return _Odds.CERTAIN
+    if word == TEST and not before:
+        return _Odds.LIKELY
     return _Odds.UNLIKELY if after or word in ("testing", "training") else _Odds.LIKELY
 
 

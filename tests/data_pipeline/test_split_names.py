@@ -29,11 +29,14 @@ def splits(write, tmp_path, capfd):
     [
         ("test", "LCCC-base_test.json test_split.csv chats_test.jsonl test_chats.jsonl test-00000-of-00001.parquet"),
         ("test", "测试集.jsonl 客服测试集2024.jsonl 測試集.txt 测试数据集.json testB.json Test_v2.txt test/a.jsonl"),
-        ("test", "driving_testset.jsonl STC_test.json.gz"),
+        ("test", "driving_testset.jsonl STC_test.json.gz testdata.jsonl 测试集_软件开发.jsonl"),
         ("valid", "dev.txt zh_dev_human.txt 4class_dev.tsv val.json devSet/x.jsonl 验证集/x.jsonl"),
         ("train", "stc_train.txt toy_train.txt 训练集.jsonl"),
-        (None, "driving_test_chats.jsonl dev_team_chat.jsonl train_tickets.jsonl psych_test.jsonl latest.jsonl"),
-        (None, "血糖测试记录.jsonl 测试集群故障.jsonl 开发集团.jsonl 验证码.jsonl BloodTest/a.jsonl test_drive.txt"),
+        (None, "driving_test_chats.jsonl dev_team_chat.jsonl train_tickets.jsonl latest.jsonl"),
+        (
+            None,
+            "血糖测试记录.jsonl 测试集群故障.jsonl 开发集团.jsonl 验证码.jsonl BloodTestChats/a.jsonl test_drive.txt",
+        ),
     ],
 )
 def test_clear_names_need_no_word(splits, split, names):
@@ -46,7 +49,14 @@ def test_clear_names_need_no_word(splits, split, names):
         (["zodiac_test.jsonl"], ["test"], "it is taken for one"),
         (["english_test_tips.jsonl"], [None], "it is not taken for one"),
         (["测试数据.jsonl"], [None], "it is not taken for one"),
-        (["train.jsonl", "test_film.jsonl"], ["train", "test"], "it is taken for one"),
+        (["psych_test.jsonl"], [None], "it is not taken for one"),
+        (["train.jsonl", "血糖测试.jsonl"], ["train", None], "it is not taken for one"),
+        (["medical.jsonl", "medical_test.jsonl"], [None, "test"], "it is taken for one"),
+        (["chats.jsonl", "test_hard.jsonl"], [None, "test"], "it is taken for one"),
+        (["test_train_tickets.jsonl"], ["test"], "it is taken for one"),
+        (["train.jsonl", "my_film_test_notes.jsonl"], ["train", "test"], "it is taken for one"),
+        (["train.jsonl", "test_film.jsonl"], ["train", "test"], None),
+        (["客服训练.jsonl", "客服测试.jsonl"], ["train", "test"], None),
         (["train.jsonl", "driving_test_chats.jsonl"], ["train", None], "it is not taken for one"),
         (["train.jsonl", "zodiac_test.jsonl"], ["train", "test"], None),
         (["psych_train.jsonl", "psych_test.jsonl"], ["train", "test"], None),
@@ -61,10 +71,10 @@ def test_doubtful_name_is_settled_by_its_neighbours_or_reported(splits, names, e
 
 
 def test_file_given_alone_is_settled_only_by_its_twin(write):
-    film = write("test_film.jsonl", PAIR)
+    film = write("film_test_notes.jsonl", PAIR)
     write("train.jsonl", PAIR)
     assert Input(film).splits == {None}
-    write("train_film.jsonl", PAIR)
+    write("film_train_notes.jsonl", PAIR)
     assert Input(film).splits == {"test"}
 
 
