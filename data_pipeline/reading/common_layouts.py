@@ -1,11 +1,10 @@
 """The layouts in which people keep their own data."""
 
-import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from pangu_dialogue.data_pipeline.conversation import ASSISTANT, SYSTEM, USER, Conversation
+from pangu_dialogue.data_pipeline.conversation import ASSISTANT, USER, Conversation
 from pangu_dialogue.data_pipeline.reading.layouts import (
     BadRecord,
     Unwanted,
@@ -18,7 +17,8 @@ from pangu_dialogue.data_pipeline.reading.layouts import (
     plain_name,
     turns_of,
 )
-from pangu_dialogue.data_pipeline.reading.roles import ROLES, TOOL, labelled_conversation, role_of
+from pangu_dialogue.data_pipeline.reading.roles import TOOL, labelled_conversation, role_of
+from pangu_dialogue.data_pipeline.reading.speaker_labels import labelled_turns
 from pangu_dialogue.data_pipeline.records import Document, Record
 
 Columns = tuple[str, str]
@@ -169,38 +169,6 @@ def parse_tsv(line: str) -> list[Record]:
     if "#" in line:
         _refuse_error_values(turns)
     return [Conversation.from_turns(turns)]
-
-
-_SPEAKER = re.compile(r"([^\W\d][\w ]{0,11}?)\d{0,3}(?: ?[:：]|\t)\s*(?=\S)")
-_KNOWN_SPEAKERS = frozenset((*"ab甲乙男女", *ROLES))
-_NAME_CHARS = 4
-
-
-def labelled_turns(lines: Sequence[str]) -> list[tuple[str, str]] | None:
-    """Each speaker and turn, if the lines start with speakers' names and not with words such as 注意."""
-    labels = [_SPEAKER.match(line.strip()) for line in lines]
-    known = [label if label and label[1].lower() in _KNOWN_SPEAKERS else None for label in labels]
-    if known[0] and len({role_of(label[1]) for label in known if label} - {SYSTEM}) > 1:
-        # Among labels that are certain, any other line continues the turn before it.
-        labels = known
-    else:
-        # Without a colon, a short first turn before a tab would pass for a name.
-        named = [label if label and re.search("[:：]", label[0]) else None for label in labels]
-        names = {role_of(label[1]) for label in named if label} - {SYSTEM}
-        longest = max(map(len, names - {USER, ASSISTANT}), default=0)
-        if all(named) and len(names) == 2 and (len(lines) > 2 or longest <= _NAME_CHARS):
-            labels = named
-        elif known[0]:
-            labels = known
-        else:
-            return None
-    said: list[tuple[str, str]] = []
-    for line, label in zip(lines, labels, strict=True):
-        if label:
-            said.append((label[1], label.string[label.end() :]))
-        else:
-            said[-1] = (said[-1][0], f"{said[-1][1]}\n{line.strip()}")
-    return said if len(said) > 1 else None
 
 
 def parse_block(block: str) -> list[Record]:

@@ -23,10 +23,16 @@ _SPEECH = re.compile(
 )
 _FIELD = re.compile(
     r"[a-z][a-z\d]*|(.*(问题|问法|提问|疑问|咨询|诉求|留言|反馈|内容|描述|详情|文本|原文|原话|消息|发言|标题|主题|话术|答复|回复"
+    r"|原因|经过|记录|情况"
     r"|回答|答案|解答|回应|意见|方案|办法|结果|说明|备注|姓名|名称|时间|日期|编号|序号|工号|类型|类别|分类|状态|渠道|来源|部门"
     r"|客服|坐席|客户|顾客|用户|买家|卖家|患者|医生|[员者方句说问答轮列]|id)|字段|列"
     r"|(处理|受理|负责|经办|接待|提问|咨询|回答|回复|答复|创建|提交|记录|发送|说话|发言)人)[a-z]?\d*"
 )
+# A cell about each side of the talk, such as 客户问了什么 beside 客服怎么答.
+_SIDES = [
+    re.compile(rf"({side})[^我你您]{{,10}}")
+    for side in ("客户|顾客|用户|访客|买家|玩家|患者", "客服|坐席|卖家|医生|我们的|gm")
+]
 
 
 def by_number(columns: Columns | None) -> bool:
@@ -42,6 +48,10 @@ def is_unknown_header(cells: Sequence[str], below: Sequence[Sequence[str]] = ())
     names = [name for cell in cells if (name := plain_name(cell))]
     if len(names) < 2 or any(len(row) > len(cells) for row in below):
         return False
+    if all(any(side.fullmatch(name) for name in names) for side in _SIDES) and not re.search(
+        "[，。？！]", "".join(cells)
+    ):
+        return True
     for cell in cells:
         is_long = len(plain_name(cell)) > (_LATIN_NAME_CHARS if plain_name(cell).isascii() else _NAME_CHARS)
         # 意见 is no greeting, and a note in brackets may say anything.

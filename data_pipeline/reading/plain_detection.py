@@ -3,12 +3,12 @@
 import io
 import re
 from functools import partial
-from itertools import islice
+from itertools import islice, zip_longest
 from statistics import fmean
 
 from pangu_dialogue.console import warn
 from pangu_dialogue.data_pipeline.reading import formats
-from pangu_dialogue.data_pipeline.reading.common_layouts import Columns, labelled_turns
+from pangu_dialogue.data_pipeline.reading.common_layouts import Columns
 from pangu_dialogue.data_pipeline.reading.corpus_file import TextContainer
 from pangu_dialogue.data_pipeline.reading.delimited import (
     DELIMITERS,
@@ -27,7 +27,9 @@ from pangu_dialogue.data_pipeline.reading.headers import (
 )
 from pangu_dialogue.data_pipeline.reading.layouts import Layout, cells_of
 from pangu_dialogue.data_pipeline.reading.readings import SAMPLE_RECORDS, Reading, take_sample, try_layout
+from pangu_dialogue.data_pipeline.reading.roles import PERSON
 from pangu_dialogue.data_pipeline.reading.sources import Source
+from pangu_dialogue.data_pipeline.reading.speaker_labels import labelled_turns
 from pangu_dialogue.errors import CorpusError
 
 # Turns of chat average under half of this, and paragraphs of prose over it.
@@ -35,10 +37,6 @@ _PARAGRAPH_CHARS = 50
 _CATEGORY_CHARS = 8
 _OPENING_QUOTE = re.compile(r'(?<![^\t\n])"')
 _QUOTED_CELL = re.compile(r'(?<![^\t\n])"((?:[^"]|""){0,5000}+)"(?![^\t\n])')
-_PERSON = re.compile(
-    "(?:客服|坐席)?(?:[小老]?[王李张刘陈杨黄赵吴周徐孙马朱胡郭何林罗郑梁宋唐许韩冯邓曹彭曾肖田董袁潘蒋蔡余杜叶程苏魏吕丁沈姚卢钱]\\w{0,2}|小\\w)"
-    "|(?:客服|坐席)\\w{1,3}"
-)
 _LABEL = re.compile(r'"?(?:[A-Za-z_-]*\d[\w.:/ -]*|true|false)"?', re.ASCII | re.IGNORECASE)
 
 
@@ -114,13 +112,17 @@ def _refuse_unknown_header(source: Source, tsv: Reading) -> None:
 def _refuse_label_column(source: Source, tsv: Reading) -> None:
     # The first row is left out, since it may be a header.
     rows = [cells for _, _, text in tsv.sample[1:] if len(cells := cells_of(text)) > 1]
-    columns = {f"column {number}": cells for number, cells in enumerate(zip(*rows, strict=False), start=1)}
-    for name, column in (columns | {"last column": tuple(row[-1] for row in rows)}).items() if rows else ():
+    # A label or a name may be missing from some rows.
+    filled = ([cell for cell in cells if cell] for cells in zip_longest(*rows))
+    columns = {f"column {at}": cells for at, cells in enumerate(filled, start=1) if len(cells) > len(rows) / 2}
+    for name, column in (columns | {"last column": [row[-1] for row in rows]}).items() if rows else ():
         is_numeric = sum(bool(_LABEL.fullmatch(cell)) for cell in column) >= 0.9 * len(column)
         is_category = (
             len(columns) > 2 and len(set(column)) <= len(column) / 5 and max(map(len, column)) <= _CATEGORY_CHARS
         )
-        is_staff = len(columns) > 2 and len(column) > 1 and all(map(_PERSON.fullmatch, column))
+        # Only the commonest surnames are known.
+        people = sum(bool(PERSON.fullmatch(cell)) for cell in column)
+        is_staff = len(columns) > 2 and people >= max(2, len(column) / 3) and max(map(len, column)) <= _CATEGORY_CHARS
         if is_numeric or is_category or is_staff:
             raise CorpusError(
                 f"{source}: its {name} holds values like {column[0][:20]}, which may be ids, names or labels and not "

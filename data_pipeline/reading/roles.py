@@ -28,6 +28,12 @@ ROLES = {
 _TOOLS = frozenset(("tool", "function", "function_call", "tool_call", "tool_response", "observation", "ipython"))
 # A role beside a name or a number: 客服小王, 人工客服, agent_07, 访客8812. But 客户经理 is no customer.
 _NAMED_ASSISTANT = re.compile(r"(客服|坐席|座席).*|.*(客服|坐席|座席|助手|机器人)")
+PERSON = re.compile(
+    "(?:客服|坐席)?(?:[小老]?[王李张刘陈杨黄赵吴周徐孙马朱胡郭何林罗郑梁宋唐许韩冯邓曹彭曾肖田董袁潘蒋蔡余杜叶程苏魏吕丁沈姚卢钱]\\w{0,2}|小\\w)"
+    "|(?:客服|坐席)\\w{1,3}"
+)
+# What a help desk's software writes into a log.
+NOTICE = re.compile("会话|接入|转接|排队|超时|已(加入|进入|离开|结束|关闭)")
 _NUMBER_OR_NOTE = re.compile(r"[\s_#-]*(\d+|\(.*\))$")
 
 
@@ -55,11 +61,13 @@ def labelled_conversation(
         raise Unwanted("tool_use")
     if labels[0].lower() == "sys" and any(role_of(label) == ASSISTANT for label in labels if label != labels[0]):
         roles[0] = SYSTEM  # Where another label is the assistant's, it is short for the system prompt.
-    if SYSTEM in roles and roles[0] == USER and ASSISTANT not in roles:
+    if roles[0] == USER and set(roles) == {USER, SYSTEM}:
         # Task-oriented corpora call the assistant "system".
-        names_no_one = set(roles) == {USER, SYSTEM}
-        said = zip(labels, roles, strict=True)
-        roles = [ASSISTANT if names_no_one and label.lower() == SYSTEM else role for label, role in said]
+        is_notice = [label == "developer" or NOTICE.search(turn) for label, turn in zip(labels, turns, strict=True)]
+        roles = [ASSISTANT if role == SYSTEM and not is_notice[at] else role for at, role in enumerate(roles)]
+    if len(set(roles) - {SYSTEM}) == 1 and len({label for label in labels if label[-1:].isdecimal()}) > 1:
+        # user1 and user2 are equals, as agent_1 and agent_2 are.
+        roles = [SYSTEM if role == SYSTEM else label for label, role in zip(labels, roles, strict=True)]
     if SYSTEM in roles:
         prompts = [turn for turn, role in zip(turns, roles, strict=True) if role == SYSTEM]
         system = "\n".join(filter(None, [system, *prompts]))

@@ -182,6 +182,53 @@ def test_line_without_a_label_continues_the_turn(read, write):
     assert (dialogue.turns, dialogue.labels) == (["怎么退货", "分两步\n注意：先拍照"], ["user", "assistant"])
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["用户：开不了机\n型号：X1\n系统：Win10", "客服：长按电源键"],
+        ["用户：什么配置", "客服：如下：\n系统：安卓14\nmodel: X1"],
+        ["客户：查订单", "客服：如下：\n买家：张三\n商家：某店"],
+        ["问：选哪个？\nA：苹果\nB：香蕉", "答：选A"],
+        ["用户：电话多少", "客服：请记一下\n客服电话：400-820-8820"],
+        ["访客8812：怎么退款", "客服小王：分两步\n先打开订单"],
+        ["访客：转人工", "机器人：正在转接", "访客：人呢", "人工客服：我在"],
+        ["客户：在吗", "小王：在的\n注意：先拍照"],
+        ["用户：订一张票", "系统：去哪里？", "用户：北京", "系统：好的"],
+    ],
+)
+def test_only_a_speakers_label_starts_a_turn(read, write, lines):
+    (dialogue,) = read(write("a.txt", "\n".join(lines)))
+    assert dialogue.turns == [line.partition("：")[2] for line in lines]
+    assert [message.role for message in dialogue.messages] == ["user", "assistant"] * (len(lines) // 2)
+    assert not dialogue.equal_speakers and dialogue.system is None
+
+
+def test_system_is_the_assistant_where_it_answers_and_not_where_it_gives_notice(read, write):
+    answered, left = (
+        {"messages": [{"role": "用户", "content": "订票"}, {"role": "系统", "content": text}]}
+        for text in ("去哪里？", "会话已结束")
+    )
+    assert [dialogue.labels for dialogue in read(write("a.jsonl", [answered, left]))] == [
+        ["user", "assistant"],
+        ["user"],
+    ]
+    (dialogue,) = read(write("a.txt", "用户：你好\n客服：您好\n系统：会话已结束"))
+    assert dialogue.turns == ["你好", "您好"]
+
+
+@pytest.mark.parametrize("labels", [("用户1", "用户2"), ("agent_1", "agent_2"), ("Speaker 1", "Speaker 2")])
+def test_speakers_who_differ_only_in_their_number_are_equals(read, write, labels):
+    turns, roles = ["你好", "你好呀", "再见"], [*labels, labels[0]]
+    text = "".join(f"{role}：{turn}\n" for role, turn in zip(roles, turns, strict=True))
+    for file in (write("a.txt", text), write("a.jsonl", [{"turns": turns, "roles": roles}])):
+        (dialogue,) = read(file)
+        assert (dialogue.turns, dialogue.merged().replies()) == (turns, [1, 2])
+
+
+def test_time_of_day_is_no_label(turns, write):
+    assert turns(write("a.txt", "上午9:00见\n下午3:00吧\n\n你好\n你好呀\n"))[0] == ["上午9:00见", "下午3:00吧"]
+
+
 def test_plain_text_is_a_document_a_line(read, write):
     expected = [Document(PROSE, "book"), Document(PROSE + "完。", "book")]
     assert read(write("book.txt", f"{PROSE}\n\n{PROSE}完。\n")) == expected
@@ -240,6 +287,20 @@ def test_tsv_with_an_unknown_header_is_refused_as_a_csv_is(turns, write, header)
 )
 def test_short_first_dialogue_of_a_tsv_is_no_header(turns, write, first):
     assert turns(write("a.tsv", delimited([first, *PAIRS], "\t"))) == [first, *PAIRS]
+
+
+@pytest.mark.parametrize(
+    "header", ["客户说\t客服答\t坐席", "客户问了什么\t客服怎么答", "顾客的话\t我们的回复", "来电原因\t处理经过"]
+)
+def test_header_is_known_by_its_words_above_short_rows(turns, write, header):
+    with pytest.raises(CorpusError, match="looks like a header"):
+        turns(write("a.tsv", f"{header}\n在吗\t在的\n多久到账\t三天\n"))
+
+
+@pytest.mark.parametrize("staff", [["王芳", "李明", "", "赵磊", "小陈"], ["王芳", "李明", "欧阳倩", "Amy", "赵磊"]])
+def test_staff_column_may_have_gaps_and_rare_names(turns, write, staff):
+    with pytest.raises(CorpusError, match="like 李明"):
+        turns(write("a.tsv", "".join(f"多久到账\t三天左右\t{name}\n" for name in staff)))
 
 
 def test_staff_names_are_no_third_turn_and_a_header_is_no_row(turns, write):
