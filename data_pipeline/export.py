@@ -11,7 +11,7 @@ import yaml
 
 from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.data_pipeline.conversation import SYSTEM, Conversation
-from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection
+from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection, check_output_apart
 from pangu_dialogue.data_pipeline.records import EXPORT_MANIFEST, SPLITS, to_json
 from pangu_dialogue.errors import CorpusError
 from pangu_dialogue.folders import FolderKind, write_text
@@ -48,10 +48,12 @@ def _dataset_card(splits: Iterable[str]) -> str:
 
 def export_messages(inputs: Sequence[Input], out: Path, *, overwrite: bool = False) -> tuple[Counter[str], int]:
     """Returns the dialogues written to each split, and the number of plain texts, which have no such form."""
+    paths = [source.path for source in inputs]
+    check_output_apart(out, paths)
     written: Counter[str] = Counter()
     documents = 0
     with (
-        EXPORT.create(out, [source.path for source in inputs], overwrite=overwrite) as staging,
+        EXPORT.create(out, paths, overwrite=overwrite) as staging,
         ExitStack() as stack,
         ProgressBar("Exporting", None, "dialogues") as progress,
     ):

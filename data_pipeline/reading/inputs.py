@@ -1,7 +1,7 @@
 """An INPUT (a file, an archive or a folder) as the trainer and the evaluator see it."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +16,7 @@ from pangu_dialogue.data_pipeline.reading.options import DETECT, ReadOptions
 from pangu_dialogue.data_pipeline.reading.sources import Source, find_sources
 from pangu_dialogue.data_pipeline.reading.split_names import SPLIT_NAMES
 from pangu_dialogue.data_pipeline.records import TEST, TRAIN, VALID, Record
-from pangu_dialogue.errors import CorpusError
+from pangu_dialogue.errors import CorpusError, OutputError
 
 
 def _detect_all(sources: Sequence[Source], input_name: str, options: ReadOptions) -> list[CorpusFile]:
@@ -34,6 +34,14 @@ def _detect_all(sources: Sequence[Source], input_name: str, options: ReadOptions
         if place not in companions:
             raise refusal
     return [file for place, file in detected.items() if place not in companions]
+
+
+def check_output_apart(out: Path, inputs: Iterable[Path]) -> None:
+    for path in inputs:
+        if path.resolve().is_relative_to(out.resolve()):
+            raise OutputError(f"{out}: writing here would replace the input {path}. Choose another --out.")
+        if out.resolve().is_relative_to(path.resolve()):
+            raise OutputError(f"{out}: it lies inside the input {path}, which would grow. Choose another --out.")
 
 
 class Input:

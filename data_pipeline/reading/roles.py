@@ -61,10 +61,11 @@ def labelled_conversation(
         raise Unwanted("tool_use")
     if labels[0].lower() == "sys" and any(role_of(label) == ASSISTANT for label in labels if label != labels[0]):
         roles[0] = SYSTEM  # Where another label is the assistant's, it is short for the system prompt.
-    if roles[0] == USER and set(roles) == {USER, SYSTEM}:
+    if set(roles) == {USER, SYSTEM}:
         # Task-oriented corpora call the assistant "system".
-        is_notice = [label == "developer" or NOTICE.search(turn) for label, turn in zip(labels, turns, strict=True)]
-        roles = [ASSISTANT if role == SYSTEM and not is_notice[at] else role for at, role in enumerate(roles)]
+        for at in range(roles.index(USER), len(roles)):
+            if roles[at] == SYSTEM and labels[at].lower() != "developer" and not NOTICE.search(turns[at]):
+                roles[at] = ASSISTANT
     if len(set(roles) - {SYSTEM}) == 1 and len({label for label in labels if label[-1:].isdecimal()}) > 1:
         # user1 and user2 are equals, as agent_1 and agent_2 are.
         roles = [SYSTEM if role == SYSTEM else label for label, role in zip(labels, roles, strict=True)]

@@ -47,3 +47,10 @@ def test_datasets_loads_fields_that_only_a_later_split_has(cli, write, tmp_path)
     (row,) = load_dataset(str(tmp_path / "out"), cache_dir=tmp_path / "cache")["valid"]
     assert (row["id"], row["domain"], row["knowledge"][0]["value"]) == ("7", "门店", "九点开门")
     assert row["messages"][1] == {"role": "assistant", "content": "九点"}
+
+
+def test_export_neither_joins_nor_replaces_its_input(cli, write, tmp_path):
+    corpus, out = write("in/own.jsonl", [["你好", "你好呀"]]).parent, tmp_path / "out"
+    cli("data", "export", corpus, "--out", corpus / "out").fails_with("lies inside the input")
+    assert cli("data", "export", corpus, "--out", out).status == 0
+    cli("data", "export", out / "train.jsonl", "--out", out, "--overwrite").fails_with("would replace the input")

@@ -214,6 +214,8 @@ def test_system_is_the_assistant_where_it_answers_and_not_where_it_gives_notice(
     ]
     (dialogue,) = read(write("a.txt", "用户：你好\n客服：您好\n系统：会话已结束"))
     assert dialogue.turns == ["你好", "您好"]
+    (dialogue,) = read(write("a.txt", "系统：欢迎\n用户：订票\n系统：去哪里？"))
+    assert (dialogue.system, dialogue.labels) == ("欢迎", ["user", "assistant"])
 
 
 @pytest.mark.parametrize("labels", [("用户1", "用户2"), ("agent_1", "agent_2"), ("Speaker 1", "Speaker 2")])
