@@ -9,7 +9,7 @@ from pangu_dialogue.model.options import DecodingOptions
 
 
 def generation_config(options: DecodingOptions, chat_format: ChatFormat) -> GenerationConfig:
-    """Without the penalties on repetition, and with no-repeat always over the tokens of context and reply."""
+    """Without the penalties on repetition, and with no-repeat always over all tokens of context and reply."""
     end_id, tokenizer = chat_format.end_id, chat_format.tokenizer
     settings: dict[str, Any] = {"do_sample": options.samples, "num_beams": options.num_beams}
     if options.samples:

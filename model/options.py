@@ -29,6 +29,7 @@ class DecodingOptions(Settings):
     no_repeat_ngram_size: int | None = Field(default=None, ge=1, le=64)
     no_repeat_unit: Literal["tokens", "characters"] = "tokens"
     no_repeat_scope: Literal["context", "reply"] = "context"
+    no_repeat_spares_literals: bool = False
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
     candidates: int = Field(default=1, ge=1, le=64)
     retrieved: int = Field(default=0, ge=0, le=64)
@@ -80,7 +81,9 @@ PRESETS = {
 }
 STRATEGIES = tuple(PRESETS)
 # EVA2.0's settings for chat. They count tokens here, since English cannot avoid repeating three letters.
-PRESETS["chat"] = _BEAM_SAMPLING.but(length_penalty=1.6, min_tokens=2, no_repeat_ngram_size=3, calculator=True)
+PRESETS["chat"] = _BEAM_SAMPLING.but(
+    length_penalty=1.6, min_tokens=2, no_repeat_ngram_size=3, no_repeat_spares_literals=True, calculator=True
+)
 DEFAULT_PRESET, RANKED = "chat", "ranked"
 # For a model that has no setting of its own, which `eval tune` would give it.
 PRESETS[RANKED] = _SAMPLING.but(

@@ -1,8 +1,14 @@
 """A reply in the making, and the rule against repeating itself."""
 
+import re
 from codecs import utf_8_decode
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+# The end of a text that is in a number, a link or an address, or in a Latin word amid Chinese.
+_IN_LITERAL = re.compile(r"([0-9@/]|[^\x00-\x7f] ?[!-~])[!-~]*\Z")
+# Enough for 10000000 or a link that is given twice, and few enough to end a loop of digits.
+_MOST_LITERAL_REPEATS = 3
 
 
 @dataclass(eq=False, slots=True)
@@ -44,8 +50,9 @@ class Hypothesis:
 
 
 class NoRepeat:
-    def __init__(self, size: int, counts_tokens: bool, context: str) -> None:
+    def __init__(self, size: int, counts_tokens: bool, context: str, *, spares_literals: bool) -> None:
         self._size, self._counts_tokens, self._context = size, counts_tokens, context
+        self._spares_literals = spares_literals
 
     def allows(self, before: Hypothesis, after: Hypothesis) -> bool:
         """With its first choice blocked, a reply must not fall to a broken character or to ending while empty."""
@@ -54,4 +61,8 @@ class NoRepeat:
         old, new = (before.tokens, after.tokens) if self._counts_tokens else (before.text, after.text)
         said = self._context + new
         ends = range(max(self._size, len(self._context) + len(old) + 1), len(said) + 1)
-        return all(said.find(said[end - self._size : end], 0, end - 1) < 0 for end in ends)
+        if all(said.find(said[end - self._size : end], 0, end - 1) < 0 for end in ends):
+            return True
+        # Any other token in or right after a number would make it another number.
+        is_literal = self._spares_literals and any(_IN_LITERAL.search(each.text[-200:]) for each in (after, before))
+        return is_literal and new.count(said[-self._size :]) <= _MOST_LITERAL_REPEATS

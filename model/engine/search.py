@@ -47,7 +47,10 @@ class Search:
         self._request, self._max_tokens, self._spelling, self._end_id = request, max_tokens, spelling, end_id
         self._options = options = request.options
         size, counts_tokens = options.no_repeat_ngram_size, options.no_repeat_unit == "tokens"
-        self._no_repeat = NoRepeat(size, counts_tokens, _not_to_repeat(request)) if size else None
+        spares = options.no_repeat_spares_literals
+        self._no_repeat = (
+            NoRepeat(size, counts_tokens, _not_to_repeat(request), spares_literals=spares) if size else None
+        )
         if options.samples:
             seed = None if options.seed is None else [options.seed % 2**64, request.choice]
             self._random = np.random.default_rng(seed)

@@ -14,6 +14,7 @@ from pangu_dialogue import DecodingOptions
 from pangu_dialogue.model.engine.jobs import Generation, Outputs
 from pangu_dialogue.model.engine.scores import nucleus
 from pangu_dialogue.model.engine.search import Prompted, Search
+from pangu_dialogue.model.options import PRESETS
 
 PIECES = [
     b"",
@@ -145,3 +146,36 @@ def test_continuation_keeps_the_space_before_its_first_word():
         search.advance(np.array([[-9, 0]], np.float32), np.zeros(1, np.float32))
         texts.append(search.best.text)
     assert texts == ["word", " word"]
+
+
+def said_under_chat(wanted, context=""):
+    """By a model with a token for each character, which wants to say this and otherwise says 错."""
+    spelling = SimpleNamespace(of=lambda token, _=False: chr(token).encode() if token else b"")
+    options = PRESETS["chat"].but(temperature=0, num_beams=1)
+    request = Prompted(list(map(ord, context)), options, [context], ())
+    search = Search(request, 64, spelling, END)
+    job = Generation(request, search, 64)
+    while search.running:
+        text, scores = search.running[0].text, np.full((1, 2**16), -50, np.float32)
+        scores[0, ord("错")] = -9
+        scores[0, ord(wanted[len(text)]) if wanted.startswith(text) and text != wanted else END] = 0
+        job.take(Outputs(scores, scores, np.zeros(1, np.float32)))
+    return search.best.text
+
+
+@pytest.mark.parametrize(
+    ("reply", "context"),
+    [
+        ("请拨打400-820-8820。", ""),
+        ("上限是10000000元", ""),
+        ("去 https://example.com/help 或写信到 help@example.com。", ""),
+        ("查到15012345678，已发货", "订单号是15012345678，到哪了"),
+    ],
+)
+def test_default_decoding_does_not_change_a_number_or_an_address(reply, context):
+    assert said_under_chat(reply, context) == reply
+
+
+@pytest.mark.parametrize("loop", ["好的呀好的呀", "go on and go on", "1" * 30, "1，" * 15])
+def test_default_decoding_still_ends_a_loop(loop):
+    assert said_under_chat(loop).endswith("错")
