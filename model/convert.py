@@ -16,7 +16,7 @@ from pangu_dialogue.errors import ModelError, first_line
 from pangu_dialogue.folders import write_json
 from pangu_dialogue.model.alpha_tokenizer import PanguAlphaTokenizer
 from pangu_dialogue.model.chat_format import ChatFormat
-from pangu_dialogue.model.folder import check_vocabulary_fits, complete_model_folder
+from pangu_dialogue.model.folder import check_vocabulary_fits, complete_model_folder, writing_weights
 from pangu_dialogue.model.lineage import MODEL_FOLDER
 from pangu_dialogue.model.network import PanguAlphaConfig, PanguAlphaForCausalLM
 from pangu_dialogue.model.weight_files import Inert, read_weight_file
@@ -66,7 +66,7 @@ def convert_checkpoint(
         check_vocabulary_fits(outline, tokenizer, str(vocab))
         chat_format = ChatFormat(tokenizer, outline.config.max_position_embeddings)
         outline.config.update({"pad_token_id": tokenizer.pad_token_id, "eos_token_id": chat_format.end_id})
-    with MODEL_FOLDER.create(out, [checkpoint], overwrite=overwrite) as staging:
+    with MODEL_FOLDER.create(out, [checkpoint], overwrite=overwrite) as staging, writing_weights():
         _write_weights(tensors, staging)
         outline.config.save_pretrained(staging)
         complete_model_folder(staging, outline, chat_format, [{"converted_from": checkpoint.resolve().name}])

@@ -1,5 +1,6 @@
 """Find, load and save model folders. A load gives every weight or fails, and never runs code from the folder."""
 
+import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 import yaml
+from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -161,10 +163,21 @@ def check_vocabulary_fits(model: PreTrainedModel, tokenizer: PreTrainedTokenizer
         )
 
 
+@contextmanager
+def writing_weights() -> Iterator[None]:
+    """safetensors reports a failed write only in the text of an error of its own."""
+    try:
+        yield
+    except SafetensorError as error:
+        if not (found := re.search(r"\(os error (\d+)\)", str(error))):
+            raise
+        raise OSError(number := int(found[1]), os.strerror(number)) from None
+
+
 def save_model(
     model: PreTrainedModel, chat_format: ChatFormat, lineage: list[Stage], folder: Path, *, overwrite: bool = False
 ) -> None:
-    with MODEL_FOLDER.create(folder, overwrite=overwrite) as staging, _quietly():
+    with MODEL_FOLDER.create(folder, overwrite=overwrite) as staging, writing_weights(), _quietly():
         model.generation_config = GenerationConfig()
         model.save_pretrained(staging, max_shard_size="2GB")  # Each file is built in memory.
         complete_model_folder(staging, model, chat_format, without_paths(lineage))

@@ -21,7 +21,7 @@ import torch
 from numpy.typing import NDArray
 from torch import distributed
 
-from pangu_dialogue.console import notice
+from pangu_dialogue.console import notice, stderr
 from pangu_dialogue.errors import ConfigError, PanguDialogueError
 from pangu_dialogue.model.memory import keep_freed_memory
 from pangu_dialogue.train import internals
@@ -94,7 +94,7 @@ class Job:
                 return
         with self.failing_together():
             pass
-        with self.failing_together():
+        with self.failing_together(), _silenced():  # Rank 0 has already given the block's warnings.
             yield
 
     def _texts(self, text: str) -> list[str]:
@@ -124,6 +124,15 @@ class Job:
         number = torch.tensor(self._signal, device=self.device)
         distributed.all_reduce(number, distributed.ReduceOp.MAX)
         return int(number)
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    was_quiet, stderr.quiet = stderr.quiet, True
+    try:
+        yield
+    finally:
+        stderr.quiet = was_quiet
 
 
 @contextmanager

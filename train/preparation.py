@@ -28,7 +28,7 @@ class ClaimedRun:
     """A run whose folder is locked, and holds nothing or this same run."""
 
     def __init__(self, config: RunConfig, name: str | None, job: Job, resources: ExitStack, overwrite: bool) -> None:
-        self.folder, self.overwrite = RunFolder(config.output_dir), overwrite
+        self.folder, self.overwrite, self._is_stage = RunFolder(config.output_dir), overwrite, bool(name)
         with job.leader_first():
             if job.rank.is_leader:
                 resources.enter_context(exclusive(self.folder.path))
@@ -45,8 +45,9 @@ class ClaimedRun:
         self._exported = (read_lineage(str(self.folder.model)) or [{}])[-1]
 
     @property
-    def exported_step(self) -> int | None:
-        return self._exported.get("steps")
+    def exported_step(self) -> int:
+        """0 if there is no model yet."""
+        return int(self._exported.get("steps", 0))
 
     @property
     def has_finished(self) -> bool:
@@ -57,16 +58,27 @@ class ClaimedRun:
     @property
     def changed_settings(self) -> dict[str, tuple[Any, Any]]:
         """The old and the new value of each setting that differs from the last start's."""
-        before, now = self._history.get("settings", {}), changeable_settings(self.config.model_dump(mode="json"))
+        return self._differences_from(self._history.get("settings", {}))
+
+    def _differences_from(self, before: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+        now = changeable_settings(self.config.model_dump(mode="json"))
         return {key: (before[key], value) for key, value in now.items() if key in before and before[key] != value}
 
-    def check_was_trained_so(self) -> None:
+    def check_was_trained_so(self, last_step: int) -> None:
         """For a run with no step left. Its model must not pass for the result of other settings."""
-        for key, (old, new) in self.changed_settings.items():
+        # An attempt to go further may have changed settings, and then saved nothing.
+        later = [change for change in self._history.get("changes", ()) if change["from_step"] > last_step]
+        trained = self._history.get("settings", {}) | {change["key"]: change["old"] for change in reversed(later)}
+        for key, (old, new) in self._differences_from(trained).items():
             if affects_weights(key):
+                other = (
+                    f"set stages.NAME.{key} for a later stage alone"
+                    if self._is_stage
+                    else "raise train.max_steps to go on under the new value"
+                )
                 raise ConfigError(
                     f"{self.folder.path}: this run has finished with {key}={old}, so {key}={new} would change nothing. "
-                    "Choose another output_dir, or raise train.max_steps to go on under the new value."
+                    f"Choose another output_dir, or {other}."
                 )
 
     def changes(self, steps_done: int) -> list[dict[str, Any]]:

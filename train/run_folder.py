@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pangu_dialogue.console import notice
 from pangu_dialogue.errors import ConfigError, OutputError
-from pangu_dialogue.folders import CHECKSUMS, FolderKind, Manifest, beside, unused_path, write_text
+from pangu_dialogue.folders import FolderKind, Manifest, beside, lacks_checksums, set_aside, write_text
 from pangu_dialogue.model.lineage import MODEL_FOLDER, read_lineage
 from pangu_dialogue.settings import read_yaml
 from pangu_dialogue.train.checkpoints import saved_checkpoints
@@ -77,6 +76,9 @@ class RunFolder:
         """run.json has them too, since config.yaml may be edited and given as the next --config."""
         settings = changeable_settings(config.model_dump(mode="json"))
         RUN.write_manifest(self.path, (RUN.read_manifest(self.path) or {}) | {"settings": settings, "changes": changes})
+        self.record_config(config)
+
+    def record_config(self, config: RunConfig) -> None:
         write_text(self.config, config.to_yaml())
 
     def check_model_is_replaceable(self, *, overwrite: bool) -> None:
@@ -86,13 +88,10 @@ class RunFolder:
     def set_aside_unchecked_model(self) -> None:
         """A model of version 1 has no checksums to show whether the user has changed it, so it is kept."""
         if self._has_unchecked_model():
-            aside = self.model.rename(
-                unused_path(self.path / f"model-step-{read_lineage(str(self.model))[-1].get('steps')}")
-            )
-            notice(f"The earlier model is kept in {aside}")
+            set_aside(self.model, f"step-{read_lineage(str(self.model))[-1].get('steps')}")
 
     def _has_unchecked_model(self) -> bool:
-        return bool(read_lineage(str(self.model))) and not CHECKSUMS.read_manifest(self.model)
+        return bool(read_lineage(str(self.model))) and lacks_checksums(self.model)
 
     def check_can_go_on(self) -> None:
         if self.model.exists() and not saved_checkpoints(self.checkpoints):
@@ -103,17 +102,16 @@ class RunFolder:
 
     def claim_for_stages(self, config: RunConfig) -> None:
         """The stages are runs inside this one, and each checks for itself that it may resume."""
-        earlier = RUN.read_manifest(self.path)
-        if earlier is None:
-            RUN.check_writable(self.path)
-        elif "identity" in earlier:
+        RUN.check_writable(self.path)
+        if "identity" in (RUN.read_manifest(self.path) or {}):
             raise ConfigError(
                 f"{self.path}: it holds a run without stages. "
                 f"Choose another output_dir, with init_from={self.path} to build on its model."
             )
         self.path.mkdir(parents=True, exist_ok=True)
         RUN.write_manifest(self.path, {"stages": list(config.stages)})
-        write_text(self.config, config.to_yaml())
+        if not self.config.exists():  # An earlier one stays until a stage has accepted the new settings.
+            self.record_config(config)
 
     def link_model(self, last_stage: "RunFolder", *, overwrite: bool) -> None:
         if self.model.exists() and not self.model.is_symlink():  # A copy of the run has made a folder of the link.

@@ -2,12 +2,12 @@
 
 import gc
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 import torch
 
-from pangu_dialogue.folders import exclusive
+from pangu_dialogue.folders import exclusive, explaining_full_disk
 from pangu_dialogue.train.data_plan import DataPlan
 from pangu_dialogue.train.job import Job
 from pangu_dialogue.train.loss_plot import plot_losses
@@ -22,7 +22,15 @@ from pangu_dialogue.train.watchdogs.heartbeat import watched
 def train_stages(config: RunConfig, job: Job, *, overwrite: bool = False) -> None:
     stages, folder = stage_configs(config), RunFolder(config.output_dir)
     all_data = [stage.data for stage in stages.values()]
-    with ExitStack() as lock:
+
+    def record_stages() -> None:
+        if config.stages and job.rank.is_leader:
+            folder.record_config(config)
+
+    with (
+        explaining_full_disk(folder.path, "run the same command again. It resumes from the last checkpoint"),
+        ExitStack() as lock,
+    ):
         if config.stages:
             with job.failing_together():
                 if job.rank.is_leader:
@@ -33,25 +41,38 @@ def train_stages(config: RunConfig, job: Job, *, overwrite: bool = False) -> Non
         for number, (name, stage) in enumerate(stages.items(), start=1):
             if name:
                 job.say(f"\nStage {number} of {len(stages)}: {name}")
-            _train(stage, job, name, all_data, overwrite)
+            _train(stage, job, name, all_data, overwrite, on_start=record_stages)
             _free_memory()
             if name and (signal_number := job.agreed_signal()):
                 sys.exit(128 + signal_number)
+        record_stages()
         if job.rank.is_leader:
             if config.stages:
                 folder.link_model(RunFolder(stage.output_dir), overwrite=overwrite)
             plot_losses([stage.output_dir for stage in stages.values()], folder.plot)
 
 
-def _train(config: RunConfig, job: Job, name: str | None, all_data: Sequence[DataConfig], overwrite: bool) -> None:
+def _train(
+    config: RunConfig,
+    job: Job,
+    name: str | None,
+    all_data: Sequence[DataConfig],
+    overwrite: bool,
+    on_start: Callable[[], None],
+) -> None:
     with ExitStack() as resources:
         run = ClaimedRun(config, name, job, resources, overwrite)
+        if run.plan.new.began_in_version:
+            job.say(
+                f"An earlier release began this run, so it stays as it began: data.loss_turns is "
+                f"{run.config.data.loss_turns}, and the speakers alternate. A new output_dir gets today's defaults."
+            )
         has_trained = False
         if run.has_finished:
-            run.check_was_trained_so()
+            run.check_was_trained_so(run.exported_step)
         else:
             with watched(run.folder.path, config.watchdog, job) as heartbeat:
-                has_trained = Trainer(PreparedRun(run, all_data, job), job, heartbeat, resources).fit()
+                has_trained = Trainer(PreparedRun(run, all_data, job), job, heartbeat, resources).fit(on_start)
         if not has_trained:
             limits = "train.max_steps and train.max_epochs" if config.train.max_epochs else "train.max_steps"
             job.say(f"This run has already finished, in {run.folder.model}. Raise {limits} to go on.")

@@ -16,7 +16,7 @@ from pangu_dialogue.data_pipeline.holdout import held_out, validation_hashes
 from pangu_dialogue.data_pipeline.reading.inputs import Selection
 from pangu_dialogue.data_pipeline.records import VALID, content_hash
 from pangu_dialogue.errors import CorpusError, PanguDialogueError
-from pangu_dialogue.folders import json_digest
+from pangu_dialogue.folders import explaining_full_disk, json_digest
 from pangu_dialogue.model.chat_format import FORMAT_REVISION, ChatFormat, Example
 from pangu_dialogue.model.separators import separators_of
 from pangu_dialogue.train.data_plan import StageData
@@ -112,19 +112,18 @@ def cached_corpus(
             raise _NoExamples
 
     datasets.disable_progress_bars()
-    try:
-        table = datasets.Dataset.from_generator(
-            rows,
-            _FEATURES,
-            cache_dir=cache_dir and str(cache_dir),
-            fingerprint=_cache_key(key, chat_format),
-        )
-    except DatasetGenerationError as error:
-        if isinstance(error.__cause__, _NoExamples):
-            return None
-        if isinstance(error.__cause__, PanguDialogueError | OSError):
-            raise error.__cause__ from None
-        raise
+    cache = cache_dir or Path(datasets.config.HF_DATASETS_CACHE)
+    with explaining_full_disk(cache, "run the same command again, or set data.cache_dir"):
+        try:
+            table = datasets.Dataset.from_generator(
+                rows, _FEATURES, cache_dir=str(cache), fingerprint=_cache_key(key, chat_format)
+            )
+        except DatasetGenerationError as error:
+            if isinstance(error.__cause__, _NoExamples):
+                return None
+            if isinstance(error.__cause__, PanguDialogueError | OSError):
+                raise error.__cause__ from None
+            raise
     lengths, hashes = (table.data.column(name).to_numpy() for name in ("length", "record_hash"))
     return TokenizedCorpus(
         table.remove_columns(["length", "record_hash"]), np.arange(len(table)), lengths, hashes.view(np.uint64)

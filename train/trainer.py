@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 import torch
@@ -48,11 +48,11 @@ class Trainer:
         if self._config.train.max_epochs is not None:
             self._last_step = min(self._last_step, math.ceil(self._config.train.max_epochs * self._epoch_steps))
 
-    def fit(self) -> bool:
-        """False if nothing was left to do."""
+    def fit(self, on_start: Callable[[], None]) -> bool:
+        """False if nothing was left to do. `on_start` is called once the settings have been accepted."""
         steps_done, claimed = self._steps_done(), self._run.claimed
         if steps_done == self._last_step:
-            claimed.check_was_trained_so()
+            claimed.check_was_trained_so(steps_done)
             if steps_done == claimed.exported_step:
                 return False
         with self._job.failing_together():
@@ -60,6 +60,7 @@ class Trainer:
                 self._folder.check_model_is_replaceable(overwrite=claimed.overwrite)
         self._changes = claimed.changes(steps_done)
         start = self._set_up(steps_done)
+        on_start()
         with self._job.deferring_signals():
             self._take_steps(steps_done, start)
             self._finish()
@@ -155,11 +156,6 @@ class Trainer:
             self._job.say("Warning: the run ends within its warm-up. Lower train.warmup_steps or train.batch_tokens.")
         if steps_done:
             self._job.say(f"Resuming after step {steps_done:,}.")
-        if self._run.claimed.plan.new.began_in_version:
-            self._job.say(
-                f"An earlier release began this run, so it goes on as it began: data.loss_turns is "
-                f"{self._config.data.loss_turns}, and the speakers alternate. A new output_dir gets today's defaults."
-            )
 
     def _take_step(self, step: int, batches: Iterator[StepBatch]) -> tuple[StepBatch, dict[str, float]]:
         self._heartbeat.enter(STEP, step)

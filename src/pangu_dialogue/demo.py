@@ -18,7 +18,7 @@ from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection
 from pangu_dialogue.data_pipeline.records import SPLITS, STARTER_CORPUS, TEST, TRAIN, VALID
 from pangu_dialogue.errors import CorpusError
 from pangu_dialogue.eval.items import TestSet, items_of, sample_items
-from pangu_dialogue.folders import CHECKSUMS, FolderKind, change_since_written
+from pangu_dialogue.folders import FolderKind, change_since_written, lacks_checksums, set_aside
 from pangu_dialogue.train.placement import Placement
 from pangu_dialogue.train.recipes import load_run_config
 from pangu_dialogue.train.watchdogs.supervisor import Supervisor
@@ -38,13 +38,16 @@ _CAVEAT = (
 def run_demo(data: str | None, out: Path | None, steps: int | None = None, *, overwrite: bool = False) -> int:
     """Returns the exit status. Running it again resumes the training."""
 
-    def may_replace(folder: Path) -> bool:
-        """`_claim` checks that the data is the same, wherever it lies. What the user has changed still counts."""
+    def make_way(folder: Path) -> bool:
+        """Whether to overwrite it. `_claim` has checked that the data is the same, so only the user's changes count."""
+        if lacks_checksums(folder) and not overwrite:
+            set_aside(folder, "earlier")
         return overwrite or not change_since_written(folder)
 
     if data in PUBLISHED and not Path(data).exists():
         out = _claim(out or Path("runs") / f"demo-{data}", data)
-        fetch(PUBLISHED[data], out / "raw", overwrite=may_replace(out / "raw"))
+        if overwrite or not lacks_checksums(out / "raw"):  # An earlier release's download is used as it is.
+            fetch(PUBLISHED[data], out / "raw", overwrite=make_way(out / "raw"))
         training = Input(out / "raw").for_training()
     else:
         training = Input(Path(data).expanduser() if data else STARTER_CORPUS).for_training()
@@ -54,10 +57,10 @@ def run_demo(data: str | None, out: Path | None, steps: int | None = None, *, ov
     _heading("1/4 Cleaning")
     if not data:
         notice("Using the starter corpus, which is model-written. Pass DATA= or --data to use your own.")
-    if run.exists() and corpus.exists() and not CHECKSUMS.read_manifest(corpus):
+    if run.exists() and lacks_checksums(corpus):
         notice("An earlier release cleaned this corpus. It stays as it is, so that the run can resume.")
     else:
-        _clean(training, corpus, may_replace(corpus))
+        _clean(training, corpus, make_way(corpus))
 
     _heading("2/4 Training with DeepSpeed")
     limits = _TRAINING if steps is None else {"train.max_steps": steps}
@@ -70,7 +73,7 @@ def run_demo(data: str | None, out: Path | None, steps: int | None = None, *, ov
         return status
 
     _heading("3/4 Scoring on the test split")
-    _evaluate(run, corpus, out / "evaluation", may_replace(out / "evaluation"))
+    _evaluate(run, corpus, out / "evaluation", make_way(out / "evaluation"))
     _heading("4/4 The model talks with itself, from a test opener")
     _converse(run, corpus)
     _say_what_next(out, run)
@@ -92,10 +95,9 @@ def _place_for(training: Selection, out: Path | None) -> tuple[Path, str]:
 
 
 def _claim(out: Path, data_identity: str) -> Path:
+    DEMO.check_writable(out)
     earlier = DEMO.read_manifest(out)
-    if earlier is None:
-        DEMO.check_writable(out)
-    elif earlier["data"] != data_identity and (out / "run").exists():
+    if earlier and earlier["data"] != data_identity and (out / "run").exists():
         raise CorpusError(f"{out}: it holds a demo of other data. Choose another --out, or delete that folder.")
     out.mkdir(parents=True, exist_ok=True)
     DEMO.write_manifest(out, {"data": data_identity})

@@ -15,7 +15,7 @@ from typing import Any
 import xxhash
 from filelock import FileLock, Timeout
 
-from pangu_dialogue.console import naming_path
+from pangu_dialogue.console import naming_path, notice
 from pangu_dialogue.errors import OutputError, PanguDialogueError
 
 Manifest = dict[str, Any]
@@ -154,6 +154,16 @@ def change_since_written(folder: Path) -> str | None:
         change = "added" if name not in then else "removed" if name not in now else "edited"
         return f"has been changed since it was written: {name} was {change}"
     return None
+
+
+def lacks_checksums(folder: Path) -> bool:
+    """True of what an earlier release wrote, where nothing shows whether the user has changed it."""
+    return folder.is_dir() and CHECKSUMS.read_manifest(folder) is None
+
+
+def set_aside(folder: Path, suffix: str) -> None:
+    aside = folder.rename(unused_path(folder.with_name(f"{folder.name}-{suffix}")))
+    notice(f"The earlier {folder.name} is kept in {aside}")
 
 
 @contextmanager

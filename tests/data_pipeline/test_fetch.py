@@ -44,6 +44,18 @@ def test_demo_fetches_kdconv_by_name_and_passes_on_a_failed_training(cli, publis
     assert [dialogue.turns for dialogue in Input(tmp_path / "demo/corpus").for_evaluation()] == [["好看吗", "好看"]]
 
 
+def test_demo_deletes_nothing_from_folders_of_an_earlier_release(cli, publisher, tmp_path, monkeypatch):
+    monkeypatch.setattr("pangu_dialogue.demo.Supervisor.run", lambda *_, **__: 7)
+    demo = ("demo", "--data", "kdconv", "--out", out := tmp_path / "demo")
+    cli(*demo)
+    for name in ("raw", "corpus"):
+        (out / name / ".checksums.json").rename(out / name / ".mine")
+    assert cli(*demo).status == 7
+    assert {path.parent.name for path in out.glob("*/.mine")} == {"raw", "corpus-earlier"}
+    out.chmod(0o555)
+    cli(*demo).fails_with("read-only")
+
+
 def test_altered_file_is_refused_and_nothing_is_left(cli, publisher, write, tmp_path):
     write("site/film/test.json", "[]")
     cli("data", "fetch", "kdconv", "--out", tmp_path / "out").fails_with("film/test.json", "not the pinned")

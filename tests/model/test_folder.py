@@ -1,4 +1,5 @@
 import json
+import resource
 import shutil
 
 import pytest
@@ -6,6 +7,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pangu_dialogue import Chatbot, DecodingOptions, PanguDialogueError
+from pangu_dialogue.model.folder import save_model
 from pangu_dialogue.model.options import PRESETS
 
 
@@ -38,6 +40,16 @@ def test_hub_model_loads_by_its_id(on_hub):
 
 def test_weights_are_as_readable_as_the_other_files(model_folder):
     assert len({path.stat().st_mode for path in model_folder.iterdir()}) == 1
+
+
+def test_full_disk_under_the_weights_names_the_folder(model_folder, chatbot, tmp_path):
+    network, limits = AutoModelForCausalLM.from_pretrained(model_folder), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, ((model_folder / "model.safetensors").stat().st_size // 2, limits[1]))
+    try:
+        with pytest.raises(PanguDialogueError, match="saved: there is no room"):
+            save_model(network, chatbot.chat_format, [], tmp_path / "saved")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_missing_tensor_is_an_error_not_random_weights(copy):

@@ -80,7 +80,8 @@ def test_finished_run_resumes_and_keeps_its_tuned_model(one_rank, released, run)
     settings, before = (*FIRST_RUN, f"data.train={released / 'version-1/corpus'}"), run.losses()
     with pytest.raises(PanguDialogueError, match=r"finished with train\.learning_rate=0\.02"):
         one_rank.train(run, *settings, "train.learning_rate=0.5")
-    assert "already finished" in one_rank.train(run, *settings).said
+    said = one_rank.train(run, *settings, "data.loss_turns=auto").said
+    assert "already finished" in said and "data.loss_turns is all" in said
 
     assert "Resuming after step 140" in one_rank.train(run, *settings, "train.max_steps=151").said
     assert run.losses()[:141] == pytest.approx(before[:141], abs=1e-3)

@@ -104,6 +104,32 @@ def test_full_disk_stops_every_rank_and_leaves_the_last_checkpoint(two_ranks, fi
     assert "Resuming after step 60" in two_ranks.train(copy, *settings).said
 
 
+def test_full_disk_under_the_logs_or_the_cache_names_the_folder(one_rank, copy, new_run, write, tmp_path):
+    one_rank.train(copy)
+    with (copy.path / "metrics.jsonl").open("a") as metrics:
+        metrics.write('{"step": 60}\n' * 50_000)
+    prose, cache = write("prose.jsonl", [{"text": "天地玄黄" * 100}] * 500), tmp_path / "cache"
+    limits = one_rank.leader.rlimit(resource.RLIMIT_FSIZE)
+    one_rank.leader.rlimit(resource.RLIMIT_FSIZE, (500_000, limits[1]))
+    try:
+        with pytest.raises(PanguDialogueError, match=f"{copy.path}: there is no room .* resumes"):
+            one_rank.train(copy, "train.max_steps=61")
+        with pytest.raises(PanguDialogueError, match=f"{cache}: there is no room .* data.cache_dir"):
+            one_rank.train(new_run(), f"init_from={copy.path}", f"data.train={prose}", f"data.cache_dir={cache}")
+    finally:
+        one_rank.leader.rlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_warning_about_the_data_is_given_once_however_many_ranks(two_ranks, run, write):
+    chats = [
+        {"messages": [{"role": "user", "content": f"第{index}问"}, {"role": "assistant", "content": "好"}]}
+        for index in range(20)
+    ]
+    chats[0]["messages"].append({"role": "tool", "content": "晴"})
+    two_ranks.train(run, f"data.train={write('chats.jsonl', chats)}", "train.max_steps=1")
+    assert run.said.count("left out 1 of 20 records") == 1
+
+
 def test_changed_model_is_refused_once_however_many_ranks(copy):
     before = (copy.path / "config.yaml").read_text()
     message = copy.launch("model.layers=3", ranks=2, status=2).said
@@ -130,6 +156,14 @@ def test_finished_run_is_left_as_it_is(one_rank, copy):
 def test_finished_run_refuses_to_pass_for_one_with_other_settings(one_rank, copy, change, also):
     with pytest.raises(PanguDialogueError, match=f"has finished with .* so {change} would change nothing"):
         one_rank.train(copy, change, *also)
+
+
+def test_attempt_to_go_further_that_saved_nothing_does_not_count_as_the_models_training(one_rank, copy):
+    with pytest.raises(PanguDialogueError, match="diverged"):
+        one_rank.train(copy, "train.max_steps=69", "train.learning_rate=1e30")
+    with pytest.raises(PanguDialogueError, match=r"finished with train\.learning_rate=0\.01"):
+        one_rank.train(copy, "train.learning_rate=1e30")
+    assert "already finished" in one_rank.train(copy).said
 
 
 def test_resumed_run_says_and_records_from_which_step_a_setting_has_changed(one_rank, copy):

@@ -62,6 +62,24 @@ def test_stage_added_later_is_the_only_one_trained(two_ranks, run, recipe):
     assert len(chat_format.tokenizer.encode("吗")) == 1
 
 
+def test_config_of_a_run_in_stages_holds_only_settings_that_were_accepted(one_rank, run, recipe):
+    settings, config = (*SHORT, "train.max_steps=2"), run.path / "config.yaml"
+    one_rank.train(run, *settings, recipe=recipe(0))
+    before = config.read_text()
+    with pytest.raises(PanguDialogueError, match=r"finished with .* stages\.NAME\.train\.learning_rate"):
+        one_rank.train(run, *settings, "train.learning_rate=0.5", recipe=recipe(0))
+    assert config.read_text() == before
+
+    wild = ("stages.wild.train.learning_rate=1e30", "stages.wild.train.max_steps=9")
+    with pytest.raises(PanguDialogueError, match="diverged"):
+        one_rank.train(run, *settings, *wild, recipe=recipe(0, wild={}))
+    assert "wild" in config.read_text()
+
+    run.path.chmod(0o555)
+    with pytest.raises(PanguDialogueError, match="read-only"):
+        one_rank.train(run, *settings, recipe=recipe(0))
+
+
 def test_wrong_path_in_the_last_stage_is_found_before_the_first(one_rank, run, recipe):
     with pytest.raises(PanguDialogueError, match=r"absent\.jsonl"):
         one_rank.train(run, recipe=recipe(0, more={"data": {"train": "absent.jsonl"}}))
