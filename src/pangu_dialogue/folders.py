@@ -76,7 +76,7 @@ class FolderKind:
             raise OutputError(f"{folder}: it is read-only. Choose another folder, or make it writable.")
         if not self.read_manifest(folder):
             half_written = beside(folder / self.manifest, "partial")  # A kill during its first write leaves this.
-            for path in _files_in(folder):
+            for path in sorted(_files_in(folder), key=lambda path: path.name.startswith(".")):
                 if path != half_written:
                     raise OutputError(
                         f"{folder}: it already holds {path.relative_to(folder)}, and is not a {self.name}. "

@@ -92,7 +92,7 @@ def test_code_in_a_folder_is_never_run(copy, tmp_path):
 
 
 def test_folder_from_a_later_release_is_refused(copy):
-    edit_json(copy / "pangu_dialogue.json", format_version=2)
+    edit_json(copy / "pangu_dialogue.json", format_version=99)
     with pytest.raises(PanguDialogueError, match="Upgrade"):
         Chatbot.load(copy)
 
