@@ -16,7 +16,7 @@ from pangu_dialogue.data_pipeline.records import Record
 
 Flags = NDArray[np.bool_]
 _END_OF_SCRIPTS = 0x40000  # Unicode has no letters, digits or spaces beyond its first four planes.
-_PUNCTUATION = r"""\s，。！？、；：…⋯·～〜\ufe0f“”‘’,.!?;:~'\x22"""
+_PUNCTUATION = r"\s，。！？、；：…⋯·～〜\ufe0f,.!?;:~"
 
 
 @cache
@@ -140,7 +140,8 @@ class Batch:
     def comparison_keys(self) -> str:
         """A line for each turn, with what must be equal for it to be a copy: all but a sentence's punctuation.
 
-        Between digits, letters or symbols, as in 1.5, 9:30 or a!=b, punctuation and spaces count too.
+        Between digits, letters or symbols, as in 1.5, 9:30 or a!=b, punctuation and spaces count too. So do
+        the marks in 5!, .env, `cd ..` and 不，要退货.
         """
         is_mark, is_text = self.matching(_PUNCTUATION), self.matching(f"^{_PUNCTUATION}{HAN}")
         edges = np.flatnonzero(np.diff(is_mark, prepend=False))
@@ -149,7 +150,9 @@ class Batch:
         counts = (
             (is_text[starts - 1] & is_text[ends])
             | ((self.codes[starts] == ord("!")) & is_digit(self.codes[starts - 1]))
-            | ((self.codes[ends - 1] == ord(".")) & is_digit(self.codes[ends]))
+            | ((self.codes[ends - 1] == ord(".")) & is_text[ends])
+            | ((self.codes[ends - 1] == ord(".")) & is_text[starts - 1] & (self.codes[starts] == ord(" ")))
+            | ((self.codes[starts - 1] == ord("不")) & _table(HAN).take(self.codes[ends]))
         )
         is_mark[concatenated_ranges(starts[counts], (ends - starts)[counts])] = False
         is_mark[self.ends] = True

@@ -3,19 +3,22 @@
 import html
 import re
 from collections.abc import Callable, Sequence
-from functools import cache, partial, reduce
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
+import regex
 from opencc import OpenCC
 
 from pangu_dialogue.data_pipeline.cleaning import masking
 from pangu_dialogue.data_pipeline.cleaning.batch import Batch, Flags
 from pangu_dialogue.data_pipeline.cleaning.rules import Mask, Patterns, Repeat, Rules
 from pangu_dialogue.data_pipeline.reading.spacing import HAN
+from pangu_dialogue.errors import ConfigError
 
 Change = Callable[[str], str]
 _MAX_PHRASE_CHARS = 20
+_PATTERN_SECONDS = 10.0
 _ANY_CHARACTER = r"\s\S"
 
 
@@ -222,14 +225,25 @@ def _has_long_number(batch: Batch) -> Flags:
 
 
 def pattern_masker(rule: Patterns) -> Change:
-    compiled = [(re.compile(pattern), mask) for pattern, mask in rule.masks if rule.enabled]
+    compiled = [(regex.compile(pattern), mask) for pattern, mask in rule.masks if rule.enabled]
 
-    def is_unmasked(found: re.Match[str], mask: str) -> bool:
+    def replace(mask: str, found: re.Match[str]) -> str:
         # A pattern that goes by what stands before it would find its own mask there.
-        return bool(found[0]) and not (mask and found.string.startswith(mask, found.start()))
+        is_masked = mask and found.string.startswith(mask, found.start())
+        return mask if found[0] and not is_masked else found[0]
 
-    steps = [masking.masker(pattern, mask, partial(is_unmasked, mask=mask)) for pattern, mask in compiled]
-    return lambda text: reduce(lambda masked, step: step(masked), steps, text)
+    def mask_all(text: str) -> str:
+        for pattern, mask in compiled:
+            try:
+                text = pattern.sub(partial(replace, mask), text, timeout=_PATTERN_SECONDS)
+            except TimeoutError:
+                raise ConfigError(
+                    f"patterns: {pattern.pattern} took over {_PATTERN_SECONDS:g} seconds on one text. "
+                    "Rewrite it in the rules file without a repeat of something that can match in several ways."
+                ) from None
+        return text
+
+    return mask_all
 
 
 def _masker(
@@ -250,6 +264,9 @@ def maskers(rules: Rules) -> list[Eraser]:
     is_phone = partial(masking.is_private_phone, business=rules.phone.business)
     email = _masker(rules.email, masking.EMAIL, masking.EMAIL_MASK, is_email, str.lower)
     phone = _masker(rules.phone, masking.PHONE, masking.PHONE_MASK, is_phone, masking.plain_number)
+    loose = _masker(
+        rules.phone, masking.LOOSE_PHONE, masking.PHONE_MASK, masking.is_called_a_phone, masking.plain_number
+    )
     identity = _masker(
         rules.identity_number,
         masking.IDENTITY_NUMBER,
@@ -261,7 +278,7 @@ def maskers(rules: Rules) -> list[Eraser]:
         *([Eraser("patterns", _ANY_CHARACTER, pattern_masker(rules.patterns))] if rules.patterns.masks else []),
         Eraser("email", "@＠", email),
         Eraser("identity_number", r"\d", identity, fast_check=_has_long_number),
-        Eraser("phone", r"\d", phone, fast_check=_has_long_number),
+        Eraser("phone", r"\d", lambda text: loose(phone(text)), fast_check=_has_long_number),
     ]
     return [eraser for eraser in ordered if getattr(rules, eraser.name).enabled]
 

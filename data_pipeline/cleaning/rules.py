@@ -35,6 +35,8 @@ def _as_list(value: Any) -> Any:
 def _as_written(value: Any) -> Any:
     if isinstance(value, int) and len(str(value)) < _MOBILE_DIGITS:
         raise ValueError("YAML changes a number that starts with 0. Put each number in quotes")
+    if isinstance(value, str) and re.search("[,，、;；]", value):
+        raise ValueError('this is several entries in one. Write them as a list, as in ["one", "other"]')
     return str(value) if isinstance(value, int) else value
 
 

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pangu_dialogue.data_pipeline.cleaning import erasers
 from pangu_dialogue.data_pipeline.cleaning.batch import Batch
 from pangu_dialogue.data_pipeline.cleaning.masking import mask_personal_data
 from pangu_dialogue.data_pipeline.cleaning.speakers import speakers_of
@@ -22,6 +23,11 @@ KEPT = [
     "加上 @staticmethod 就可以了",
     "密码是aaaaaaaa",
     "订单号是15012345678",
+    "订单号：15012345678、15012345679和15012345670",
+    "订单ID应该是15012345678，学号：\n15012345679",
+    "营收15000000000，文件有15032385536 bytes，圆周率是3.14159265359",
+    "提交3fa15012345678cde9b1a2c4d5e6f708，编号是550e8400-e29b-41d4-a716-a15012345678",
+    "号码有13 15 17 19 21 23，手机1999/2999/3999三档",
     "我打电话问过订单号15012345678",
     "顺丰单号SF15012345678，见 https://example.com/order/15012345678",
     "距离是15000000000米",
@@ -57,6 +63,17 @@ MASKED = [
     ("打1380 0138 000或138 - 0013 - 8000", "打<电话>或<电话>"),
     ("打138&nbsp;0013\u30008000", "打<电话>"),
     ("https://example.com/?phone=13800138000", "https://example.com/?phone=<电话>"),
+    ("＋８６１３８００１３８０００，１３８０－０１３－８０００！", "<电话>，<电话>！"),
+    ("013800138000或138\u20110013\u20118000", "<电话>或<电话>"),
+    (
+        "我手机138 00 13 80 00，手机号是1380013800，我的电话：+852 9123 4567",
+        "我手机<电话>，手机号是<电话>，我的电话：<电话>",
+    ),
+    tuple("联系人：" + "".join(f"{at}.{number} " for at in range(12)) + "谢谢" for number in ("13800138000", "<电话>")),
+    ("张三13800138000米兰花园3栋，13900139000元旦后再打", "张三<电话>米兰花园3栋，<电话>元旦后再打"),
+    ("黑名单号码13800138000，用手机号查订单13900139000", "黑名单号码<电话>，用手机号查订单<电话>"),
+    ("110105\u300019491231\u3000002X、1101 0519 4912 3100 2X、110105 491231 002", "<证件号>、<证件号>、<证件号>"),
+    ("发到ｗａｎｇ＠ｅｘａｍｐｌｅ．ｃｏｍ", "发到<邮箱>"),
     ("我家电话是010-12345678", "我家电话是<电话>"),
     ("11010519491231002X", "<证件号>"),
     ("单号11010519491231002X", "单号<证件号>"),
@@ -104,6 +121,12 @@ def test_number_as_a_speakers_name_or_an_id_is_masked(clean):
     assert (stored["roles"], stored["id"]) == (["<电话>1", "<电话>2"], "chat-<电话>")
 
 
+def test_id_that_is_a_hash_survives(clean):
+    ids = ["3fa15012345678cde9b1a2c4d5e6f708", "550e8400-e29b-41d4-a716-a15012345678"]
+    cleaned = clean([said("u在吗", "a在的", id=each) for each in ids])
+    assert [each["id"] for each in (*cleaned.records(), *cleaned.removed())] == ids
+
+
 @pytest.mark.parametrize(
     "text", ["订单号13800138000", "138<b>0013</b>8000", "138\u200b00138000", "&#49;3800138000", "1 3 8 0 0 1 3 8 0 0 0"]
 )
@@ -121,6 +144,13 @@ def test_rules_file_allows_numbers_and_masks_patterns(clean):
     cleaned = clean([turns, turns], rules=rules)
     assert cleaned.turns() == [["我是<会员号>，验证码是<码>，请帮我查一下，<电话>", turns[1]]]
     assert "123456" not in "".join(path.read_text() for path in cleaned.folder.glob("*.*"))
+
+
+def test_pattern_that_would_never_finish_is_named(cli, write, tmp_path, monkeypatch):
+    monkeypatch.setattr(erasers, "_PATTERN_SECONDS", 0.05)
+    rules = write("rules.yaml", "patterns: {masks: {'(a|aa)+$': <码>}}")
+    corpus = write("log.jsonl", [["密码是什么", "a" * 60 + "!"]])
+    cli("data", "clean", corpus, "--rules", rules, "--out", tmp_path / "clean").fails_with("(a|aa)+$ took over")
 
 
 def test_rows_that_look_alike_or_share_an_answer_all_stay(clean, write):
@@ -149,7 +179,20 @@ def key(text):
 
 @pytest.mark.parametrize(
     ("one", "other"),
-    [("1,2", "12"), ("1 2", "12"), ("5!", "5"), ("是.5", "是5"), ("a!=b", "a=b"), ("？", "！"), ("👍", "👎")],
+    [
+        ("不，要退货", "不要退货"),
+        ("输入“，”", "输入“。”"),
+        ("5'", '5"'),
+        ("cd ..", "cd ."),
+        ("删除.env", "删除env"),
+        ("1,2", "12"),
+        ("1 2", "12"),
+        ("5!", "5"),
+        ("是.5", "是5"),
+        ("a!=b", "a=b"),
+        ("？", "！"),
+        ("👍", "👎"),
+    ],
 )
 def test_punctuation_that_is_part_of_a_formula_counts(one, other):
     assert key(one) != key(other)

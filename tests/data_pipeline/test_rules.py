@@ -195,6 +195,7 @@ def test_rules_file_tunes_rules_and_finds_word_lists_beside_itself(clean, write)
         ("blocklist: {files: [gone.txt]}", "gone.txt: no such word list"),
         ("base: all", "default, social or none"),
         ("phone: {allow: [01012345670]}", "in quotes"),
+        ("phone: {allow: [13800138000，13900139000]}", "as a list"),
         ("patterns: {masks: ['VIP']}", "each pattern with its mask"),
         ("patterns: {masks: {'(': x}}", "not a regular expression"),
         ("patterns: {masks: {'会员号': <会员号>}}", "mask again"),
