@@ -80,6 +80,11 @@ def test_not_even_overwrite_replaces_a_folder_of_another_kind_or_a_read_only_one
         save(out, "second", overwrite=True)
 
 
+def test_not_even_overwrite_deletes_an_input_that_lies_in_the_folder(out):
+    with pytest.raises(OutputError, match="would replace the input"):
+        save(out, "second", "out/pages/1.txt", overwrite=True)
+
+
 def test_full_disk_names_the_folder(out):
     with pytest.raises(OutputError, match=f"{out}: there is no room"):
         save(out, "second", failure=OSError(errno.ENOSPC, "No space left on device"))

@@ -67,7 +67,13 @@ def test_demo_runs_from_the_wheel_on_one_unsplit_file_without_a_compiler(wheel, 
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(None, "no such file"), ("", "empty"), ("[]", "empty"), ("你好\t你好呀\n", "too few"), ("hi\tho\n", "no_chinese")],
+    [
+        (None, "no such file"),
+        ("", "empty"),
+        ("[]", "empty"),
+        ("你好\t你好呀\n", "too few"),
+        ('["你好"]\n', "too_few_turns"),
+    ],
 )
 def test_demo_explains_unusable_data(cli, write, tmp_path, content, cause):
     data = tmp_path / "data.txt" if content is None else write("data.txt", content)

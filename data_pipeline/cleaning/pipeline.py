@@ -30,9 +30,10 @@ from pangu_dialogue.data_pipeline.cleaning.tally import Tally
 from pangu_dialogue.data_pipeline.cleaning.workspace import Role, Roles, Workspace
 from pangu_dialogue.data_pipeline.cleaning.write import write_shard
 from pangu_dialogue.data_pipeline.reading.bad_records import BadRecords
+from pangu_dialogue.data_pipeline.reading.inputs import check_output_apart
 from pangu_dialogue.data_pipeline.records import CLEAN_CORPUS, TEST, VALID
 from pangu_dialogue.data_pipeline.words import read_word_list
-from pangu_dialogue.errors import CorpusError, OutputError
+from pangu_dialogue.errors import CorpusError
 from pangu_dialogue.folders import beside, explaining_full_disk
 
 
@@ -45,11 +46,7 @@ def clean_corpus(
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Write a clean corpus to `out`, and return what its report.json holds."""
-    for source in job.sources:
-        if source.path.resolve().is_relative_to(out.resolve()):
-            raise OutputError(f"{out}: writing here would replace the input {source.path}. Choose another --out.")
-        if out.resolve().is_relative_to(source.path.resolve()):
-            raise OutputError(f"{out}: it lies inside the input {source.path}, which would grow. Choose another --out.")
+    check_output_apart(out, [source.path for source in job.sources])
     with (
         CLEAN_CORPUS.create(out, job.origin, overwrite=overwrite) as staging,
         explaining_full_disk(out, then="run the same command again. It resumes from the finished shards"),

@@ -17,6 +17,7 @@ from pangu_dialogue.data_pipeline.reading.sources import Source, find_sources
 from pangu_dialogue.data_pipeline.reading.split_names import SPLIT_NAMES
 from pangu_dialogue.data_pipeline.records import TEST, TRAIN, VALID, Record
 from pangu_dialogue.errors import CorpusError, OutputError
+from pangu_dialogue.folders import check_outside
 
 
 def _detect_all(sources: Sequence[Source], input_name: str, options: ReadOptions) -> list[CorpusFile]:
@@ -38,8 +39,7 @@ def _detect_all(sources: Sequence[Source], input_name: str, options: ReadOptions
 
 def check_output_apart(out: Path, inputs: Iterable[Path]) -> None:
     for path in inputs:
-        if path.resolve().is_relative_to(out.resolve()):
-            raise OutputError(f"{out}: writing here would replace the input {path}. Choose another --out.")
+        check_outside(out, path)
         if out.resolve().is_relative_to(path.resolve()):
             raise OutputError(f"{out}: it lies inside the input {path}, which would grow. Choose another --out.")
 

@@ -74,7 +74,7 @@ def run_demo(data: str | None, out: Path | None, steps: int | None = None, *, ov
 
     _heading("3/4 Scoring on the test split")
     _evaluate(run, corpus, out / "evaluation", make_way(out / "evaluation"))
-    _heading("4/4 The model talks with itself, from a test opener")
+    _heading("4/4 The model answers turns of the test split")
     _converse(run, corpus)
     _say_what_next(out, run)
     return 0
@@ -145,9 +145,18 @@ def _converse(run: Path, corpus: Path) -> None:
     from pangu_dialogue.model.options import PRESETS
 
     chatbot = Chatbot.load(run)
-    turns = sample_items(items_of(Input(corpus).for_evaluation()), 1, seed=0)[0].context.turns[:1]
-    while len(turns) < _SHOWN_TURNS:
-        turns.append(chatbot.reply(turns, decoding=PRESETS["chat"].but(seed=len(turns))))
+    contexts = [
+        item.context for item in sample_items(items_of(Input(corpus).for_evaluation()), _SHOWN_TURNS // 2, seed=0)
+    ]
+    turns: list[str] = []
+    if contexts[0].equal_speakers:
+        turns = contexts[0].turns[:1]
+        while len(turns) < _SHOWN_TURNS:
+            turns.append(chatbot.reply(turns, decoding=PRESETS["chat"].but(seed=len(turns))))
+    else:  # The model has learned only the assistant's side, so it cannot talk with itself.
+        for context in contexts:
+            said = context.turns[-1]
+            turns += [said, chatbot.reply([said], system=context.system, decoding=PRESETS["chat"].but(seed=0))]
     for index, turn in enumerate(turns):
         stdout.print(f"  {'甲乙'[index % 2]}：{printable(turn)}")
 

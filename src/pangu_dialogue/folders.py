@@ -90,6 +90,8 @@ class FolderKind:
 
         `inputs` is JSON, with a Path for each file. Files count by their place, so that a mended one can be run again.
         """
+        for path in _paths_in(inputs):
+            check_outside(folder, path)
         self.check_writable(folder)
         if not overwrite and self.read_manifest(folder) and (loss := _loss_in_replacing(folder, inputs)):
             raise OutputError(f"{folder}: this {self.name} {loss}. {instead}, or pass --overwrite.")
@@ -116,6 +118,17 @@ class FolderKind:
 
 
 CHECKSUMS = FolderKind("list of checksums", ".checksums.json")
+
+
+def check_outside(folder: Path, path: Path) -> None:
+    if path.resolve().is_relative_to(folder.resolve()):
+        raise OutputError(f"{folder}: writing here would replace the input {path}. Choose another --out.")
+
+
+def _paths_in(inputs: Any) -> list[Path]:
+    paths: list[Path] = []
+    json.dumps(inputs, default=paths.append)
+    return paths
 
 
 def _files_in(folder: Path) -> list[Path]:

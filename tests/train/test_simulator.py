@@ -160,4 +160,5 @@ def test_plan_agrees_with_arithmetic_by_hand(cli, write, tmp_path):
     assert many["step_s"] < many["optcc_step_s"] < many["slow_link_step_s"] and many["memory_gib"] < one["memory_gib"]
     assert most["idle_gpus"] == 512 and most["efficiency"] < 0.5
     assert (tmp_path / "plan/plan.png").stat().st_size > 10_000
-    cli(*command, "--gpus", "12").fails_with("groups of 8")
+    cli(*command, "--gpus", "8").fails_with("other inputs", "--overwrite")
+    cli(*command, "--gpus", "12", "--overwrite").fails_with("groups of 8")

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 from transformers import Gemma3Config
 
@@ -8,7 +10,8 @@ from pangu_dialogue.train.data_plan import DataPlan
 from pangu_dialogue.train.lora import add_adapters
 from pangu_dialogue.train.memory import ModelSize
 from pangu_dialogue.train.recipes import load_run_config
-from pangu_dialogue.train.run_folder import RunFolder, identity_of
+from pangu_dialogue.train.run_folder import RunFolder
+from pangu_dialogue.train.run_identity import identity_of
 from pangu_dialogue.train.starting_point import StartingPoint, given_tokenizer
 
 
@@ -26,7 +29,8 @@ def test_files_that_changed_under_the_same_path_cannot_be_resumed_with(write, tm
     def claim(tokenizer="你好", data="你好"):
         train_tokenizer([Conversation.from_turns([tokenizer])], tmp_path / "tokenizer", 512)
         write("a.jsonl", [["在吗", data]])
-        run.claim(identity_of(config, DataPlan.of(config.data), given_tokenizer(config)))
+        identity = partial(identity_of, config, DataPlan.of(config.data), given_tokenizer(config))
+        run.claim(identity(), partial(identity, version_1_hashes=True))
 
     claim()
     (run.checkpoints / "step-0000001").mkdir(parents=True)
@@ -56,5 +60,5 @@ def test_model_whose_text_settings_lie_in_a_section_can_be_started_from(tokenize
 
 def test_kill_during_the_first_write_does_not_spoil_the_folder(write):
     run = RunFolder(write("run/.run.json.partial", "{").parent)
-    run.claim({})
+    run.claim({}, dict)
     assert [path.name for path in run.path.iterdir()] == ["run.json"]
