@@ -14,9 +14,9 @@ demo: $(VENV)/.core
 	@$(BIN)/pangu-dialogue demo $${DEMO_DATA:+--data "$$DEMO_DATA"} $${DEMO_OUT:+--out "$$DEMO_OUT"}
 
 # The suite's tolerances and numbers of ranks are those of a CPU; gpu-check is for GPUs.
-# Most of its time goes into starting processes, so two workers of one thread beat one of two.
+# Most of its time goes into starting processes, so two workers of one thread beat one of two, and bytecode is cached.
 test: install
-	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
+	CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: install
 	$(BIN)/ruff check .

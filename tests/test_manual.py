@@ -25,8 +25,8 @@ import yaml
 from pangu_dialogue.data_pipeline import fetch
 from pangu_dialogue.data_pipeline.reading.inputs import Input
 from pangu_dialogue.data_pipeline.records import STARTER_CORPUS
+from pangu_dialogue.model.lineage import paths_in, read_lineage, remember_data_paths
 from pangu_dialogue.settings import dotted_values
-from pangu_dialogue.train.launch import free_port
 from pangu_dialogue.train.run_config import RunConfig
 
 CHECKOUT = Path(__file__).parent.parent
@@ -43,6 +43,7 @@ TINY_TRAINING = (
     *("model.width=16", "model.layers=2", "model.heads=2", "model.context_tokens=64", "tokenizer.vocab_size=1200"),
     *("train.batch_tokens=256", "train.max_steps=20", "train.warmup_steps=2", "train.learning_rate=0.02"),
 )
+PATH_KEYS = {"output_dir", "init_from", "data.train"}
 FEW_SHORT_REPLIES = ("--samples", "20", "--set", "max_tokens=8")
 DOCUMENTED_SERVER = "http://127.0.0.1:8000"
 
@@ -64,8 +65,9 @@ def names(cell):
 class Reader:
     """Follows one page, in a folder that has the files which the page takes for granted."""
 
-    def __init__(self, page, cli, monkeypatch, resources):
-        self.page, self.cli, self.monkeypatch, self.resources = page, cli, monkeypatch, resources
+    def __init__(self, page, request, resources):
+        self.page, self.request, self.resources = page, request, resources
+        self.cli, self.monkeypatch = map(request.getfixturevalue, ("cli", "monkeypatch"))
         self.server = self.url = None
         self.variables = {}
 
@@ -84,11 +86,7 @@ class Reader:
 
     def run(self, program, *words):
         if program == "deepspeed" or words[0] == "train":
-            launcher = [f"--master_port={free_port()}"] * (program == "deepspeed")
-            words = [CHECKOUT / word if word.endswith(".py") else word for word in words]
-            command = [Path(sys.executable).with_name(program), *launcher, *words, *TINY_TRAINING]
-            finished = subprocess.run(command, capture_output=True, text=True, timeout=300)
-            assert finished.returncode == 0, finished.stderr
+            self.train(words)
         elif words[0] == "serve" or words[:2] == ("eval", "rate"):
             self.start(*words)
         else:
@@ -99,6 +97,16 @@ class Reader:
             self.monkeypatch.setattr(sys, "stdin", io.StringIO("你好\n"))
             finished = self.cli(*words)
             assert finished.status == 0, (words, finished.err)
+
+    def train(self, words):
+        """On DeepSpeed ranks that are already up. tests/train starts both launchers as a user does."""
+        recipe = words[words.index("--config") + 1] if "--config" in words else "tiny"
+        settings = dict(word.split("=") for word in words if "=" in word)
+        settings.setdefault("output_dir", "runs/other")
+        settings |= {key: Path(settings[key]).absolute() for key in settings.keys() & PATH_KEYS}
+        run = self.request.getfixturevalue("new_run")()
+        run.settings = [f"{key}={value}" for key, value in settings.items()]
+        self.request.getfixturevalue("one_rank").train(run, *TINY_TRAINING, recipe=recipe)
 
     def start(self, *words):
         self.stop()
@@ -152,6 +160,12 @@ def provide(cli, write, kdconv, starter_dialogues, tmp_path, monkeypatch):
             book.active.append(row)
         book.save(name)
 
+    def run(name):
+        """With the data that it was trained on, where the model finds it."""
+        shutil.copytree(released / "run", name)
+        inputs = paths_in(read_lineage(f"{name}/model"))
+        remember_data_paths(Path(name) / "model", dict.fromkeys(inputs, str(released / "corpus")))
+
     def replies(name):
         items = cli("eval", "items", "kdconv", "--samples", 20).out.splitlines()
         write(name, [json.loads(item) | {"hypothesis": "好的"} for item in items])
@@ -166,7 +180,7 @@ def provide(cli, write, kdconv, starter_dialogues, tmp_path, monkeypatch):
         "kdconv": partial(shutil.copytree, kdconv),
         "clean": partial(shutil.copytree, released / "corpus"),
         "new-chats": partial(shutil.copytree, STARTER_CORPUS / "food"),
-        **dict.fromkeys(("runs/first", "runs/second", "runs/third"), partial(shutil.copytree, released / "run")),
+        **dict.fromkeys(("runs/first", "runs/second", "runs/third"), run),
         "我的对话.txt": text("".join("\t".join(each.turns) + "\n" for each in starter_dialogues[::3])),
         "LCCC-large.json": text(json.dumps([list(map(" ".join, pair)) for pair in pairs[:60]])),
         "chats.jsonl": text([{"turns": each.turns} for each in starter_dialogues[1::5]]),
@@ -190,7 +204,6 @@ def provide(cli, write, kdconv, starter_dialogues, tmp_path, monkeypatch):
 
     def provide(page):
         code = "".join(code for _, code in blocks(page, "sh", "python"))
-        shutil.copytree(released / "corpus", "corpus")  # What the released run was trained on.
         for name, make in makers.items():
             is_read = re.search(rf"[ =\"]{re.escape(name)}\b(?!-)", code) or name == "runs/second"
             if is_read and not re.search(rf"(--out |output_dir=){re.escape(name)}\s", code):
@@ -255,11 +268,19 @@ CHECKS = {
 }
 
 
-@pytest.mark.parametrize("page", sorted(page for page in PAGES if blocks(page, "sh", "python")))
-def test_page_works_as_written(page, provide, cli, monkeypatch):
+def with_its_worker(page):
+    """The pages that train share one worker, so that ranks start once for them."""
+    trains = any(
+        re.search("^(deepspeed|pangu-dialogue train) (?!.*--hostfile)", code, re.M) for _, code in blocks(page, "sh")
+    )
+    return pytest.param(page, marks=[pytest.mark.xdist_group("manual")] * trains)
+
+
+@pytest.mark.parametrize("page", [with_its_worker(page) for page in sorted(PAGES) if blocks(page, "sh", "python")])
+def test_page_works_as_written(page, provide, request):
     provide(page)
     with ExitStack() as resources:
-        (reader := Reader(page, cli, monkeypatch, resources)).follow()
+        (reader := Reader(page, request, resources)).follow()
         if page in CHECKS:
             CHECKS[page](reader)
 

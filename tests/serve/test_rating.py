@@ -22,6 +22,7 @@ MARKUP = "<img src=x onerror=alert(1)>好"
 
 def sign_in(open_page, server, name, **options):
     page = open_page(server.url, **options)
+    expect(page.locator("#rater")).to_be_focused()  # A browser applies autofocus only after it has drawn the page.
     page.keyboard.type(f"{name}\n")
     expect(page.locator("#task")).to_be_visible()
     return page
@@ -37,6 +38,7 @@ def test_two_people_rate_from_the_keyboard_and_a_killed_server_loses_nothing(
         first.keyboard.type("yy\n")
         expect(first.get_by_role("alert")).to_contain_text("still open")
         first.reload()
+        expect(first.locator("#rater")).to_be_focused()
         first.keyboard.press("Enter")
         expect(first.locator(":checked")).to_have_count(2)
         first.keyboard.type("ny5\n")

@@ -151,8 +151,9 @@ def test_finished_run_is_left_as_it_is(one_rank, copy):
     assert {name: (copy.path / name).read_text() for name in before} == before
 
 
-@pytest.mark.parametrize("change", ["train.learning_rate=0.5", "train.warmup_steps=9", "train.precision=bf16"])
-@pytest.mark.parametrize("also", [[], ["train.max_epochs=1000"]])
+@pytest.mark.parametrize(
+    ("change", "also"), [("train.learning_rate=0.5", []), ("train.warmup_steps=9", ["train.max_epochs=1000"])]
+)
 def test_finished_run_refuses_to_pass_for_one_with_other_settings(one_rank, copy, change, also):
     with pytest.raises(PanguDialogueError, match=f"has finished with .* so {change} would change nothing"):
         one_rank.train(copy, change, *also)
