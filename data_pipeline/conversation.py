@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 USER, ASSISTANT, SYSTEM = "user", "assistant", "system"
 OTHER_ROLE = {USER: ASSISTANT, ASSISTANT: USER}
 
-LossTurns = Literal["auto", "all", "assistant", "last"]
+LossTurns = Literal["auto", "all", "whole", "assistant", "last"]
 
 
 class Message(NamedTuple):
@@ -128,8 +128,9 @@ class Conversation:
         """The indices of the messages to learn from or to score. Call it on a merged conversation.
 
         `auto` takes the assistant's, or those of both if the speakers are equals. `last` takes the last of these.
+        `whole` has the replies of `all`, and training also learns the first message.
         """
-        takes_all = which == "all" or (self.equal_speakers and which != "assistant")
+        takes_all = which in ("all", "whole") or (self.equal_speakers and which != "assistant")
         chosen = [at for at, message in enumerate(self.messages) if at and (takes_all or message.role == ASSISTANT)]
         return chosen[-1:] if which == "last" else chosen
 

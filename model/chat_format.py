@@ -114,7 +114,12 @@ class ChatFormat:
         opening, encoded = self._opening(record.system), self._encoded(record)
         replies, stride = record.replies(loss_turns), self.separators.reply_stride
         for first in range(1, 1 + stride):
-            yield from self._dialogue_windows(opening, encoded, [at for at in replies if (at - first) % stride == 0])
+            windows = self._dialogue_windows(opening, encoded, [at for at in replies if (at - first) % stride == 0])
+            for number, window in enumerate(windows):
+                if loss_turns == "whole" and (first, number) == (1, 0):
+                    start = max(1, len(opening))
+                    window.supervised[start:] = [True] * (len(window.ids) - start)
+                yield window
 
     def decode_reply(self, ids: Sequence[int]) -> str:
         """A reply can stop, or stray, inside a character that is spelled in bytes. Those bytes are left out."""

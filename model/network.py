@@ -15,6 +15,7 @@ from transformers.utils.generic import can_return_tuple, merge_with_config_defau
 from transformers.utils.output_capturing import capture_outputs
 
 from pangu_dialogue.model.dropout import Dropout
+from pangu_dialogue.model.training_kernels import Gelu, has_kernels_for
 
 
 class PanguAlphaConfig(PreTrainedConfig):
@@ -104,7 +105,9 @@ class FeedForward(nn.Module):
         self.c_proj = nn.Linear(4 * width, width)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        output: Tensor = self.c_proj(functional.gelu(self.c_fc(hidden)))
+        hidden = self.c_fc(hidden)
+        gelu = Gelu.apply if self.training and has_kernels_for(hidden) else functional.gelu
+        output: Tensor = self.c_proj(gelu(hidden))
         return output
 
 

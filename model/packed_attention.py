@@ -11,6 +11,8 @@ from torch.nn import functional
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
+from pangu_dialogue.model.training_kernels import HEAD_WIDTH_MULTIPLE, CausalAttention, has_kernels_for
+
 PACKED_ATTENTION = "pangu_packed"
 BLOCK_TOKENS = 48
 _UNSUPPORTED_OPTIONS = ("softcap", "s_aux", "position_bias")
@@ -25,7 +27,7 @@ class Run(NamedTuple):
 
 
 class Segments:
-    """Where the examples lie. Without the flash kernel, short neighbours form a block, since each call has its cost."""
+    """Where the examples lie. For torch's plain kernel, short neighbours form a block, since each call has its cost."""
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         self._lengths, self.longest = lengths, max(lengths)
@@ -61,6 +63,11 @@ def fits_flash_kernel(query: Tensor, value: Tensor, dropout: float) -> bool:
     )
 
 
+def _fits_cpu_kernel(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> bool:
+    is_plain = not dropout and query.shape == key.shape == value.shape and query.dtype == key.dtype == value.dtype
+    return is_plain and query.shape[-1] % HEAD_WIDTH_MULTIPLE == 0 and has_kernels_for(query)
+
+
 def refuse_unsupported(options: Mapping[str, Any]) -> None:
     if unsupported := [name for name in _UNSUPPORTED_OPTIONS if options.get(name) is not None]:
         raise NotImplementedError(f"its attention uses {unsupported[0]}")
@@ -88,6 +95,9 @@ def packed_attention(
         bounds, longest = segments.bounds, segments.longest
         mixed: Any = varlen_attn(query, key, value, bounds, bounds, longest, longest, window_size=window, **shared)
         return mixed.unsqueeze(0), None
+    if sliding_window is None and _fits_cpu_kernel(query, key, value, dropout):
+        scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+        return CausalAttention.apply(query, key, value, segments.bounds, scale).unsqueeze(0), None
 
     sizes = [run.blocks * run.length for run in segments.runs]
     pieces = []

@@ -6,6 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pangu_dialogue.model.training_kernels import cross_entropy_, has_kernels_for
+from pangu_dialogue.train.products import product
+
 _CPU_CHUNK_TOKENS, _GPU_CHUNK_TOKENS = 1024, 2048
 
 
@@ -15,11 +18,13 @@ def chunk_tokens(device_type: str) -> int:
 
 
 def _nats_and_slopes(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """logits: [tokens, vocab], overwritten; targets: [tokens, 1]. The summed loss, and its gradient by the logits."""
-    slopes = torch.log_softmax(logits, -1, out=logits)
-    nats = -slopes.gather(1, targets).sum()
+    """logits: [tokens, vocab], overwritten; targets: [tokens]. The summed loss, and its gradient by the logits."""
+    if has_kernels_for(logits):
+        return cross_entropy_(logits, targets), logits
+    slopes, targets = logits.float(), targets[:, None]
+    nats = -torch.log_softmax(slopes, -1, out=slopes).gather(1, targets).sum()
     slopes.exp_().scatter_add_(1, targets, slopes.new_full(targets.shape, -1))
-    return nats, slopes
+    return nats, slopes.to(logits.dtype)
 
 
 class _SummedNats(torch.autograd.Function):
@@ -33,16 +38,13 @@ class _SummedNats(torch.autograd.Function):
         by_bias = weight.new_zeros(len(weight), dtype=torch.float32) if trains_bias else None
         size = chunk_tokens(hidden.device.type)
         for states, wanted, by_states in zip(*(each.split(size) for each in (hidden, targets, by_hidden)), strict=True):
-            nats, slopes = _nats_and_slopes(functional.linear(states, weight, bias).float(), wanted[:, None])
+            nats, slopes = _nats_and_slopes(product(states, weight.T, bias), wanted)
             total += nats
+            by_states.copy_(product(slopes, weight))
             if by_bias is not None:
-                by_bias += slopes.sum(0)
-            slopes = slopes.to(weight.dtype)
-            torch.mm(slopes, weight, out=by_states)
-            if by_weight is not None and by_weight.dtype == weight.dtype:
-                by_weight.addmm_(slopes.T, states)
-            elif by_weight is not None:
-                by_weight += slopes.T @ states
+                by_bias += slopes.sum(0, dtype=torch.float32)
+            if by_weight is not None:
+                by_weight += product(slopes.T, states)
         context.save_for_backward(by_hidden, by_weight, by_bias)
         return total
 

@@ -1,6 +1,5 @@
 """The DeepSpeed engine: how it is set up from the config, and one step of it."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,22 +13,11 @@ from pangu_dialogue.train import internals
 from pangu_dialogue.train.flops import FlopCounter
 from pangu_dialogue.train.job import START_UP_TIMEOUT, Job
 from pangu_dialogue.train.objective import MicroBatch, Objective
+from pangu_dialogue.train.optimizers import build_optimizer, muon_matrices
+from pangu_dialogue.train.products import use_fastest_products
 from pangu_dialogue.train.run_config import TrainConfig
 
 BUCKET_ELEMENTS = 50_000_000
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def compute_dtype(config: TrainConfig, device: torch.device) -> torch.dtype:
-    if config.precision != "auto":
-        return DTYPES[config.precision]
-    # DeepSpeed says that every CPU supports bf16, but on most it is a hundred times slower.
-    if device.type != "cuda":
-        return torch.float32
-    if torch.cuda.is_bf16_supported(including_emulation=False):
-        return torch.bfloat16
-    has_tensor_cores = torch.cuda.get_device_capability(device) >= (7, 0)
-    return torch.float16 if has_tensor_cores else torch.float32
 
 
 def zero_stage(config: TrainConfig, dtype: torch.dtype) -> int:
@@ -58,16 +46,9 @@ def deepspeed_config(config: TrainConfig, dtype: torch.dtype, micro_batches: int
         "fp16": {"enabled": dtype == torch.float16},
         "data_types": {"grad_accum_dtype": "fp32"},
         "zero_optimization": zero,
+        "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
     }
-
-
-def learning_rate_at(step: int, last_step: int, config: TrainConfig) -> float:
-    """A linear warm-up, then a cosine. As a function of the step alone, it cannot jump on resume."""
-    if step <= config.warmup_steps:
-        return config.learning_rate * step / config.warmup_steps
-    cosine = (1 + math.cos(math.pi * (step - config.warmup_steps) / (last_step - config.warmup_steps))) / 2
-    return config.learning_rate * (config.final_learning_rate_share + (1 - config.final_learning_rate_share) * cosine)
 
 
 class StepResult(NamedTuple):
@@ -95,13 +76,9 @@ class Engine:
         self._flops, dtype = FlopCounter(objective), objective.network.dtype
         if config.activation_checkpointing:
             objective.network.activation_checkpointing_enable()
-        trained = [parameter for parameter in objective.parameters() if parameter.requires_grad]
-        groups = [
-            {"params": [each for each in trained if each.ndim > 1], "weight_decay": config.weight_decay},
-            {"params": [each for each in trained if each.ndim <= 1], "weight_decay": 0.0},
-        ]
-        # torch's own AdamW, because DeepSpeed's has to be compiled.
-        optimizer = torch.optim.AdamW([group for group in groups if group["params"]], betas=(0.9, 0.95), fused=True)
+        use_fastest_products(objective.network)
+        optimizer = build_optimizer(objective.network, config, zero_stage(config, dtype))
+        self.muon_ids = set(map(id, muon_matrices(objective.network, config)))
         self.deepspeed, *_ = deepspeed.initialize(
             model=objective, optimizer=optimizer, config=deepspeed_config(config, dtype, micro_batches)
         )

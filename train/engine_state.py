@@ -19,7 +19,7 @@ from pangu_dialogue.train.engine import Engine, diverged
 from pangu_dialogue.train.packing import Position
 
 _WEIGHT = "weight"
-_KINDS = (_WEIGHT, "exp_avg", "exp_avg_sq")
+_ADAM_KINDS, _MUON_KINDS = (_WEIGHT, "exp_avg", "exp_avg_sq"), (_WEIGHT, "exp_avg")
 # Kept as tensors too, so that the checksums cover them.
 _POSITION, _UPDATES, _LOSS_SCALER = "data_position", "updates", "loss_scaler"
 
@@ -50,8 +50,12 @@ def _set(engine: DeepSpeedEngine, parameter: nn.Parameter, kind: str, value: Ten
 
 def _trained(engine: Engine) -> dict[str, tuple[nn.Parameter, str]]:
     """Frozen weights are left out: a resumed run loads them from `init_from` again."""
-    parameters = engine.objective.network.named_parameters()
-    return {f"{kind}/{name}": (each, kind) for name, each in parameters if each.requires_grad for kind in _KINDS}
+    return {
+        f"{kind}/{name}": (each, kind)
+        for name, each in engine.objective.network.named_parameters()
+        if each.requires_grad
+        for kind in (_MUON_KINDS if id(each) in engine.muon_ids else _ADAM_KINDS)
+    }
 
 
 def _whole_tensors(engine: Engine, position: Position, step: int) -> Iterator[tuple[str, Tensor]]:

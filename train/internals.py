@@ -34,6 +34,11 @@ def allow_fp16_on_cpu() -> None:
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
 
 
+def onednn_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """torch has no public way to give an fp32 product of plain tensors to oneDNN."""
+    return cast(Tensor, torch.ops.mkldnn._linear_pointwise(hidden, weight, bias, "none", [], ""))
+
+
 def set_collective_timeout(group: ProcessGroup | None, seconds: float) -> None:
     """The timeout given at start-up does not reach the group that reduces gradients."""
     _set_pg_timeout(timedelta(seconds=seconds), group)

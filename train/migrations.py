@@ -18,7 +18,8 @@ def _from_version_1(manifest: Manifest) -> Manifest:
     if "identity" not in manifest:  # A run in stages. Each stage is migrated by itself.
         return manifest
     began = {"began_in_version": 1, "old_defaults": {"data.loss_turns": "all"}}
-    return manifest | began | {"has_version_1_hashes": True}
+    identity = manifest["identity"] | {"train.optimizer": "adamw"}
+    return manifest | began | {"identity": identity, "has_version_1_hashes": True}
 
 
 MIGRATIONS = [_from_version_1]

@@ -12,10 +12,10 @@ from pangu_dialogue.model.folder import locate_model
 from pangu_dialogue.model.lineage import read_lineage
 from pangu_dialogue.train.checkpoints import saved_checkpoints, set_aside_damaged
 from pangu_dialogue.train.data_plan import DataPlan
-from pangu_dialogue.train.engine import compute_dtype
 from pangu_dialogue.train.job import Job
 from pangu_dialogue.train.lora import add_adapters
 from pangu_dialogue.train.memory import ModelSize, Workload, available_memory, check_fits
+from pangu_dialogue.train.precision import DTYPES, choose_precision
 from pangu_dialogue.train.recipes import with_old_defaults
 from pangu_dialogue.train.run_config import DataConfig, RunConfig
 from pangu_dialogue.train.run_data import TokenizedData
@@ -48,6 +48,11 @@ class ClaimedRun:
     def exported_step(self) -> int:
         """0 if there is no model yet."""
         return int(self._exported.get("steps", 0))
+
+    def precision_so_far(self, device_type: str) -> str | None:
+        """None for a new run. Version 1 recorded none, and its choice on a CPU was always fp32."""
+        version_1 = "fp32" if self._history.get("began_in_version") == 1 and device_type == "cpu" else None
+        return self._history.get("precision") or version_1
 
     @property
     def has_finished(self) -> bool:
@@ -110,6 +115,8 @@ class ClaimedRun:
 class PreparedRun:
     def __init__(self, claimed: ClaimedRun, all_data: Sequence[DataConfig], job: Job) -> None:
         self.claimed, config, folder = claimed, claimed.config, claimed.folder
+        so_far = claimed.precision_so_far(job.device.type)
+        self.precision, self.precision_reason = choose_precision(config.train.precision, so_far, job)
         with job.leader_first():
             if job.rank.is_leader:
                 folder.check_can_go_on()
@@ -123,7 +130,7 @@ class PreparedRun:
                 config.train,
                 self.start.chat_format.context_tokens,
                 job.rank.count,
-                compute_dtype(config.train, job.device),
+                DTYPES[self.precision],
                 job.device.type,
             )
             check_fits(self.workload, available_memory(job.device, job.rank))

@@ -101,6 +101,9 @@ class TrainConfig(Settings):
     max_epochs: float | None = Field(default=None, gt=0)
     batch_tokens: int = Field(default=4096, ge=1)
     micro_batch_tokens: int = Field(default=4096, ge=1)
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    schedule: Literal["cosine", "wsd"] = "cosine"
+    decay_share: float = Field(default=0.5, gt=0, le=1)
     learning_rate: float = Field(default=1e-3, gt=0)
     final_learning_rate_share: float = Field(default=0.01, ge=0, le=1)
     warmup_steps: int = Field(default=100, ge=0)
@@ -119,6 +122,8 @@ class TrainConfig(Settings):
     def _offload_has_zero(self) -> Self:
         if self.offload_optimizer and not self.zero_stage:
             raise ValueError("offload_optimizer is a part of ZeRO. Set zero_stage to 1, 2 or 3")
+        if self.optimizer == "muon" and self.zero_stage == 3:
+            raise ValueError("Muon needs whole matrices, which ZeRO-3 splits. Set zero_stage to 2, or use adamw")
         return self
 
 

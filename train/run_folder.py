@@ -72,10 +72,11 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         RUN.write_manifest(self.path, history | {"identity": identity})
 
-    def record_settings(self, config: RunConfig, changes: list[dict[str, Any]]) -> None:
+    def record_settings(self, config: RunConfig, changes: list[dict[str, Any]], precision: str) -> None:
         """run.json has them too, since config.yaml may be edited and given as the next --config."""
         settings = changeable_settings(config.model_dump(mode="json"))
-        RUN.write_manifest(self.path, (RUN.read_manifest(self.path) or {}) | {"settings": settings, "changes": changes})
+        recorded = {"settings": settings, "changes": changes, "precision": precision}
+        RUN.write_manifest(self.path, (RUN.read_manifest(self.path) or {}) | recorded)
         self.record_config(config)
 
     def record_config(self, config: RunConfig) -> None:

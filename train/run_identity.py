@@ -23,7 +23,7 @@ _FIXED_SETTINGS = (
     *("model.dropout", "model.attention_dropout", "model.starts_copying"),
     *("data.holdout", "data.loss_turns", "data.replay_share", "data.knowledge_share", "data.knowledge_swaps"),
     *("rating.self_labelled_share", "rating.ratings_share", "rating.labelled_by"),
-    *("train.batch_tokens", "train.weight_decay"),
+    *("train.batch_tokens", "train.weight_decay", "train.optimizer"),
 )
 BY_CONTENT = {
     "init_from": "another starting model",

@@ -14,12 +14,13 @@ from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.model.folder import save_model
 from pangu_dialogue.train.checkpoints import saved_checkpoints
 from pangu_dialogue.train.collectives.steering import Steering
-from pangu_dialogue.train.engine import Engine, diverged, learning_rate_at, zero_stage
+from pangu_dialogue.train.engine import Engine, diverged, zero_stage
 from pangu_dialogue.train.engine_state import load_state, save_state
 from pangu_dialogue.train.job import START_UP_TIMEOUT, Job
 from pangu_dialogue.train.lora import add_adapters
 from pangu_dialogue.train.memory import GIB, peak_memory_bytes
 from pangu_dialogue.train.objective import Objective, PackedObjective, obstacle_to_packing
+from pangu_dialogue.train.optimizers import learning_rate_at
 from pangu_dialogue.train.packing import Position
 from pangu_dialogue.train.preparation import PreparedRun
 from pangu_dialogue.train.run_data import Batches, StepBatch
@@ -119,7 +120,7 @@ class Trainer:
             job.say(*describe(0, losses, []))
         self._log = self._resources.enter_context(closing(RunLog(self._folder.path, job.rank, steps_done)))
         if job.rank.is_leader:
-            self._folder.record_settings(self._config, self._changes)
+            self._folder.record_settings(self._config, self._changes, run.precision)
         details = {"ranks": job.rank.count, "estimated_memory_bytes": round(run.workload.estimate().device), **losses}
         place = {"first_host": os.environ["MASTER_ADDR"], "devices": devices}
         for key, (old, new) in run.claimed.changed_settings.items():
@@ -146,7 +147,8 @@ class Trainer:
             f"{work.model.parameters:,} parameters{adapters}, {round(self._run.data.new.tokens):,} tokens, "
             f"{self._last_step:,} steps of {shape.rows_per_step * shape.row_tokens:,} tokens "
             f"({self._last_step / self._epoch_steps:.1f} epochs).",
-            f"{work.ranks} × {work.device_type} in {str(work.dtype).removeprefix('torch.')}, each with "
+            f"Computing in {self._run.precision}, {self._run.precision_reason}.",
+            f"{work.ranks} × {work.device_type}, each with "
             f"{shape.micro_batches} × {shape.rows_at_once * shape.row_tokens:,} tokens a step "
             f"and about {work.estimate().device / GIB:.1f} GiB of memory.",
         )

@@ -4,6 +4,7 @@ import copy
 import math
 import random
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 
 from pangu_dialogue import Chatbot, DecodingOptions, PanguDialogueError
 from pangu_dialogue.data_pipeline.conversation import Conversation
+from pangu_dialogue.model import compiling
 from pangu_dialogue.model.engine import kernels, scheduler
 from pangu_dialogue.model.engine.jobs import Scoring
 from pangu_dialogue.model.engine.layers import Int8Linear, PackedLinear
@@ -46,7 +48,7 @@ needs_kernels = pytest.mark.skipif(kernels.compiled_kernels() is None, reason="n
 @pytest.fixture(params=["compiled", "torch"])
 def backend(request, monkeypatch):
     if request.param == "torch":
-        monkeypatch.setenv(kernels.SWITCH, "off")
+        monkeypatch.setenv(compiling.SWITCH, "off")
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +124,7 @@ def test_hub_models_equal_transformers_and_their_text_is_the_tokenizers(on_hub, 
 
 
 def test_padded_steps_of_a_graph_give_the_same_replies(monkeypatch, model_folder, network, prompts):
-    monkeypatch.setenv(kernels.SWITCH, "off")
+    monkeypatch.setenv(compiling.SWITCH, "off")
     (chatbot := Chatbot.load(model_folder)).engine.runner.use_graphs()
     assert_equals_transformers(network, chatbot, prompts[:3], SEARCHES)
 
@@ -288,7 +290,10 @@ def test_torchs_private_int8_product_is_still_there():
 def test_without_a_compiler_it_warns_and_goes_on(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("CC", str(tmp_path / "no-compiler"))
-    assert kernels._library.__wrapped__() is None and "Install gcc" in capsys.readouterr().err
+    assert (
+        compiling._library.__wrapped__(Path(kernels.__file__).with_suffix(".c"), ()) is None
+        and "Install gcc" in capsys.readouterr().err
+    )
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,10 @@ from pangu_dialogue.model.folder import context_tokens_of, load_config, locate_m
 from pangu_dialogue.train.collectives.optcc import optcc
 from pangu_dialogue.train.collectives.router import segments_for
 from pangu_dialogue.train.collectives.steering import optcc_obstacle
-from pangu_dialogue.train.engine import BUCKET_ELEMENTS, DTYPES, zero_stage
+from pangu_dialogue.train.engine import BUCKET_ELEMENTS, zero_stage
 from pangu_dialogue.train.lora import add_adapters
 from pangu_dialogue.train.memory import GIB, ModelSize, Workload
+from pangu_dialogue.train.precision import DTYPES
 from pangu_dialogue.train.run_config import RunConfig
 from pangu_dialogue.train.run_data import BatchShape
 from pangu_dialogue.train.simulator import astra_files

@@ -75,15 +75,14 @@ def _measure_this_rank() -> None:
     from pangu_dialogue.train.ranks import Rank, settle_on_cpu_without_cuda
 
     settle_on_cpu_without_cuda()
-    from pangu_dialogue.train.engine import compute_dtype
     from pangu_dialogue.train.job import joined_job
-    from pangu_dialogue.train.run_config import TrainConfig
+    from pangu_dialogue.train.precision import DTYPES, fastest_precision
     from pangu_dialogue.train.watchdogs.links import link_speeds
     from pangu_dialogue.train.watchdogs.probes import describe_device, sensors
 
     with joined_job(Rank.from_environment()) as job:
         # The best of several rounds, so that a passing disturbance does not condemn a device.
-        rounds = [describe_device(job.device, compute_dtype(TrainConfig(), job.device)) for _ in range(10)]
+        rounds = [describe_device(job.device, DTYPES[fastest_precision(job.device)]) for _ in range(10)]
         own = max(rounds, key=lambda each: each["flops_per_s"]) | {"node": job.rank.node} | sensors(job.device)
         speeds = link_speeds(job)
         devices = job.share(own | {"link_bytes_per_s": round(speeds[job.rank.index]) if speeds else None})

@@ -1,0 +1,104 @@
+"""Ablations of the CPU recipe: each changes one setting, and trains for one epoch of the same text on one core."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from runs import PROGRAM, lines, train_command
+from varied_corpus import add_common_arguments
+
+from pangu_dialogue import configs
+from pangu_dialogue.data_pipeline.reading.inputs import Input
+from pangu_dialogue.data_pipeline.records import to_json
+from pangu_dialogue.model.chat_format import ChatFormat
+from pangu_dialogue.model.folder import load_network, load_tokenizer
+from pangu_dialogue.model.loss import token_nats
+
+CONTEXT_TOKENS, NEVER = 256, 10**9
+RECIPE = {
+    "tokenizer.vocab_size": 4000,
+    "model.layers": 4, "model.width": 192, "model.heads": 6, "model.context_tokens": CONTEXT_TOKENS,
+    "model.dropout": 0, "model.starts_copying": True, "data.loss_turns": "all", "data.holdout": 0,
+    "train.optimizer": "muon", "train.schedule": "wsd", "train.learning_rate": 6e-3, "train.warmup_steps": 10,
+    "train.batch_tokens": 2048, "train.max_steps": NEVER, "train.max_epochs": 1, "train.sample_replies": 0,
+    "train.valid_every_steps": NEVER, "checkpoint.every_steps": NEVER,
+}
+ABLATIONS: dict[str, dict[str, Any]] = {
+    "recipe": {},
+    "no_copying": {"model.starts_copying": False},
+    "adamw": {"train.optimizer": "adamw"},
+    "whole": {"data.loss_turns": "whole"},
+    "higher_rate": {"train.learning_rate": 1.2e-2},
+    "batch_4096": {"train.batch_tokens": 4096},
+    "deep": {"model.layers": 8, "model.width": 128, "model.heads": 4},
+    "vocab_8000": {"tokenizer.vocab_size": 8000},
+    "cosine": {"train.schedule": "cosine"},
+    "dropout": {"model.dropout": 0.1},
+    "adamw_lower_rate": {"train.optimizer": "adamw", "train.learning_rate": 3e-3},
+    "wide": {"model.layers": 3, "model.width": 256, "model.heads": 4},
+}
+
+
+def write_corpus(data: Path, folder: Path, dialogues: int) -> tuple[Path, Path]:
+    """A file to train on and one to validate on, from SmileChat as the recipe `base` cleans it."""
+    rules, clean = Path(configs.__file__).with_name("base-rules.yml"), folder / "clean"
+    source = data / "corpora/smile/part-0.jsonl.gz"
+    command = [*PROGRAM, "data", "clean", source, "--rules", rules, "--holdout", "0.015", "--out", clean]
+    subprocess.run(command, check=True, capture_output=True)
+    corpus, files = Input(clean), (folder / "train.jsonl", folder / "valid.jsonl")
+    everything = list(corpus.for_training())
+    spread = everything[:: max(1, len(everything) // dialogues)]
+    for file, records in zip(files, (islice(spread, dialogues), corpus.for_validation()), strict=True):
+        file.write_text("".join(json.dumps(to_json(record), ensure_ascii=False) + "\n" for record in records))
+    return files
+
+
+@torch.no_grad()
+def loss_per_character(network: Any, tokenizer_folder: Path, valid: Path) -> float:
+    """Nats a character of the replies, which compares between vocabularies."""
+    chat_format, records = (
+        ChatFormat(load_tokenizer(str(tokenizer_folder)), CONTEXT_TOKENS),
+        list(Input(valid).for_training()),
+    )
+    examples = sorted(
+        (each for record in records for each in chat_format.examples(record, "all")), key=lambda each: len(each.ids)
+    )
+    nats = sum(token_nats(network.eval(), examples[at : at + 16]).sum().item() for at in range(0, len(examples), 16))
+    return nats / sum(len(turn) for record in records for turn in record.texts[1:])
+
+
+def measure(run: Path, train: Path, valid: Path, changes: dict[str, Any], threads: int) -> dict[str, float]:
+    settings = RECIPE | {"data.train": train, "data.cache_dir": run.with_suffix(".cache")} | changes
+    environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
+    job = subprocess.run(train_command(run, "tiny", settings), env=environment, capture_output=True, text=True)
+    if job.returncode:
+        sys.exit(job.stderr)
+    seconds = sum(step["tokens"] / step["tokens_per_s"] for step in lines(run / "metrics.jsonl"))
+    loss = loss_per_character(load_network(str(run / "model"), torch.float32), run / "model", valid)
+    print(f"{run.name}: {loss:.3f} nats a character after {seconds:.0f} s", file=sys.stderr)
+    return {"loss_per_character": round(loss, 4), "seconds": round(seconds, 1)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_common_arguments(parser)
+    parser.add_argument("--dialogues", type=int, default=3500)
+    parser.add_argument("--only", nargs="+", choices=ABLATIONS, default=list(ABLATIONS))
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as cores:
+        files = write_corpus(arguments.data.absolute(), Path(scratch), arguments.dialogues)
+        results = cores.map(lambda name: measure(Path(scratch) / name, *files, ABLATIONS[name], 1), arguments.only)
+        print(json.dumps(dict(zip(arguments.only, results, strict=True)), indent=None if arguments.json else 2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""Compile a file of C kernels at first use. Where that cannot be done, their callers use torch's own operations."""
+
+import ctypes
+import hashlib
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from pangu_dialogue.console import warn
+
+SWITCH = "PANGU_DIALOGUE_KERNELS"
+_FLAGS = ("-mavx2", "-mfma", "-mf16c", "-fopenmp", "-shared", "-fPIC", "-lm")
+
+
+def compiled(source: Path, *flags: str) -> ctypes.CDLL | None:
+    fits = sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return _library(source, (*flags, *_FLAGS)) if fits and os.environ.get(SWITCH) != "off" else None
+
+
+@cache
+def _library(source: Path, flags: tuple[str, ...]) -> ctypes.CDLL | None:
+    digest = hashlib.sha256(source.read_bytes() + repr(flags).encode()).hexdigest()[:16]
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "pangu-dialogue"
+    with tempfile.TemporaryDirectory() as scratch:
+        for place in (folder, Path(scratch)):  # A home folder may be read-only.
+            with suppress(OSError, subprocess.CalledProcessError):
+                return _load(place / f"{source.stem}-{digest}.so", source, flags)
+    warn(f"The CPU kernels do not compile, so slower ones are used. Install gcc, or set {SWITCH}=off.")
+    return None
+
+
+def _load(path: Path, source: Path, flags: tuple[str, ...]) -> ctypes.CDLL:
+    with suppress(OSError):
+        return ctypes.CDLL(str(path))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        compiler, built = shlex.split(os.environ.get("CC") or "cc"), Path(scratch) / path.name
+        subprocess.run([*compiler, source, "-o", built, *flags], check=True, capture_output=True)
+        built.replace(path)
+    return ctypes.CDLL(str(path))

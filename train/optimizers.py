@@ -1,0 +1,113 @@
+"""AdamW, alone or beside Muon, and the learning rate of each step."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+from transformers import PreTrainedModel
+
+from pangu_dialogue.train.flops import LINEAR_LAYERS
+from pangu_dialogue.train.products import product
+from pangu_dialogue.train.run_config import TrainConfig
+
+_ADAM_BETAS, _MUON_MOMENTUM = (0.9, 0.95), 0.95
+_NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+# The usual root mean square of AdamW's updates. Muon's are scaled to it, so that both take one learning rate.
+_UPDATE_RMS = 0.2
+
+
+def learning_rate_at(step: int, last_step: int, config: TrainConfig) -> float:
+    """As a function of the step alone, it cannot jump on resume."""
+    if step <= config.warmup_steps:
+        return config.learning_rate * step / config.warmup_steps
+    progress = (step - config.warmup_steps) / (last_step - config.warmup_steps)
+    if config.schedule == "cosine":
+        height = (1 + math.cos(math.pi * progress)) / 2
+    else:
+        height = min(1.0, (1 - progress) / config.decay_share)
+    return config.learning_rate * (config.final_learning_rate_share + (1 - config.final_learning_rate_share) * height)
+
+
+def orthogonalized(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """The matrix with each singular value brought close to 1, by a Newton-Schulz iteration in `dtype`."""
+    is_tall, (linear, cubic, quintic) = matrix.shape[0] > matrix.shape[1], _NEWTON_SCHULZ
+    wide = matrix.T if is_tall else matrix
+    wide = (wide / wide.norm().clamp(min=1e-12)).to(dtype, memory_format=torch.contiguous_format)
+    for _ in range(_ITERATIONS):
+        gram = product(wide, wide.T)
+        factor = product(gram, gram.T).mul_(quintic).add_(gram, alpha=cubic)
+        factor.diagonal().add_(linear)
+        wide = product(factor, wide)
+    return wide.T if is_tall else wide
+
+
+class MuonWithAdamW(torch.optim.AdamW):
+    """A group with `matrices` = (count, rows, columns) takes Muon's update, and any other takes AdamW's.
+
+    ZeRO lays a group's matrices end to end, and hands each rank a slice of that in their place.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], network: PreTrainedModel, *, is_sliced: bool) -> None:
+        super().__init__(groups, betas=_ADAM_BETAS, fused=True)
+        self._device, self._is_sliced = network.device, is_sliced
+        self._dtype = torch.bfloat16 if network.dtype == torch.bfloat16 else torch.float32
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        groups = self.param_groups
+        self.param_groups = [group for group in groups if "matrices" not in group]
+        super().step()
+        self.param_groups = groups
+        for group in (group for group in groups if "matrices" in group):
+            for weights in (each for each in group["params"] if each.grad is not None):
+                self._muon_step(weights, group)
+
+    def _muon_step(self, weights: nn.Parameter, group: dict[str, Any]) -> None:
+        state, gradient, (_, rows, columns) = self.state[weights], weights.grad, group["matrices"]
+        if not state:
+            state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(weights))
+        state["step"] += 1
+        nesterov = torch.lerp(gradient, state["exp_avg"].lerp_(gradient, 1 - _MUON_MOMENTUM), _MUON_MOMENTUM)
+        if self._is_sliced:
+            update = self._orthogonalized_slice(nesterov, *group["matrices"])
+        else:
+            update = orthogonalized(nesterov, self._dtype)
+        weights.mul_(1 - group["lr"] * group["weight_decay"])
+        weights.add_(update, alpha=-group["lr"] * _UPDATE_RMS * math.sqrt(max(rows, columns)))
+
+    def _orthogonalized_slice(self, own: Tensor, count: int, rows: int, columns: int) -> Tensor:
+        """A rank works only on the matrices that reach into its slice, but needs those whole."""
+        whole, start, size = own.to(self._device), distributed.get_rank() * len(own), rows * columns
+        if distributed.get_world_size() > 1:
+            slices = whole.new_empty(distributed.get_world_size(), len(own))
+            distributed.all_gather(list(slices), whole)
+            whole = slices.flatten()
+        for matrix in whole[: count * size].view(count, rows, columns)[start // size : -(-(start + len(own)) // size)]:
+            matrix.copy_(orthogonalized(matrix, self._dtype))
+        return whole[start : start + len(own)].to(own.device)
+
+
+def muon_matrices(network: PreTrainedModel, config: TrainConfig) -> list[nn.Parameter]:
+    """The trained weights of the blocks' linear layers. Muon does not suit embeddings, the head or vectors."""
+    layers = (each for each in network.base_model.modules() if isinstance(each, LINEAR_LAYERS))
+    return [layer.weight for layer in layers if layer.weight.requires_grad] if config.optimizer == "muon" else []
+
+
+def build_optimizer(network: PreTrainedModel, config: TrainConfig, zero_stage: int) -> torch.optim.Optimizer:
+    """torch's own AdamW, because DeepSpeed's has to be compiled."""
+    matrices, by_shape = muon_matrices(network, config), defaultdict(list)
+    for matrix in matrices:
+        by_shape[matrix.shape].append(matrix)
+    others = [each for each in network.parameters() if each.requires_grad and id(each) not in set(map(id, matrices))]
+    groups: list[dict[str, Any]] = [
+        {"params": [each for each in others if each.ndim > 1], "weight_decay": config.weight_decay},
+        {"params": [each for each in others if each.ndim <= 1], "weight_decay": 0.0},
+    ]
+    for shape, own in by_shape.items():
+        groups.append({"params": own, "weight_decay": config.weight_decay, "matrices": (len(own), *shape)})
+    groups = [group for group in groups if group["params"]]
+    if not matrices:
+        return torch.optim.AdamW(groups, betas=_ADAM_BETAS, fused=True)
+    return MuonWithAdamW(groups, network, is_sliced=zero_stage > 0)

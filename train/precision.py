@@ -1,0 +1,29 @@
+"""The precision that a run computes in."""
+
+import torch
+
+from pangu_dialogue.train.job import Job
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# DeepSpeed says that every CPU supports bf16, but without one of these it is many times slower than fp32.
+_BF16_INSTRUCTIONS = ("amx_bf16", "avx512_bf16")
+
+
+def fastest_precision(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "bf16" if any(map(torch.cpu.get_capabilities().get, _BF16_INSTRUCTIONS)) else "fp32"
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return "bf16"
+    has_tensor_cores = torch.cuda.get_device_capability(device) >= (7, 0)
+    return "fp16" if has_tensor_cores else "fp32"
+
+
+def choose_precision(asked: str, so_far: str | None, job: Job) -> tuple[str, str]:
+    """The precision, and the reason in words. `so_far` is that of the steps already taken. Every rank must call it."""
+    suits = set(job.share(fastest_precision(job.device)))
+    fastest = next(iter(suits)) if len(suits) == 1 else "fp32" if "fp32" in suits else "fp16"
+    if asked == "auto" and so_far in (None, fastest):
+        lacking = ", which has no bf16 instructions" if job.device.type == "cpu" and fastest == "fp32" else ""
+        return fastest, f"the fastest on this hardware{lacking}"
+    precision, reason = (so_far, "as when this run began") if asked == "auto" and so_far else (asked, "as set")
+    return precision, reason if precision == fastest else f"{reason}; train.precision={fastest} suits this hardware"

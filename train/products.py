@@ -1,0 +1,53 @@
+"""Matrix products by the library that is fastest on this processor, and linear layers that train with them."""
+
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pangu_dialogue.train import internals
+
+
+@cache
+def _prefers_onednn() -> bool:
+    """torch gives fp32 products to Intel's MKL, which takes a slower path on AMD's processors than oneDNN does."""
+    return "AMD" in torch.cpu.get_capabilities().get("cpu_name", "") and torch.backends.mkldnn.is_available()
+
+
+def _takes_onednn(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype == torch.float32 and _prefers_onednn()
+
+
+def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """left: [rows, inner]; right: [inner, columns]; bias: [columns]. Autograd does not see through it."""
+    if _takes_onednn(left) and left.numel():
+        return internals.onednn_linear(left, right.T, bias)
+    return left @ right if bias is None else torch.addmm(bias, left, right)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(hidden if weight.requires_grad else None, weight)
+        return product(hidden, weight.T, bias)
+
+    @staticmethod
+    def backward(context: Any, by_output: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden, weight), (needs_hidden, needs_weight, needs_bias) = context.saved_tensors, context.needs_input_grad
+        return (
+            product(by_output, weight) if needs_hidden else None,
+            product(by_output.T, hidden) if needs_weight else None,
+            by_output.sum(0) if needs_bias else None,
+        )
+
+
+def _forward(layer: nn.Linear, hidden: Tensor) -> Tensor:
+    output: Tensor = _Linear.apply(hidden.flatten(0, -2), layer.weight, layer.bias)
+    return output.unflatten(0, hidden.shape[:-1])
+
+
+def use_fastest_products(network: nn.Module) -> None:
+    for layer in network.modules():
+        if type(layer) is nn.Linear and _takes_onednn(layer.weight):
+            layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
