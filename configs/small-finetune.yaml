@@ -11,6 +11,8 @@ train:
   final_learning_rate_share: 0.1
   warmup_steps: 50
   valid_every_steps: 100
+  patience: 3
+  export: best
 
 checkpoint:
   every_steps: 100

@@ -1,30 +1,42 @@
 """Download a corpus from its publisher, at a pinned commit, and verify every file."""
 
 import hashlib
+import io
+import json
+import re
 import shutil
-from collections.abc import Mapping
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
 
 from pangu_dialogue.console import ProgressBar
+from pangu_dialogue.data_pipeline.reading.limits import MAX_RECORD_CHARS
+from pangu_dialogue.data_pipeline.reading.roles import role_of
 from pangu_dialogue.data_pipeline.records import FETCH_MANIFEST
 from pangu_dialogue.errors import CorpusError, first_line
 from pangu_dialogue.folders import FolderKind
 
-_MAX_FILE_BYTES = 256 * 2**20
+_MAX_FILE_BYTES = 2**30
 FETCHED = FolderKind("fetched corpus", FETCH_MANIFEST)
 _ATTEMPTS = 3
+_DIALOGUE_FILE = re.compile(r"[^/]+/data/\d+\.json")
 
 
 @dataclass(frozen=True)
 class PublishedCorpus:
-    """`blob_ids` maps each file's path under `base_url` to its git blob id."""
+    """`blob_ids` maps each file's path under `base_url` to its git blob id.
+
+    A corpus with a file for each dialogue comes as one `archive`. Its blob id is that of the dialogues once joined.
+    """
 
     base_url: str
     credit: str
     blob_ids: Mapping[str, str]
+    archive: str | None = None
 
 
 PUBLISHED = {
@@ -45,14 +57,36 @@ PUBLISHED = {
             "travel/test.json": "47b0df6de215abda654d22cafbc89c2dba611d93",
             "travel/kb_travel.json": "d7756fa0d63ee30dac6b4952a28bdf8f67f3236a",
         },
-    )
+    ),
+    "smile": PublishedCorpus(
+        base_url="https://codeload.github.com/qiuhuachuan/smile/zip",
+        credit="SmileChat, published by Huachuan Qiu and others under CC0",
+        blob_ids={"smile.jsonl": "483c1f7e33faa315268762e69de1b33505e3d822"},
+        archive="9f8afc0b",
+    ),
+    "crosswoz": PublishedCorpus(
+        base_url="https://raw.githubusercontent.com/thu-coai/CrossWOZ/df82c9fd/data/crosswoz",
+        credit="CrossWOZ's valid and test splits, published by thu-coai under Apache-2.0",
+        blob_ids={
+            "val.json.zip": "6de13a813f308802dab90d851132a17bc5064a73",
+            "test.json.zip": "5408e20adcc61347533b5ab1fa9ca4e65f269743",
+        },
+    ),
+    "xpersona": PublishedCorpus(
+        base_url="https://raw.githubusercontent.com/HLTCHKUST/Xpersona/1da049a1/dataset",
+        credit="XPersona's Chinese valid and test splits, published by HLTCHKUST under the MIT licence",
+        blob_ids={
+            "Zh_persona_split_valid_human_annotated.json": "0f699f7ae96636e9fdcd52c6e6e28fa7924244b7",
+            "Zh_persona_split_test_human_annotated.json": "6830abf680f6f423103ce960915d3eaa42699546",
+        },
+    ),
 }
 
 
 def published_corpus(name: str) -> PublishedCorpus:
     if name not in PUBLISHED:
         raise CorpusError(
-            f"{name}: only {', '.join(PUBLISHED)} may be redistributed and so fetched. "
+            f"{name}: only {', '.join(PUBLISHED)} can be fetched. "
             "Get other corpora from their publishers, and give their files to `data clean`."
         )
     return PUBLISHED[name]
@@ -74,21 +108,39 @@ def fetch(corpus: PublishedCorpus, out: Path, *, mirror: str | None = None, over
             if (out / name).is_file() and git_blob_id((out / name).read_bytes()) == blob_id:
                 shutil.copyfile(out / name, staging / name)
             else:
-                (staging / name).write_bytes(_download(client, name, blob_id))
+                (staging / name).write_bytes(_download(client, corpus.archive or name, blob_id, bool(corpus.archive)))
             progress.advance()
         FETCHED.write_manifest(
             staging, {"credit": corpus.credit, "url": corpus.base_url, "files": dict(corpus.blob_ids)}
         )
 
 
-def _download(client: httpx.Client, name: str, blob_id: str) -> bytes:
+def as_lines(dialogues: Iterable[list[dict[str, str]]]) -> bytes:
+    """In the `messages` layout. They are sorted, so that the result does not depend on the archive's order."""
+    records = (
+        {"messages": [{"role": role_of(each["role"]), "content": each["content"].strip()} for each in messages]}
+        for messages in dialogues
+    )
+    return b"".join(sorted(f"{json.dumps(record, ensure_ascii=False)}\n".encode() for record in records))
+
+
+def _joined(content: bytes) -> bytes:
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        names = list(filter(_DIALOGUE_FILE.fullmatch, archive.namelist()))
+        with ProgressBar("Joining", len(names), "dialogues") as progress:
+            return as_lines(json.loads(archive.open(name).read(MAX_RECORD_CHARS)) for name in progress.counting(names))
+
+
+def _download(client: httpx.Client, name: str, blob_id: str, is_archive: bool) -> bytes:
     for _ in range(_ATTEMPTS):
         try:
-            content = _get(client, name)
+            content = _joined(_get(client, name)) if is_archive else _get(client, name)
         except httpx.HTTPStatusError as error:
             cause = f"the server answered {error.response.status_code}"
         except httpx.HTTPError as error:
             cause = first_line(error)
+        except (zipfile.BadZipFile, zlib.error, ValueError, LookupError, TypeError, AttributeError) as error:
+            cause = f"it is not the publisher's archive ({first_line(error)})"
         else:
             if (found := git_blob_id(content)) == blob_id:
                 return content

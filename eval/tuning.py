@@ -22,6 +22,7 @@ from pangu_dialogue.model.chatbot import Chatbot
 from pangu_dialogue.model.folder import locate_model
 from pangu_dialogue.model.lineage import MODEL_FOLDER
 from pangu_dialogue.model.options import DecodingOptions
+from pangu_dialogue.model.packaged import BUILTIN_FOLDER
 from pangu_dialogue.model.replies.bank import ReplyBank
 from pangu_dialogue.model.replies.own_preset import save_preset
 from pangu_dialogue.model.replies.ranking import SIGNALS, Candidate, signals
@@ -62,6 +63,8 @@ def tune_ranking(
     folder = Path(locate_model(model))
     if not MODEL_FOLDER.read_manifest(folder):
         raise ConfigError(f"{model}: the preset is kept in a model folder that `train` or `convert` wrote. Give one.")
+    if folder.resolve() == BUILTIN_FOLDER:
+        raise ConfigError(f"{model}: the packaged model is not changed in place. Copy {folder}, and tune the copy.")
     MODEL_FOLDER.check_writable(folder)
     dialogues = _dialogues(str(folder), inputs)
     if len(items := sample_items(items_of(dialogues), samples, seed)) < _LEAST_ITEMS:

@@ -1,7 +1,7 @@
 """Conversations in, token ids and a loss mask out. Training, evaluation and serving all come through here."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
@@ -11,15 +11,16 @@ from pangu_dialogue.data_pipeline.records import Record
 from pangu_dialogue.model.separators import Separators, separators_of, text_encoder
 
 # Part of the key of cached tokenised data. Raise it when the same record would give other examples.
-FORMAT_REVISION = 2
+FORMAT_REVISION = 3
 
 
 @dataclass
 class Example:
-    """`supervised[i]` says whether predicting `ids[i]` carries loss."""
+    """`supervised[i]` says whether predicting `ids[i]` carries loss. `is_cut`: its conversation was too long."""
 
     ids: list[int]
     supervised: list[bool]
+    is_cut: bool = field(default=False, compare=False)
 
     def extend(self, ids: Sequence[int], *, supervised: bool) -> None:
         self.ids += ids
@@ -113,12 +114,15 @@ class ChatFormat:
         record = record.merged()
         opening, encoded = self._opening(record.system), self._encoded(record)
         replies, stride = record.replies(loss_turns), self.separators.reply_stride
+        end = max(replies, default=0)
+        is_cut = len(opening + self._turns(encoded, 0, end) + encoded.turns[end]) >= self.context_tokens
         for first in range(1, 1 + stride):
             windows = self._dialogue_windows(opening, encoded, [at for at in replies if (at - first) % stride == 0])
             for number, window in enumerate(windows):
                 if loss_turns == "whole" and (first, number) == (1, 0):
                     start = max(1, len(opening))
                     window.supervised[start:] = [True] * (len(window.ids) - start)
+                window.is_cut = is_cut
                 yield window
 
     def decode_reply(self, ids: Sequence[int]) -> str:

@@ -19,6 +19,7 @@ from pangu_dialogue.model.folder import check_vocabulary_fits, load_network, loa
 from pangu_dialogue.model.lineage import folder_name, read_lineage
 from pangu_dialogue.model.messages import Turns, conversation_of, count_dropped
 from pangu_dialogue.model.options import DEFAULT_PRESET, PRESETS, DecodingOptions, decoding_options
+from pangu_dialogue.model.packaged import BUILTIN
 from pangu_dialogue.model.replies.bank import ReplyBank
 from pangu_dialogue.model.replies.calculator import calculate
 from pangu_dialogue.model.replies.input_check import Checked, InputCheck
@@ -62,7 +63,7 @@ class Chatbot:
     @classmethod
     def load(
         cls,
-        model: str | Path,
+        model: str | Path = BUILTIN,
         *,
         quantize: Literal["int8"] | None = None,
         cache_gib: float | None = None,
@@ -70,7 +71,7 @@ class Chatbot:
         retrieve_from: str | Path | None = None,
         safety: str | Path = "default",
     ) -> "Chatbot":
-        """Load a model folder, a run folder or a Hugging Face id: on a GPU if there is one, but on the CPU for int8."""
+        """Load a model folder, a run folder, a Hugging Face id or the packaged model. int8 runs on the CPU."""
         if quantize not in (None, "int8"):
             raise ConfigError(f"quantize={quantize!r}: the only choice is int8. Give that, or leave it out.")
         if cache_gib is not None and not 0 < cache_gib < 2**20:

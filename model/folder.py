@@ -29,17 +29,18 @@ from pangu_dialogue.model.chat_format import ChatFormat
 from pangu_dialogue.model.generation_config import generation_config
 from pangu_dialogue.model.lineage import MODEL_FOLDER, Stage, paths_in, remember_data_paths, without_paths
 from pangu_dialogue.model.options import DEFAULT_PRESET, PRESETS
+from pangu_dialogue.model.packaged import unless_builtin
 from pangu_dialogue.model.tokenizer_training import TOKENIZER_FOLDER
 
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?", re.ASCII)
 # For a network whose positions have no limit of their own.
 _DEFAULT_CONTEXT_TOKENS = 2048
-_WHAT_TO_GIVE = "Give a model folder, a finished run folder or a Hugging Face id."
+_WHAT_TO_GIVE = "Give a model folder, a finished run folder, a Hugging Face id or builtin."
 
 
 def locate_model(name: str | Path) -> str:
-    """The folder or hub id to load, from a model folder, a run folder or a hub id."""
-    path = Path(name).expanduser()
+    """The folder or hub id to load, from a model folder, a run folder, a hub id or `builtin`."""
+    path = Path(unless_builtin(name)).expanduser()
     for folder in (path, path / "model"):
         if (folder / "config.json").is_file():
             return str(folder)

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection
+from pangu_dialogue.data_pipeline.records import EVERYDAY_CORPUS
 from pangu_dialogue.errors import CorpusError
 from pangu_dialogue.folders import FolderKind, Manifest, beside
+from pangu_dialogue.model.packaged import BUILTIN_FOLDER
 from pangu_dialogue.model.tokenizer_training import TOKENIZER_FOLDER
 
 Stage = dict[str, Any]
@@ -42,7 +44,18 @@ def read_lineage(place: str) -> list[Stage]:
     for entry in _inputs_of(lineage):
         if entry["fingerprint"] in paths:
             entry["path"] = paths[entry["fingerprint"]]
-    return lineage
+    return list(map(_with_packaged_data, lineage)) if Path(place).resolve() == BUILTIN_FOLDER else lineage
+
+
+def _with_packaged_data(stage: Stage) -> Stage:
+    """Only the everyday corpus is installed. The others are named apart, so that nothing looks for them."""
+    installed = {
+        key: [entry | {"path": str(EVERYDAY_CORPUS)} for entry in stage[key] if entry["name"] == EVERYDAY_CORPUS.name]
+        for key in _INPUT_KEYS
+    }
+    return (
+        stage | installed | {"other_data": [entry for entry in stage["data"] if entry["name"] != EVERYDAY_CORPUS.name]}
+    )
 
 
 def recorded_selection(entry: Mapping[str, Any]) -> Selection:

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -13,6 +14,7 @@ from torch import Tensor
 from pangu_dialogue.console import warn
 from pangu_dialogue.errors import ModelError, OutputError, first_line
 from pangu_dialogue.folders import FolderKind, beside, file_checksum
+from pangu_dialogue.train.best_step import BestStep
 
 CHECKPOINT = FolderKind("checkpoint", "checkpoint.json")
 _NAME = re.compile(r"step-(\d+)")
@@ -34,6 +36,17 @@ def _damage(path: Path, step: int) -> str | None:
     checksums = {file.name: file_checksum(file) for file in path.glob("*.safetensors")}
     differing = {name for name, _ in checksums.items() ^ manifest["files"].items()}
     return f"{min(differing)} is missing or has changed" if differing else None
+
+
+def is_intact(folder: Path, step: int) -> bool:
+    return (path := saved_checkpoints(folder).get(step)) is not None and not _damage(path, step)
+
+
+def best_step_so_far(folder: Path, validation_id: int) -> BestStep:
+    """As the newest checkpoint has it. The search starts afresh if the validation examples have changed since."""
+    newest = [*saved_checkpoints(folder).values()][-1:]
+    stored = (CHECKPOINT.read_manifest(newest[0]) or {}).get("best", {}) if newest else {}
+    return BestStep(**stored) if stored.get("validation_id") == validation_id else BestStep(validation_id)
 
 
 def set_aside_damaged(folder: Path) -> None:
@@ -85,8 +98,8 @@ def _flush(*paths: Path) -> None:
             os.close(descriptor)
 
 
-def write_checkpoint(folder: Path, step: int, tensors: NamedTensors, keep: int) -> None:
-    """Older checkpoints go only once this one is safely in place."""
+def write_checkpoint(folder: Path, step: int, tensors: NamedTensors, keep: int, best: BestStep) -> None:
+    """Older checkpoints go only once this one is safely in place. The best step's stays, beside the newest `keep`."""
     staging = beside(folder / "step", "partial")
     shutil.rmtree(staging, ignore_errors=True)
     try:
@@ -95,7 +108,7 @@ def write_checkpoint(folder: Path, step: int, tensors: NamedTensors, keep: int) 
         for index, group in enumerate(_in_files(tensors)):
             save_file(group, file := staging / f"state-{index:05d}.safetensors")
             checksums[file.name] = file_checksum(file)
-        CHECKPOINT.write_manifest(staging, {"step": step, "files": checksums})
+        CHECKPOINT.write_manifest(staging, {"step": step, "files": checksums, "best": asdict(best)})
         _flush(*staging.iterdir(), staging)
         staging.rename(folder / f"step-{step:07d}")
         _flush(folder)
@@ -106,5 +119,6 @@ def write_checkpoint(folder: Path, step: int, tensors: NamedTensors, keep: int) 
         ) from None
     finally:
         shutil.rmtree(staging, ignore_errors=True)
-    for outdated in list(saved_checkpoints(folder).values())[:-keep]:
-        shutil.rmtree(outdated)
+    for other_step, path in list(saved_checkpoints(folder).items())[:-keep]:
+        if other_step != best.step:
+            shutil.rmtree(path)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from pangu_dialogue.errors import ModelError
 from pangu_dialogue.train import internals
+from pangu_dialogue.train.best_step import BestStep
 from pangu_dialogue.train.checkpoints import read_checkpoint, write_checkpoint
 from pangu_dialogue.train.engine import Engine, diverged
 from pangu_dialogue.train.packing import Position
@@ -74,13 +75,13 @@ def _whole_tensors(engine: Engine, position: Position, step: int) -> Iterator[tu
         yield name, tensor
 
 
-def save_state(engine: Engine, position: Position, folder: Path, step: int, keep: int) -> None:
+def save_state(engine: Engine, position: Position, folder: Path, step: int, keep: int, best: BestStep) -> None:
     internals.expose_optimizer_state(engine.deepspeed)
     tensors = _whole_tensors(engine, position, step)
     with engine.job.failing_together():
         try:
             if engine.job.rank.is_leader:
-                write_checkpoint(folder, step, tensors, keep)
+                write_checkpoint(folder, step, tensors, keep, best)
         finally:
             # The others take part in each gather, and so must a leader whose disk is full, or they would hang.
             deque(tensors, maxlen=0)

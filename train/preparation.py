@@ -41,13 +41,17 @@ class ClaimedRun:
                 identity = partial(identity_of, self.config, self.plan, self.tokenizer)
                 self.folder.claim(identity(), partial(identity, version_1_hashes=True))
             self.folder.check_is_shared()
-        self._limits = {"max_steps": config.train.max_steps, "max_epochs": config.train.max_epochs}
+        self._limits = config.train.model_dump(include={"max_steps", "max_epochs", "patience", "export"})
         self._exported = (read_lineage(str(self.folder.model)) or [{}])[-1]
 
     @property
-    def exported_step(self) -> int:
-        """0 if there is no model yet."""
+    def finished_step(self) -> int:
+        """The last step that had been taken when the model was exported. 0 if there is no model yet."""
         return int(self._exported.get("steps", 0))
+
+    def was_exported_with(self, *keys: str) -> bool:
+        """A key that is newer than the model's release counts as unchanged."""
+        return all(self._exported.get(key, self._limits[key]) == self._limits[key] for key in keys)
 
     def precision_so_far(self, device_type: str) -> str | None:
         """None for a new run. Version 1 recorded none, and its choice on a CPU was always fp32."""
@@ -58,7 +62,7 @@ class ClaimedRun:
     def has_finished(self) -> bool:
         """Known without tokens or checkpoints, so that an earlier stage costs little and may lose its checkpoints."""
         newest = max(saved_checkpoints(self.folder.checkpoints), default=0)
-        return self._limits.items() <= self._exported.items() and newest <= self._exported["steps"]
+        return bool(self._exported) and self.was_exported_with(*self._limits) and newest <= self.finished_step
 
     @property
     def changed_settings(self) -> dict[str, tuple[Any, Any]]:
@@ -95,15 +99,16 @@ class ClaimedRun:
             for change in (*self._history.get("changes", ()), *new)
         ]
 
-    def lineage(self, steps: int, changes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def lineage(self, steps: int, exported_step: int, changes: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """The stages behind the finished model. A later stage finds the earlier data through it."""
         stage = self.plan.new.to_json() | {
             "init_from": self.config.init_from,
             "replay_share": self.plan.replay_share,
             "knowledge_share": self.config.data.knowledge_share,
-            "rates": self.config.rating.is_taught,
+            "rates": self.config.rating.is_taught and exported_step > 0,
             "lora_rank": self.config.lora.rank,
             "steps": steps,
+            "exported_step": exported_step,
             **self._limits,
             "seed": self.config.seed,
             "changes": changes,

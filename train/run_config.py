@@ -116,6 +116,8 @@ class TrainConfig(Settings):
     check_memory: bool = True
     valid_every_steps: int = Field(default=200, ge=1)
     valid_tokens: int = Field(default=65_536, ge=1)
+    patience: int | None = Field(default=None, ge=1)
+    export: Literal["last", "best"] = "last"
     sample_replies: int = Field(default=3, ge=0, le=64)
 
     @model_validator(mode="after")

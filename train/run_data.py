@@ -1,9 +1,10 @@
 """From a plan of the data to the batches of each step."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, count, islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -116,6 +117,7 @@ class Batches:
     def __init__(self, config: RunConfig, row_tokens: int, rank: Rank, *, packed: bool = True) -> None:
         self.shape = BatchShape.of(config.train, row_tokens, rank.count)
         self._rank, self._seed, self._packed = rank, config.seed, packed
+        self._max_epochs = config.train.max_epochs
         self._valid_rows = max(1, config.train.valid_tokens // row_tokens)
 
     def steps_per_epoch(self, mix: Mix) -> float:
@@ -123,10 +125,15 @@ class Batches:
         examples = sum(len(corpus.rows) * passes for corpus, passes in zip(mix.corpora, mix.passes, strict=True))
         return (mix.tokens / self.shape.row_tokens if self._packed else examples) / self.shape.rows_per_step
 
-    def training(self, mix: Mix, start: Position) -> Iterator[StepBatch]:
+    def training(self, mix: Mix, start: Position, steps_done: int = 0) -> Iterator[StepBatch]:
+        """The step that reaches `max_epochs` has only the rows up to there."""
         rows = endless_rows(self._lengths(mix), mix.passes, self.shape.row_tokens, self._seed, start)
-        while True:
-            step = list(islice(rows, self.shape.rows_per_step))
+        size, epochs = self.shape.rows_per_step, self._max_epochs or math.inf
+        most_rows = epochs * self.steps_per_epoch(mix) * size
+        for first in count(steps_done * size + 1, size):
+            step = list(islice(rows, size))
+            within = (at.epoch + 1 <= epochs or number <= most_rows for number, (_, at) in enumerate(step, first))
+            step = step[: max(1, sum(within))]
             of_rank, position = partial(self._fetch, mix, [row for row, _ in step]), step[-1][1]
             yield StepBatch(of_rank(self._rank.index), of_rank, (self._seed, *position), position)
 

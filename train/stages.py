@@ -18,6 +18,8 @@ from pangu_dialogue.train.run_folder import RunFolder
 from pangu_dialogue.train.trainer import Trainer
 from pangu_dialogue.train.watchdogs.heartbeat import watched
 
+_LIMITS = ("max_steps", "max_epochs", "patience")
+
 
 def train_stages(config: RunConfig, job: Job, *, overwrite: bool = False) -> None:
     stages, folder = stage_configs(config), RunFolder(config.output_dir)
@@ -69,12 +71,12 @@ def _train(
             )
         has_trained = False
         if run.has_finished:
-            run.check_was_trained_so(run.exported_step)
+            run.check_was_trained_so(run.finished_step)
         else:
             with watched(run.folder.path, config.watchdog, job) as heartbeat:
                 has_trained = Trainer(PreparedRun(run, all_data, job), job, heartbeat, resources).fit(on_start)
         if not has_trained:
-            limits = "train.max_steps and train.max_epochs" if config.train.max_epochs else "train.max_steps"
+            limits = " and ".join(f"train.{key}" for key in _LIMITS if getattr(config.train, key))
             job.say(f"This run has already finished, in {run.folder.model}. Raise {limits} to go on.")
 
 

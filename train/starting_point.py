@@ -27,6 +27,7 @@ from pangu_dialogue.model.folder import (
     outline_of,
 )
 from pangu_dialogue.model.network import PanguAlphaConfig, PanguAlphaForCausalLM
+from pangu_dialogue.model.packaged import unless_builtin
 from pangu_dialogue.model.separators import separators_of
 from pangu_dialogue.model.tokenizer import PanguDialogueTokenizer
 from pangu_dialogue.model.tokenizer_training import train_tokenizer
@@ -36,7 +37,7 @@ from pangu_dialogue.train.run_config import DataConfig, ModelConfig, RunConfig
 
 def given_tokenizer(config: RunConfig) -> PreTrainedTokenizerBase | None:
     """None if the run has to train its own."""
-    named = load_tokenizer(config.tokenizer.path) if config.tokenizer.path else None
+    named = load_tokenizer(str(unless_builtin(config.tokenizer.path))) if config.tokenizer.path else None
     earlier_model = config.init_from and locate_model(config.init_from)
     if not earlier_model or (named is not None and lacks_tokenizer(earlier_model)):
         return named

@@ -25,6 +25,7 @@ _FEATURES = datasets.Features(
     {
         "ids": datasets.List(datasets.Value("int32")),
         "supervised": datasets.List(datasets.Value("bool")),
+        "is_cut": datasets.Value("bool"),
         "length": datasets.Value("int32"),
         "record_hash": datasets.Value("int64"),  # The same bits, signed: `datasets` cannot write the upper half.
         "starts_record": datasets.Value("bool"),
@@ -53,6 +54,11 @@ class TokenizedCorpus:
     @property
     def tokens(self) -> int:
         return int(self.lengths.sum(dtype=np.int64))
+
+    @property
+    def cut_dialogues(self) -> int:
+        starts, is_cut = (self.table.data.column(name).to_numpy() for name in ("starts_record", "is_cut"))
+        return int((starts & is_cut)[self.rows].sum())
 
     def held_hashes(self, stage: StageData, share: float) -> NDArray[np.uint64]:
         """The records that validation takes. Call it on a whole corpus."""

@@ -12,7 +12,8 @@ from deepspeed import zero
 from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.model.folder import save_model
-from pangu_dialogue.train.checkpoints import saved_checkpoints
+from pangu_dialogue.train.best_step import step_to_export
+from pangu_dialogue.train.checkpoints import best_step_so_far, is_intact, saved_checkpoints
 from pangu_dialogue.train.collectives.steering import Steering
 from pangu_dialogue.train.engine import Engine, diverged, zero_stage
 from pangu_dialogue.train.engine_state import load_state, save_state
@@ -25,7 +26,7 @@ from pangu_dialogue.train.packing import Position
 from pangu_dialogue.train.preparation import PreparedRun
 from pangu_dialogue.train.run_data import Batches, StepBatch
 from pangu_dialogue.train.run_log import RunLog
-from pangu_dialogue.train.validation import Validation, describe
+from pangu_dialogue.train.validation import VALID_LOSS, Validation, describe
 from pangu_dialogue.train.watchdogs.deadlines import SAVE, STEP, UNLEARNED_S, VALIDATION
 from pangu_dialogue.train.watchdogs.heartbeat import Halt, Heartbeat
 from pangu_dialogue.train.watchdogs.monitor import Monitor, Unwatched
@@ -48,13 +49,17 @@ class Trainer:
         self._last_step = self._config.train.max_steps
         if self._config.train.max_epochs is not None:
             self._last_step = min(self._last_step, math.ceil(self._config.train.max_epochs * self._epoch_steps))
+        self._validation = Validation(run.data, self._batches, run.start.chat_format, self._config.train.sample_replies)
+        self._best = best_step_so_far(self._folder.checkpoints, int(job.sum(self._validation.own_checksum())[0]))
 
     def fit(self, on_start: Callable[[], None]) -> bool:
         """False if nothing was left to do. `on_start` is called once the settings have been accepted."""
         steps_done, claimed = self._steps_done(), self._run.claimed
+        if self._best.has_outlasted(self._config.train.patience):
+            self._last_step = steps_done
         if steps_done == self._last_step:
             claimed.check_was_trained_so(steps_done)
-            if steps_done == claimed.exported_step:
+            if steps_done == claimed.finished_step and claimed.was_exported_with("export"):
                 return False
         with self._job.failing_together():
             if self._job.rank.is_leader:  # Asked now, so that the answer does not come after days of training.
@@ -68,7 +73,8 @@ class Trainer:
         return True
 
     def _take_steps(self, steps_done: int, start: Position) -> None:
-        steps, batches = range(steps_done + 1, self._last_step + 1), self._batches.training(self._run.data.train, start)
+        steps = range(steps_done + 1, self._last_step + 1)
+        batches = self._batches.training(self._run.data.train, start, steps_done)
         with ProgressBar(
             "Training", self._last_step, "steps", done=steps_done, visible=self._job.rank.is_leader
         ) as bar:
@@ -77,11 +83,14 @@ class Trainer:
                     batch, metrics = self._take_step(step, batches)
                 self._log.metrics(step, metrics | self._steering.after_step(step) | self._validate_if_due(step))
                 stop_signal = self._job.agreed_signal()
-                if stop_signal or step % self._config.checkpoint.every_steps == 0 or step == self._last_step:
+                is_due = step % self._config.checkpoint.every_steps == 0 or step in (self._last_step, self._best.step)
+                if stop_signal or is_due:
                     self._save(step, batch)
                 if stop_signal:
                     self._stop(step, stop_signal)
                 bar.advance(status="loss {loss:.3f}, {tokens_per_s:,.0f} tokens/s, MFU {mfu:.0%}".format_map(metrics))
+                if step == self._last_step:
+                    break
 
     def _can_pack(self) -> bool:
         obstacle = obstacle_to_packing(self._network)
@@ -111,12 +120,12 @@ class Trainer:
         self._engine = self._resources.enter_context(
             closing(Engine(objective, train, self._batches.shape.micro_batches, job))
         )
-        self._validation = Validation(run.data, self._batches, run.start.chat_format, train.sample_replies)
         position, losses = Position(), {}
         if steps_done:
             position = load_state(self._engine, saved_checkpoints(self._folder.checkpoints)[steps_done])
         elif self._config.init_from:
             losses = self._validation.losses(self._engine)
+            self._best = self._best.after(0, losses.get(VALID_LOSS))
             job.say(*describe(0, losses, []))
         self._log = self._resources.enter_context(closing(RunLog(self._folder.path, job.rank, steps_done)))
         if job.rank.is_leader:
@@ -140,18 +149,24 @@ class Trainer:
 
     def _announce(self, steps_done: int) -> None:
         work, shape = self._run.workload, self._batches.shape
+        epochs = min(self._last_step / self._epoch_steps, self._config.train.max_epochs or math.inf)
         adapters = f" ({work.model.trained:,} of them LoRA's)" if self._config.lora.rank else ""
         if self._config.init_from:
             self._job.say(f"Starting from {self._config.init_from}, whose own shape replaces the recipe's.")
         self._job.say(
             f"{work.model.parameters:,} parameters{adapters}, {round(self._run.data.new.tokens):,} tokens, "
             f"{self._last_step:,} steps of {shape.rows_per_step * shape.row_tokens:,} tokens "
-            f"({self._last_step / self._epoch_steps:.1f} epochs).",
+            f"({epochs:.1f} epochs).",
             f"Computing in {self._run.precision}, {self._run.precision_reason}.",
             f"{work.ranks} × {work.device_type}, each with "
             f"{shape.micro_batches} × {shape.rows_at_once * shape.row_tokens:,} tokens a step "
             f"and about {work.estimate().device / GIB:.1f} GiB of memory.",
         )
+        if cut := sum(corpus.cut_dialogues for corpus in self._run.data.new.corpora):
+            self._job.say(
+                f"{cut:,} dialogues are longer than the context of {shape.row_tokens:,} tokens, and are cut into "
+                "windows. A reply loses the history that does not fit, and a very long reply loses its end."
+            )
         if shape.row_tokens < self._config.model.context_tokens:
             self._job.say(f"The model has {shape.row_tokens:,} positions, so its rows are no longer than that.")
         if self._last_step < self._config.train.warmup_steps:
@@ -188,6 +203,10 @@ class Trainer:
             losses, samples = self._validation.losses(self._engine), self._validation.samples(self._engine)
         self._job.say(*describe(step, losses, samples))
         self._log.samples(step, samples)
+        self._best, patience = self._best.after(step, losses.get(VALID_LOSS)), self._config.train.patience
+        if self._best.has_outlasted(patience) and step < self._last_step:
+            self._last_step = step
+            self._job.say(f"Stopping early: {patience} validations in a row have not lowered the loss.")
         return losses
 
     def _save(self, step: int, batch: StepBatch) -> None:
@@ -195,7 +214,8 @@ class Trainer:
         with self._slow_phase(SAVE, step):
             # The step's own loss was taken before its update, so it cannot vouch for these weights.
             _stop_unless_finite(self._engine.mean_loss(batch.own[:1]), step)
-            save_state(self._engine, batch.next_position, self._folder.checkpoints, step, self._config.checkpoint.keep)
+            keep = self._config.checkpoint.keep
+            save_state(self._engine, batch.next_position, self._folder.checkpoints, step, keep, self._best)
 
     @contextmanager
     def _slow_phase(self, phase: str, step: int) -> Iterator[None]:
@@ -212,20 +232,29 @@ class Trainer:
         raise Halt(128 + signal_number)
 
     def _finish(self) -> None:
-        with (
-            self._slow_phase("export", self._last_step),
-            zero.GatheredParameters(list(self._network.parameters())),
-            self._job.failing_together(),
-            self._engine.objective.plain_network() as network,
-        ):
-            if self._job.rank.is_leader:
-                self._merge_adapters()
-                claimed, chat_format = self._run.claimed, self._run.start.chat_format
-                self._folder.set_aside_unchecked_model()
-                lineage = claimed.lineage(self._last_step, self._changes)
-                save_model(network, chat_format, lineage, self._folder.model, overwrite=claimed.overwrite)
-                self._log.event("finish", self._last_step, peak_memory_bytes=peak_memory_bytes(self._job.device))
-        self._job.say(f"The model is in {self._folder.model}")
+        run, job, best = self._run, self._job, self._best
+        with self._slow_phase("export", self._last_step):
+            has_best = not best.step or best.step == self._last_step or is_intact(self._folder.checkpoints, best.step)
+            step, reason = step_to_export(best, self._last_step, self._config.train.export, is_intact=has_best)
+            if 0 < step < self._last_step:
+                load_state(self._engine, saved_checkpoints(self._folder.checkpoints)[step])
+            with (
+                zero.GatheredParameters(list(self._network.parameters())),
+                job.failing_together(),
+                self._engine.objective.plain_network() as trained,
+            ):
+                if job.rank.is_leader:
+                    self._merge_adapters()
+                    network = trained if step else run.start.network(run.workload.dtype)
+                    self._folder.set_aside_unchecked_model()
+                    lineage, overwrite = (
+                        run.claimed.lineage(self._last_step, step, self._changes),
+                        run.claimed.overwrite,
+                    )
+                    save_model(network, run.start.chat_format, lineage, self._folder.model, overwrite=overwrite)
+                    peak = peak_memory_bytes(job.device)
+                    self._log.event("finish", self._last_step, exported_step=step, peak_memory_bytes=peak)
+        job.say(f"Exported step {step:,}, {reason}.", f"The model is in {self._folder.model}")
 
 
 def _stop_unless_finite(loss: float, step: int) -> None:

@@ -1,6 +1,7 @@
 """Losses on held-out data, new and earlier, and a few replies to read."""
 
 from collections.abc import Iterator, Mapping
+from itertools import compress
 from typing import Any
 
 import torch
@@ -24,6 +25,11 @@ class Validation:
         self._batches = {key: batches.validation(mix) for key, mix in mixes.items() if mix.corpora}
         self._chat_format = chat_format
         self._prompts = [self._prompt(example) for example in batches.validation_examples(data.valid, samples)]
+
+    def own_checksum(self) -> int:
+        """Of this rank's examples of the main loss. The sum over the ranks does not depend on their number."""
+        batches = (batch for batch in self._batches.get(VALID_LOSS, ()) if batch.supervised_tokens)
+        return sum(sum(compress(each.ids, each.supervised)) for batch in batches for each in batch.examples)
 
     def losses(self, engine: Engine) -> dict[str, float]:
         total = sum(map(len, self._batches.values()))

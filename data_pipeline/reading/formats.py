@@ -9,6 +9,7 @@ from pangu_dialogue.data_pipeline.reading.layouts import Layout
 JSON_LAYOUTS = (
     Layout("kdconv", published.parse_kdconv, corpus="kdconv"),
     Layout("crosswoz", published.parse_crosswoz, corpus="crosswoz"),
+    Layout("xpersona", published.parse_xpersona, corpus="xpersona"),
     Layout("naturalconv", published.parse_naturalconv, corpus="naturalconv"),
     Layout("duconv", published.parse_duconv, corpus="duconv"),
     Layout("webtext", published.parse_webtext, corpus="webtext2019zh"),

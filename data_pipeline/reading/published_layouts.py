@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from pangu_dialogue.data_pipeline.conversation import Conversation, Fact
+from pangu_dialogue.data_pipeline.conversation import ASSISTANT, USER, Conversation, Fact
 from pangu_dialogue.data_pipeline.reading.layouts import (
     BadRecord,
     Unwanted,
@@ -44,6 +44,15 @@ def parse_crosswoz(record: Any) -> list[Record]:
     messages = field(record, "messages", list)
     turns = turns_of([field(message, "content", str) for message in messages])
     return [labelled_conversation(turns, [field(message, "role", str) for message in messages])]
+
+
+def parse_xpersona(record: Any) -> list[Record]:
+    """The persona is that of the second speaker of each pair."""
+    persona, pairs = turns_of(field(record, "persona", list), '"persona"'), field(record, "dialogue", list)
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise BadRecord('expected "dialogue" to be a list of pairs')
+    turns = turns_of([turn for pair in pairs for turn in pair])
+    return [Conversation.from_turns(turns, [USER, ASSISTANT] * len(pairs), system=" ".join(persona) or None)]
 
 
 _DOUBAN_LABEL = re.compile(r' *"?([01])(\.0+)?"? *')

@@ -1,9 +1,10 @@
-"""The whole pipeline in one command: clean, train, evaluate, talk."""
+"""The whole pipeline in one command: clean, finetune, evaluate, talk."""
 
 import json
 import shlex
 import shutil
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,26 +17,30 @@ from pangu_dialogue.data_pipeline.cleaning.report import summary_line
 from pangu_dialogue.data_pipeline.fetch import PUBLISHED, fetch
 from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection
 from pangu_dialogue.data_pipeline.records import SPLITS, STARTER_CORPUS, TEST, TRAIN, VALID
-from pangu_dialogue.errors import CorpusError
+from pangu_dialogue.errors import ConfigError, CorpusError
 from pangu_dialogue.eval.items import TestSet, items_of, sample_items
 from pangu_dialogue.folders import FolderKind, change_since_written, lacks_checksums, set_aside
 from pangu_dialogue.train.placement import Placement
 from pangu_dialogue.train.recipes import load_run_config
 from pangu_dialogue.train.watchdogs.supervisor import Supervisor
 
-DEMO = FolderKind("demo", "demo.json")
+DEMO = FolderKind("demo", "demo.json", migrations=[lambda version_1: version_1 | {"from_scratch": True}])
 _HOLDOUT = 0.05
 _SAMPLES = 1000
-_SHOWN_TURNS = 6
-# The step limit keeps a large corpus to minutes. More epochs on a small one only overfit it.
-_TRAINING = {"train.max_steps": 3000, "train.max_epochs": 12}
-_CAVEAT = (
-    "A model this small, trained for minutes, only shows that the pipeline works. "
-    "Its replies will often make no sense; a model worth talking to needs far more data and a GPU."
+_SHOWN_PROMPTS = 5
+# The step limits keep a large corpus to minutes. More epochs on a small one only overfit it.
+_FINETUNING = ("base-finetune", {"train.max_steps": 240})
+_FROM_SCRATCH = ("tiny", {"train.max_steps": 3000, "train.max_epochs": 12, "train.patience": 3})
+_CAVEAT = "The model is tiny. It makes small talk, invents facts, and is no adviser."
+_CAVEAT_FROM_SCRATCH = (
+    "A model trained from nothing for minutes only shows that the pipeline works. "
+    "Its replies will often make no sense. Without --from-scratch, the demo finetunes the packaged model."
 )
 
 
-def run_demo(data: str | None, out: Path | None, steps: int | None = None, *, overwrite: bool = False) -> int:
+def run_demo(
+    data: str | None, out: Path | None, steps: int | None = None, *, from_scratch: bool = False, overwrite: bool = False
+) -> int:
     """Returns the exit status. Running it again resumes the training."""
 
     def make_way(folder: Path) -> bool:
@@ -44,14 +49,16 @@ def run_demo(data: str | None, out: Path | None, steps: int | None = None, *, ov
             set_aside(folder, "earlier")
         return overwrite or not change_since_written(folder)
 
+    name = "demo-from-scratch" if from_scratch else "demo"
     if data in PUBLISHED and not Path(data).exists():
-        out = _claim(out or Path("runs") / f"demo-{data}", data)
+        from_scratch = _claim(out := out or Path("runs") / f"{name}-{data}", data, from_scratch)
         if overwrite or not lacks_checksums(out / "raw"):  # An earlier release's download is used as it is.
             fetch(PUBLISHED[data], out / "raw", overwrite=make_way(out / "raw"))
         training = Input(out / "raw").for_training()
     else:
         training = Input(Path(data).expanduser() if data else STARTER_CORPUS).for_training()
-        out = _claim(*_place_for(training, out or (None if data else Path("runs/demo"))))
+        out, identity = _place_for(training, out or (None if data else Path("runs") / name), name)
+        from_scratch = _claim(out, identity, from_scratch)
     corpus, run = out / "corpus", out / "run"
 
     _heading("1/4 Cleaning")
@@ -62,20 +69,22 @@ def run_demo(data: str | None, out: Path | None, steps: int | None = None, *, ov
     else:
         _clean(training, corpus, make_way(corpus))
 
-    _heading("2/4 Training with DeepSpeed")
-    limits = _TRAINING if steps is None else {"train.max_steps": steps}
-    settings: dict[str, Any] = {"output_dir": str(run), "data.train": str(corpus), **limits}
+    _heading(f"2/4 {'Training a new model' if from_scratch else 'Finetuning the packaged model'} with DeepSpeed")
+    recipe, limits = _FROM_SCRATCH if from_scratch else _FINETUNING
+    limits = limits if steps is None else {"train.max_steps": steps, "train.max_epochs": None}
+    settings: dict[str, Any] = {"output_dir": str(run), "data.train": str(corpus), "train.export": "best", **limits}
     # JSON is YAML, and quotes any path.
     config = load_run_config(
-        "tiny", [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()]
+        recipe, [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()]
     )
     if status := Supervisor(config, arguments=["--overwrite"] if overwrite else []).run(Placement.of(1, None)):
         return status
 
     _heading("3/4 Scoring on the test split")
     _evaluate(run, corpus, out / "evaluation", make_way(out / "evaluation"))
-    _heading("4/4 The model answers turns of the test split")
-    _converse(run, corpus)
+    _heading("4/4 Answering turns of the test split")
+    _answer({"reply": run} if from_scratch else {"before": config.init_from, "after": run}, corpus)
+    stdout.print(f"\n{_CAVEAT_FROM_SCRATCH if from_scratch else _CAVEAT}\n")
     _say_what_next(out, run)
     return 0
 
@@ -84,24 +93,32 @@ def _heading(text: str) -> None:
     notice(f"\n{text}", "bold")
 
 
-def _place_for(training: Selection, out: Path | None) -> tuple[Path, str]:
+def _place_for(training: Selection, out: Path | None, name: str) -> tuple[Path, str]:
     """The folder, and a short hash of the data. A demo that version 1 began goes on under the hash that it has."""
     for fingerprint in (training.version_1_fingerprint, training.fingerprint):
         identity = xxhash.xxh3_64_hexdigest(fingerprint.encode())[:6]
-        folder = out or Path("runs") / f"demo-{training.input.name}-{identity}"
+        folder = out or Path("runs") / f"{name}-{training.input.name}-{identity}"
         if (DEMO.read_manifest(folder) or {}).get("data") == identity:
             break
     return folder, identity
 
 
-def _claim(out: Path, data_identity: str) -> Path:
+def _claim(out: Path, data_identity: str, from_scratch: bool) -> bool:
+    """Returns whether the demo in `out` trains from scratch, since one that has begun goes on as it began."""
     DEMO.check_writable(out)
-    earlier = DEMO.read_manifest(out)
-    if earlier and earlier["data"] != data_identity and (out / "run").exists():
-        raise CorpusError(f"{out}: it holds a demo of other data. Choose another --out, or delete that folder.")
+    if (earlier := DEMO.read_manifest(out)) and (out / "run").exists():
+        if earlier["data"] != data_identity:
+            raise CorpusError(f"{out}: it holds a demo of other data. Choose another --out, or delete that folder.")
+        if from_scratch and not earlier["from_scratch"]:
+            raise ConfigError(f"{out}: it holds a finetuned demo. Choose another --out for --from-scratch.")
+        if earlier["from_scratch"] and not from_scratch:
+            notice(
+                f"{out} holds a demo from scratch, which goes on. To finetune the packaged model, give another --out."
+            )
+        from_scratch = earlier["from_scratch"]
     out.mkdir(parents=True, exist_ok=True)
-    DEMO.write_manifest(out, {"data": data_identity})
-    return out
+    DEMO.write_manifest(out, {"data": data_identity, "from_scratch": from_scratch})
+    return from_scratch
 
 
 def _clean(training: Selection, corpus: Path, overwrite: bool) -> None:
@@ -140,25 +157,20 @@ def _evaluate(run: Path, corpus: Path, out: Path, overwrite: bool) -> None:
     )
 
 
-def _converse(run: Path, corpus: Path) -> None:
+def _answer(models: Mapping[str, Any], corpus: Path) -> None:
+    """Each model answers the same dialogues' opening turns, which need no history to be understood."""
     from pangu_dialogue.model.chatbot import Chatbot
-    from pangu_dialogue.model.options import PRESETS
 
-    chatbot = Chatbot.load(run)
-    contexts = [
-        item.context for item in sample_items(items_of(Input(corpus).for_evaluation()), _SHOWN_TURNS // 2, seed=0)
-    ]
-    turns: list[str] = []
-    if contexts[0].equal_speakers:
-        turns = contexts[0].turns[:1]
-        while len(turns) < _SHOWN_TURNS:
-            turns.append(chatbot.reply(turns, decoding=PRESETS["chat"].but(seed=len(turns))))
-    else:  # The model has learned only the assistant's side, so it cannot talk with itself.
-        for context in contexts:
-            said = context.turns[-1]
-            turns += [said, chatbot.reply([said], system=context.system, decoding=PRESETS["chat"].but(seed=0))]
-    for index, turn in enumerate(turns):
-        stdout.print(f"  {'甲乙'[index % 2]}：{printable(turn)}")
+    items = list(items_of(Input(corpus).for_evaluation()))
+    shortest = min(len(item.context.messages) for item in items)
+    openings = sample_items((item for item in items if len(item.context.messages) == shortest), _SHOWN_PROMPTS, seed=0)
+    chatbots = {label: Chatbot.load(model) for label, model in models.items()}
+    for item in openings:
+        stdout.print(printable(item.context.turns[-1]))
+        for label, chatbot in chatbots.items():
+            decoding = chatbot.presets["chat"].but(seed=0)
+            reply = chatbot.reply(item.context.turns, system=item.context.system, decoding=decoding)
+            stdout.print(f"  {label + ':':8}{printable(reply)}")
 
 
 def _say_what_next(out: Path, run: Path) -> None:
@@ -167,7 +179,6 @@ def _say_what_next(out: Path, run: Path) -> None:
         program = [script.name]
     else:
         program = [str(script)] if script.exists() else [sys.executable, "-m", "pangu_dialogue"]
-    stdout.print(f"\n{_CAVEAT}\n")
     stdout.print(f"Reports:   {out / 'corpus' / 'report.html'}  {out / 'evaluation' / 'report.html'}", soft_wrap=True)
     for label, command in (("Chat:    ", "chat"), ("Serve it:", "serve")):
         stdout.print(f"{label}  {shlex.join([*program, command, str(run / 'model')])}", soft_wrap=True)

@@ -1,5 +1,8 @@
+import gzip
+import json
 import subprocess
 import threading
+import zipfile
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
@@ -64,10 +67,40 @@ def test_altered_file_is_refused_and_nothing_is_left(cli, publisher, write, tmp_
 
 def test_missing_file_and_unknown_corpus_are_explained(cli, publisher, tmp_path):
     cli("data", "fetch", "kdconv", "--out", tmp_path / "out", "--mirror", f"{publisher}/elsewhere").fails_with("404")
-    cli("data", "fetch", "lccc", "--out", tmp_path / "out").fails_with("only kdconv")
+    cli("data", "fetch", "lccc", "--out", tmp_path / "out").fails_with("only kdconv, smile")
+
+
+def test_a_file_for_each_dialogue_is_joined_into_one_corpus(cli, publisher, tmp_path, monkeypatch):
+    def publish(*dialogues):
+        with zipfile.ZipFile(tmp_path / "site/abc", "w") as archive:
+            archive.writestr("smile-abc/config.json", "{}")
+            for number, (said, answer) in enumerate(dialogues):
+                messages = [{"role": "client", "content": said}, {"role": "counselor", "content": answer, "notes": []}]
+                archive.writestr(f"smile-abc/data/{number}.json", json.dumps(messages, indent=2))
+
+    dialogues = [["我很累", "歇一会儿"], ["睡不着", "多久了"]]
+    line = '{{"messages": [{{"role": "user", "content": "{}"}}, {{"role": "assistant", "content": "{}"}}]}}\n'
+    blob_id = fetch.git_blob_id("".join(line.format(*each) for each in dialogues).encode())
+    monkeypatch.setitem(fetch.PUBLISHED, "smile", fetch.PublishedCorpus(publisher, "", {"all.jsonl": blob_id}, "abc"))
+    command = ("data", "fetch", "smile", "--out", tmp_path / "out")
+    (tmp_path / "site/abc").write_text("<html>")
+    cli(*command).fails_with("not the publisher's archive")
+    publish(dialogues[0])
+    cli(*command).fails_with("not the pinned")
+    publish(*reversed(dialogues))
+    assert cli(*command).status == 0
+    assert [dialogue.turns for dialogue in Input(tmp_path / "out").for_training()] == dialogues
 
 
 def test_pinned_ids_are_those_of_the_real_files(shared):
     for name in ("film/dev.json", "music/dev.json", "travel/dev.json", "travel/kb_travel.json"):
         content = (shared / "corpora/kdconv" / name).read_bytes()
         assert fetch.git_blob_id(content) == fetch.PUBLISHED["kdconv"].blob_ids[name]
+    for corpus in ("crosswoz", "xpersona"):
+        real = {path.name: fetch.git_blob_id(path.read_bytes()) for path in (shared / "corpora" / corpus).iterdir()}
+        assert real == fetch.PUBLISHED[corpus].blob_ids
+    lines = (
+        line for path in shared.glob("corpora/smile/*.gz") for line in gzip.decompress(path.read_bytes()).splitlines()
+    )
+    joined = fetch.as_lines(json.loads(line)["messages"] for line in lines)
+    assert {"smile.jsonl": fetch.git_blob_id(joined)} == fetch.PUBLISHED["smile"].blob_ids

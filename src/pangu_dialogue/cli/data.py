@@ -33,7 +33,7 @@ MaxBadShare = Annotated[
 
 @app.command()
 def fetch(
-    name: Annotated[str, Argument(metavar="NAME", help="The corpus: kdconv.")],
+    name: Annotated[str, Argument(metavar="NAME", help="The corpus: kdconv, smile, crosswoz or xpersona.")],
     out: Out,
     mirror: Annotated[str | None, Option(metavar="URL", help="Another server with the same files.")] = None,
     overwrite: Overwrite = False,

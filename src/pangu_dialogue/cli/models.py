@@ -28,12 +28,13 @@ def demo(
     steps: Annotated[
         int | None, Option(min=1, metavar="N", help="Training steps. By default, set by the corpus.")
     ] = None,
+    from_scratch: Annotated[bool, Option("--from-scratch", help="Train a new, tiny model instead.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace outputs that have been changed since.")] = False,
 ) -> None:
-    """Clean a corpus, train a tiny model on it, score it and talk to it."""
+    """Clean a corpus, finetune the packaged model on it, score it and show its replies."""
     from pangu_dialogue.demo import run_demo
 
-    raise Exit(run_demo(data, out, steps, overwrite=overwrite))
+    raise Exit(run_demo(data, out, steps, from_scratch=from_scratch, overwrite=overwrite))
 
 
 @app.command()

@@ -26,7 +26,7 @@ AllowHost = Annotated[
 
 @app.command()
 def chat(
-    model: Model,
+    model: Model = "builtin",
     decoding: Decoding = "chat",
     changes: DecodingChanges = None,
     system: Annotated[str | None, Option(metavar="TEXT", help="A persona or an instruction.")] = None,
@@ -47,7 +47,7 @@ def chat(
 
 @app.command()
 def serve(
-    model: Model,
+    model: Model = "builtin",
     host: Host = "127.0.0.1",
     port: Port = 8000,
     quantize: Quantize = None,
