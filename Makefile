@@ -31,6 +31,8 @@ bench: install
 	$(BIN)/python benchmarks/clean_scores.py
 	$(BIN)/python benchmarks/clean_scale.py
 	$(BIN)/python benchmarks/train.py
+	$(BIN)/python benchmarks/recipe.py
+	$(BIN)/python benchmarks/talk.py
 	$(BIN)/python benchmarks/continual.py
 	$(BIN)/python benchmarks/full_size.py
 	$(BIN)/python benchmarks/faults.py

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
@@ -17,12 +18,12 @@ from varied_corpus import add_common_arguments
 
 from pangu_dialogue import configs
 from pangu_dialogue.data_pipeline.reading.inputs import Input
-from pangu_dialogue.data_pipeline.records import to_json
+from pangu_dialogue.data_pipeline.records import to_line
 from pangu_dialogue.model.chat_format import ChatFormat
 from pangu_dialogue.model.folder import load_network, load_tokenizer
 from pangu_dialogue.model.loss import token_nats
 
-CONTEXT_TOKENS, NEVER = 256, 10**9
+CONTEXT_TOKENS, DIALOGUES, NEVER = 256, 3500, 10**9
 RECIPE = {
     "tokenizer.vocab_size": 4000,
     "model.layers": 4,
@@ -71,46 +72,48 @@ def write_corpus(data: Path, folder: Path, dialogues: int) -> tuple[Path, Path]:
     everything = list(corpus.for_training())
     spread = everything[:: max(1, len(everything) // dialogues)]
     for file, records in zip(files, (islice(spread, dialogues), corpus.for_validation()), strict=True):
-        file.write_text("".join(json.dumps(to_json(record), ensure_ascii=False) + "\n" for record in records))
+        file.write_bytes(b"".join(map(to_line, records)))
     return files
 
 
 @torch.no_grad()
-def loss_per_character(network: Any, tokenizer_folder: Path, valid: Path) -> float:
+def loss_per_character(model: Path, valid: Path) -> float:
     """Nats a character of the replies, which compares between vocabularies."""
-    chat_format, records = (
-        ChatFormat(load_tokenizer(str(tokenizer_folder)), CONTEXT_TOKENS),
-        list(Input(valid).for_training()),
-    )
-    examples = sorted(
-        (each for record in records for each in chat_format.examples(record, "all")), key=lambda each: len(each.ids)
-    )
-    nats = sum(token_nats(network.eval(), examples[at : at + 16]).sum().item() for at in range(0, len(examples), 16))
+    network, records = load_network(str(model), torch.float32).eval(), list(Input(valid).for_training())
+    chat_format = ChatFormat(load_tokenizer(str(model)), CONTEXT_TOKENS)
+    examples = [each for record in records for each in chat_format.examples(record, "all")]
+    examples.sort(key=lambda each: len(each.ids))
+    nats = sum(token_nats(network, examples[at : at + 16]).sum().item() for at in range(0, len(examples), 16))
     return nats / sum(len(turn) for record in records for turn in record.texts[1:])
 
 
-def measure(run: Path, train: Path, valid: Path, changes: dict[str, Any], threads: int) -> dict[str, float]:
-    settings = RECIPE | {"data.train": train, "data.cache_dir": run.with_suffix(".cache")} | changes
-    environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
-    job = subprocess.run(train_command(run, "tiny", settings), env=environment, capture_output=True, text=True)
+def on_one_core(command: Sequence[str | Path], run: Path, valid: Path) -> dict[str, float]:
+    """The loss of the model that the command trains in `run`, and the time of its steps without the start-up."""
+    job = subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True)
     if job.returncode:
         sys.exit(job.stderr)
-    seconds = sum(step["tokens"] / step["tokens_per_s"] for step in lines(run / "metrics.jsonl"))
-    loss = loss_per_character(load_network(str(run / "model"), torch.float32), run / "model", valid)
+    ends = [step["time"] for step in lines(run / "metrics.jsonl")]
+    # The first step may compile, and the last may validate. Both count as average ones.
+    seconds, loss = (ends[-2] - ends[0]) * len(ends) / (len(ends) - 2), loss_per_character(run / "model", valid)
     print(f"{run.name}: {loss:.3f} nats a character after {seconds:.0f} s", file=sys.stderr)
     return {"loss_per_character": round(loss, 4), "seconds": round(seconds, 1)}
+
+
+def measure(run: Path, train: Path, valid: Path, changes: dict[str, Any]) -> dict[str, float]:
+    settings = RECIPE | {"data.train": train, "data.cache_dir": run.with_name(f"{run.name}-cache")} | changes
+    return on_one_core(train_command(run, "tiny", settings), run, valid)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_common_arguments(parser)
-    parser.add_argument("--dialogues", type=int, default=3500)
+    parser.add_argument("--dialogues", type=int, default=DIALOGUES)
     parser.add_argument("--only", nargs="+", choices=ABLATIONS, default=list(ABLATIONS))
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as cores:
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as cores:
         files = write_corpus(arguments.data.absolute(), Path(scratch), arguments.dialogues)
-        results = cores.map(lambda name: measure(Path(scratch) / name, *files, ABLATIONS[name], 1), arguments.only)
+        results = cores.map(lambda name: measure(Path(scratch) / name, *files, ABLATIONS[name]), arguments.only)
         print(json.dumps(dict(zip(arguments.only, results, strict=True)), indent=None if arguments.json else 2))
 
 

@@ -1,31 +1,36 @@
-"""Supervised tokens a second on a CPU, against the `transformers` Trainer with a GPT-2 of the same shape."""
+"""Tokens a second and time to a given loss on a CPU, against the `transformers` Trainer with a GPT-2."""
 
 import argparse
 import json
 import sys
 import tempfile
+import timeit
 from contextlib import ExitStack, closing
+from functools import partial
 from operator import truediv
 from pathlib import Path
 from statistics import geometric_mean, mean, median
 from typing import Any
 
+import numpy as np
 import torch
 import yaml
 from runs import train_command
+from time_to_loss import PEER, time_to_loss
 from turns import Contender
 from varied_corpus import add_common_arguments
 
 from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.data_pipeline.reading.inputs import Input
 from pangu_dialogue.model.tokenizer_training import train_tokenizer
-from pangu_dialogue.train.watchdogs.probes import matmul_flops_per_s
+from pangu_dialogue.train.internals import onednn_linear
+from pangu_dialogue.train.precision import DTYPES, fastest_precision
 
-PEER = Path(__file__).with_name("trainer_peer.py")
-# Packed or grouped by length, and the micro-batches in a step. The fastest counts.
-# The Trainer has no say in malloc. The tuned ones borrow the product's settings of it, and get a ratio of their own.
-PEER_SETTINGS = ("packed-2", "grouped-8", "packed-2-tuned", "grouped-8-tuned")
-TURN_S, TURNS_A_ROUND, NEVER = 0.5, 16, 10**9
+# Packed or grouped by length, the micro-batches in a step, the attention, and torch.compile. The fastest counts.
+PEER_SETTINGS = ("packed-2-eager", "packed-2-eager-compiled", "grouped-8-eager", "grouped-8-sdpa")
+TURN_S, TURNS_A_ROUND, NEVER = 0.5, 12, 10**9
+CORPORA = ("lccc", "kdconv")
+PRECISION = fastest_precision(torch.device("cpu"))
 
 
 def write_config(corpus: Path, folder: Path, dropout: float) -> Path:
@@ -50,6 +55,17 @@ def check_same_work(ours: list[dict[str, float]], theirs: list[dict[str, float]]
         sys.exit(f"{name} did other work: {batch_ratio:.2f} times the tokens a step, and a loss {loss_gap:+.2f} away.")
 
 
+def peak_flops_per_s(dtype: torch.dtype) -> float:
+    """The fastest large product by torch's default, by oneDNN and, in fp32, by NumPy's BLAS."""
+    speeds = []
+    for side in (1024, 2048):
+        matrix, other = torch.randn(2, side, side).to(dtype)
+        products = [partial(torch.mm, matrix, other.T), partial(onednn_linear, matrix, other, None)]
+        products += [partial(np.matmul, matrix.numpy(), other.numpy())] if dtype == torch.float32 else []
+        speeds += [2 * side**3 / min(timeit.repeat(product, number=1, repeat=2)) for product in products]
+    return max(speeds)
+
+
 def compare(corpus: Path, folder: Path, arguments: argparse.Namespace) -> dict[str, Any]:
     config, rounds = write_config(corpus, folder, arguments.dropout), arguments.rounds
     commands = {"product": train_command(folder / "product", config, {})}
@@ -60,7 +76,7 @@ def compare(corpus: Path, folder: Path, arguments: argparse.Namespace) -> dict[s
             contenders[name] = stack.enter_context(closing(Contender(command, folder / name)))
             contenders[name].warm_up()
         for _ in progress.counting(range(rounds * TURNS_A_ROUND)):
-            matmuls.append(max(matmul_flops_per_s(2048, torch.device("cpu"), torch.float32) for _ in range(2)))
+            matmuls.append(peak_flops_per_s(DTYPES[PRECISION]))
             for contender in contenders.values():
                 contender.take_turn(TURN_S)
         ours = contenders["product"].steps
@@ -71,16 +87,12 @@ def compare(corpus: Path, folder: Path, arguments: argparse.Namespace) -> dict[s
         }
         flops = [step["flops_per_s"] * step["tokens"] / step["tokens_per_s"] for step in ours]
         flops_per_s = median(contenders["product"].rates(flops, rounds))
-    peers = {
-        "vs_trainer": [name for name in arguments.peers if "tuned" not in name],
-        "vs_tuned_trainer": arguments.peers,
-    }
-    best = {ratio: max(names, key=lambda name: median(speeds[name])) for ratio, names in peers.items()}
+    best = max(arguments.peers, key=lambda name: median(speeds[name]))
     return {
         "tokens_per_s": {name: round(median(values)) for name, values in speeds.items()},
         "gflops_per_s": round(flops_per_s / 1e9, 1),
         "matmul_gflops_per_s": round(median(matmuls) / 1e9, 1),
-        **{ratio: round(median(map(truediv, speeds["product"], speeds[name])), 3) for ratio, name in best.items()},
+        "vs_trainer": round(median(map(truediv, speeds["product"], speeds[best])), 3),
         "of_matmul_peak": round(flops_per_s / median(matmuls), 3),
     }
 
@@ -90,23 +102,24 @@ def main() -> None:
     add_common_arguments(parser)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--dropout", type=float, default=0.1, help="on both sides")
-    parser.add_argument("--peers", nargs="+", default=PEER_SETTINGS, help="such as packed-1 grouped-16")
+    parser.add_argument("--peers", nargs="+", default=PEER_SETTINGS, help="such as packed-1-sdpa grouped-16-eager")
+    parser.add_argument("--only", choices=["speed", "time_to_loss"], help="measure one of the two")
     arguments = parser.parse_args()
     if torch.cuda.is_available():
         sys.exit("This compares CPU speeds. Hide the GPUs with CUDA_VISIBLE_DEVICES= and run it again.")
 
-    result = {}
-    for name in ("lccc", "kdconv"):
+    result, ratios = {"precision": PRECISION}, {}
+    if arguments.only != "time_to_loss":
+        for name in CORPORA:
+            with tempfile.TemporaryDirectory() as folder:
+                result[name] = compare(arguments.data.absolute() / "corpora" / name, Path(folder), arguments)
+            print(name, result[name], file=sys.stderr)
+        ratios["vs_trainer"] = round(geometric_mean(result[name]["vs_trainer"] for name in CORPORA), 3)
+        ratios["of_matmul_peak"] = min(result[name]["of_matmul_peak"] for name in CORPORA)
+    if arguments.only != "speed":
         with tempfile.TemporaryDirectory() as folder:
-            result[name] = compare(arguments.data.absolute() / "corpora" / name, Path(folder), arguments)
-        print(name, result[name], file=sys.stderr)
-    ratios = {
-        **{
-            key: round(geometric_mean(each[key] for each in result.values()), 3)
-            for key in ("vs_trainer", "vs_tuned_trainer")
-        },
-        "of_matmul_peak": min(each["of_matmul_peak"] for each in result.values()),
-    }
+            result["time_to_loss"] = time_to_loss(arguments.data.absolute(), Path(folder))
+        ratios["time_to_loss"] = result["time_to_loss"]["ratio"]
     print(json.dumps(result | {"ratios": ratios}, indent=None if arguments.json else 2))
 
 

@@ -1,4 +1,7 @@
-"""The peer of train.py: the `transformers` Trainer on a GPT-2. It logs its steps as the product does."""
+"""The peer of train.py: the `transformers` Trainer on a GPT-2. It logs its steps as the product does.
+
+It gets the product's precision and its settings of malloc.
+"""
 
 import argparse
 import json
@@ -18,6 +21,7 @@ from pangu_dialogue.model.chat_format import ChatFormat, Example
 from pangu_dialogue.model.folder import load_tokenizer
 from pangu_dialogue.model.memory import keep_freed_memory
 from pangu_dialogue.train.packing import best_fit
+from pangu_dialogue.train.precision import fastest_precision
 from pangu_dialogue.train.recipes import load_run_config
 
 IGNORED = -100
@@ -49,6 +53,8 @@ class Collator(TrainerCallback):
         }
 
     def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+        if "loss" not in logs:  # The summary at the end.
+            return
         tokens, self.supervised = sum(self.supervised[: self.pieces]), self.supervised[self.pieces :]
         with self.log.open("a") as file:
             print(json.dumps({"loss": logs["loss"], "tokens": tokens, "time": time.time()}), file=file)
@@ -60,17 +66,16 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("batching", choices=["packed", "grouped"])
     parser.add_argument("pieces", type=int, help="micro-batches in a step")
-    parser.add_argument("allocator", nargs="?", choices=["tuned"], help="borrow the product's settings of malloc")
+    parser.add_argument("attention", choices=["sdpa", "eager"])
+    parser.add_argument("compiled", nargs="?", choices=["compiled"], help="use torch.compile")
     arguments = parser.parse_args()
     config, packed, pieces = load_run_config(arguments.config), arguments.batching == "packed", arguments.pieces
     shape, tokenizer = config.model, load_tokenizer(config.tokenizer.path)
 
-    if arguments.allocator == "tuned":
-        keep_freed_memory()
+    keep_freed_memory()
     chat_format = ChatFormat(tokenizer, shape.context_tokens)
-    examples = [
-        each for record in Input(config.data.train[0].path).for_training() for each in chat_format.examples(record)
-    ]
+    records = Input(config.data.train[0].path).for_training()
+    examples = [each for record in records for each in chat_format.examples(record, config.data.loss_turns)]
     lengths = [len(example.ids) for example in examples]
     rows_at_once = round(config.train.batch_tokens / pieces / (shape.context_tokens if packed else mean(lengths)))
     torch.manual_seed(0)
@@ -95,17 +100,21 @@ def main() -> None:
         attn_pdrop=shape.attention_dropout,
         activation_function="gelu",  # GPT-2's own is several slow operations. This is PanGu-α's single kernel.
         use_cache=False,
-        attn_implementation="sdpa",
+        attn_implementation=arguments.attention,
     )
     settings = TrainingArguments(
         output_dir=str(arguments.out),
-        max_steps=config.train.max_steps,
+        max_steps=-1 if config.train.max_epochs else config.train.max_steps,
+        num_train_epochs=config.train.max_epochs or 1,
+        bf16=fastest_precision(torch.device("cpu")) == "bf16",
+        torch_compile=bool(arguments.compiled),
         per_device_train_batch_size=rows_at_once,
         gradient_accumulation_steps=pieces,
         train_sampling_strategy="sequential",
         optim="adamw_torch_fused",
         learning_rate=config.train.learning_rate,
-        lr_scheduler_type="constant",
+        lr_scheduler_type="cosine",
+        warmup_steps=config.train.warmup_steps,
         adam_beta2=0.95,
         weight_decay=config.train.weight_decay,
         logging_steps=1,
@@ -114,7 +123,10 @@ def main() -> None:
         disable_tqdm=True,
     )
     collator = Collator(packed, pieces, arguments.out / "metrics.jsonl")
-    Trainer(GPT2LMHeadModel(network), settings, collator, rows, callbacks=[collator]).train()
+    trainer = Trainer(GPT2LMHeadModel(network), settings, collator, rows, callbacks=[collator])
+    trainer.train()
+    trainer.save_model(str(arguments.out / "model"))
+    tokenizer.save_pretrained(arguments.out / "model")
 
 
 if __name__ == "__main__":

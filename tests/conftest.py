@@ -179,6 +179,7 @@ SMALL = [
     *("model.width=32", "model.layers=2", "model.context_tokens=64", "tokenizer.vocab_size=2000"),
     *("train.batch_tokens=320", "train.warmup_steps=5", "train.learning_rate=0.01", "train.valid_every_steps=30"),
     *("train.max_steps=60", "train.valid_tokens=1024", "checkpoint.every_steps=10", "model.dropout=0"),
+    "train.precision=fp32",  # Most tests compare losses more closely than bf16 allows.
 ]
 
 

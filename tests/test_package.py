@@ -51,14 +51,15 @@ def test_demo_runs_from_the_wheel_on_one_unsplit_file_without_a_compiler(wheel, 
     data.write_text("".join("\t".join(dialogue.turns) + "\n" for dialogue in starter_dialogues[::6]))
 
     demo = subprocess.run(
-        [environment / "bin/pangu-dialogue", "demo", "--data", data.name, "--steps", "20"],
+        [environment / "bin/pangu-dialogue", "demo", "--data", data.name, "--steps", "2"],
         cwd=tmp_path,
         env=os.environ | {"PATH": str(environment / "bin"), "HF_HUB_OFFLINE": "1"},
         capture_output=True,
         text=True,
     )
     assert demo.returncode == 0, demo.stderr
-    assert "BLEU-4" in demo.stdout and "only shows that the pipeline works" in demo.stdout
+    assert "BLEU-4" in demo.stdout and demo.stdout.count("before: ") == demo.stdout.count("after: ") > 0
+    assert "Starting from builtin" in demo.stderr and "Exported step" in demo.stderr
     program, command, model = shlex.split(re.search("Serve it: (.*)", demo.stdout)[1])
     assert (program, command) == ("pangu-dialogue", "serve") and (tmp_path / model / "model.safetensors").is_file()
     report = json.loads((tmp_path / model / "../../corpus/report.json").read_text())
@@ -90,3 +91,24 @@ def test_help_and_cleaning_never_import_torch(tmp_path):
 def test_no_file_beside_the_training_script_shadows_a_library(checkout):
     names = {path.stem for path in (checkout / "train").iterdir()} - {"__init__", "__pycache__"}
     assert not names & (sys.stdlib_module_names | packages_distributions().keys())
+
+
+def test_demo_goes_on_as_it_began(cli, tmp_path, monkeypatch):
+    def note_start(supervisor, _):
+        supervisor._config.output_dir.mkdir(exist_ok=True)
+        starts.append(supervisor._config.init_from)
+        return 7
+
+    starts, demo = [], ("demo", "--data", STARTER_CORPUS / "food", "--out")
+    monkeypatch.setattr("pangu_dialogue.demo.Supervisor.run", note_start)
+    cli(*demo, tmp_path / "tuned")
+    cli(*demo, tmp_path / "tuned", "--from-scratch").fails_with("another --out")
+    cli(*demo, tmp_path / "new", "--from-scratch")
+    version_1 = {
+        "kind": "demo",
+        "format_version": 1,
+        "data": json.loads((tmp_path / "new/demo.json").read_text())["data"],
+    }
+    (tmp_path / "new/demo.json").write_text(json.dumps(version_1))
+    assert "holds a demo from scratch" in cli(*demo, tmp_path / "new").err
+    assert starts == ["builtin", None, None]

@@ -5,11 +5,12 @@ import torch
 
 from pangu_dialogue.errors import ModelError, OutputError
 from pangu_dialogue.train import checkpoints
+from pangu_dialogue.train.best_step import BestStep
 from pangu_dialogue.train.checkpoints import read_checkpoint, saved_checkpoints, set_aside_damaged, write_checkpoint
 
 
-def save(folder, step, size=100):
-    write_checkpoint(folder, step, ((name, torch.full((size,), float(step))) for name in "abc"), keep=2)
+def save(folder, step, size=100, best=None):
+    write_checkpoint(folder, step, ((name, torch.full((size,), float(step))) for name in "abc"), 2, BestStep(0, best))
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
+import math
 from collections import Counter
-from itertools import compress
+from itertools import compress, islice
 
 import pytest
 
@@ -135,3 +136,26 @@ def test_validation_takes_no_answer_that_recurs_or_is_train_only(data_of, write,
     texts = learned(data_of(write("chats.jsonl", once + twice + faq), "data.holdout=0.4"), tokenizer)
     kinds = Counter(text[:2] for text in texts)
     assert kinds["两次"] == kinds["必学"] == 30 and 10 < kinds["一次"] < 25
+
+
+@pytest.mark.parametrize("dialogues", [3, 40, 200])
+@pytest.mark.parametrize("epochs", [1, 2.5, 3])
+def test_no_example_is_seen_more_often_than_max_epochs(data_of, write, starter_dialogues, dialogues, epochs):
+    data = data_of(write("few.jsonl", [each.turns[:2] for each in starter_dialogues[:dialogues]]), "data.holdout=0")
+    batches = Batches(load_run_config("tiny", [f"train.max_epochs={epochs}"]), 64, Rank(0, 1, 1))
+    steps = islice(batches.training(data.train, Position()), math.ceil(epochs * batches.steps_per_epoch(data.train)))
+    seen = Counter(tuple(each.ids) for step in steps for batch in step.own for each in batch.examples)
+    assert len(seen) > 0.9 * dialogues and max(seen.values()) <= math.ceil(epochs)
+    assert 0.75 * epochs * dialogues <= seen.total() <= epochs * dialogues
+
+
+def test_dialogues_that_outgrow_the_context_are_counted(data_of, write):
+    records = [["你好", "你好呀"], ["你好", "很长" * 200], ["吃了吗", "吃了"] * 30, {"text": "很长" * 200}]
+    records = [each if isinstance(each, dict) else {"turns": each} for each in records]
+    assert data_of(write("a.jsonl", records), "data.holdout=0").new.corpora[0].cut_dialogues == 2
+
+
+def test_whole_dialogues_have_loss_on_the_first_turn_but_not_on_the_system_prompt(data_of, write, tokenizer):
+    path = write("a.jsonl", [{"system": "你是猫", "turns": ["今天吃鱼吗", "吃"]}])
+    [example] = data_of(path, "data.loss_turns=whole").new.corpora[0].examples([0])
+    assert tokenizer.decode(list(compress(example.ids, example.supervised))) == "今天吃鱼吗<sep>吃<sep>"

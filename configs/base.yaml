@@ -1,0 +1,41 @@
+# The packaged model, in about 80 minutes on two CPU cores. Run it in a checkout: docs/builtin.md has the commands.
+output_dir: runs/base
+init_from: null
+seed: 0
+
+tokenizer:
+  path: builtin
+
+model:
+  layers: 6
+  width: 256
+  heads: 4
+  context_tokens: 256
+  dropout: 0.0
+
+data:
+  loss_turns: whole
+
+train:
+  batch_tokens: 4096
+  optimizer: muon
+  schedule: wsd
+  learning_rate: 4.0e-3
+  warmup_steps: 40
+  valid_every_steps: 100
+  valid_tokens: 16384
+
+checkpoint:
+  every_steps: 100
+
+watchdog:
+  timeout_s: null
+
+stages:
+  general:
+    data:
+      train:
+        - {path: runs/corpora/smile, weight: 95}
+        - {path: runs/corpora/crosswoz, weight: 3.5}
+        - {path: runs/corpora/xpersona, weight: 1.5}
+    train: {max_steps: 2400, decay_share: 0.25, final_learning_rate_share: 0.4}
