@@ -20,7 +20,7 @@ from pangu_dialogue.train.loss_plot import validation_curves
 STEPS = {"prose": 800, "lccc": 200, "kdconv": 500}
 REPLAY_SHARE, VOCAB = 0.2, 4000
 SHARED = {"data.holdout": 0.08, "train.batch_tokens": 2048, "train.valid_tokens": 16_384}
-SHARED |= {"train.valid_every_steps": 100, "train.sample_replies": 0}
+SHARED |= {"train.valid_every_steps": 100, "train.sample_replies": 0, "train.precision": "fp32"}
 
 
 def train_all(corpora: Path, out: Path) -> dict[str, list[Path]]:

@@ -69,7 +69,7 @@ def main() -> None:
         port.unlink()
         settings = {"init_from": model, "data.train": arguments.data / "corpora/lccc", "model.context_tokens": 128}
         settings |= {"train.batch_tokens": 128, "train.valid_tokens": 256, "train.sample_replies": 0}
-        settings |= {"train.max_steps": arguments.steps, "train.warmup_steps": 1}
+        settings |= {"train.max_steps": arguments.steps, "train.warmup_steps": 1, "train.precision": "fp32"}
         result["lora"] = measured("Training", train_command(run, "2.6b-lora", settings))
         result["generate"] = measured("Generating", [sys.executable, "-c", GENERATE, run, reply])
         steps, start = lines(run / "metrics.jsonl"), lines(run / "events.jsonl")[0]

@@ -65,6 +65,7 @@ class Benchmark:
     def _train(self, run: Path, settings: dict[str, Any]) -> None:
         grounded = [self.kdconv, self.corpora / "duconv/dev.txt"]
         general = [self.corpora / "prose", self.corpora / "lccc", *grounded[::-1]]
+        settings = settings | {"train.precision": "fp32"}
         train(run, RECIPE, {"stages.general.data.train": general, "stages.grounded.data.train": grounded} | settings)
 
     def training(self) -> dict[str, Any]:

@@ -102,7 +102,8 @@ def test_gpu_kernel_is_called_as_its_signature_asks(monkeypatch):
 
 @pytest.mark.parametrize("rank", [None, 2])
 @pytest.mark.parametrize("kind", ["pangu_alpha", "gpt2"])
-def test_counted_arithmetic_is_what_torch_counts_plus_attention(kind, rank):
+def test_counted_arithmetic_is_what_torch_counts_plus_attention(kind, rank, monkeypatch):
+    monkeypatch.setattr("pangu_dialogue.train.products._prefers_onednn", bool)  # torch does not count its products.
     add_adapters(network := network_of(kind), LoraConfig(rank=rank))
     objective, batch = PackedObjective(network), MicroBatch(examples_of(9, 4, 16))
     counter = FlopCounter(objective)

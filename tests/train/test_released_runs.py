@@ -22,7 +22,7 @@ COMMANDS = {
 }
 FIRST_RUN = (
     *("model.width=16", "model.heads=2", "tokenizer.vocab_size=900", "rating.self_labelled_share=0.1"),
-    *("train.max_steps=150", "train.learning_rate=0.02"),
+    *("train.max_steps=150", "train.learning_rate=0.02", "train.precision=auto"),
 )
 
 
