@@ -62,7 +62,12 @@ def on_ranks(hosts: PretendHosts, parts: list[str], folder: Path) -> dict[str, A
 def training(hosts: PretendHosts, folder: Path) -> dict[str, Any]:
     """One DeepSpeed run, whose link is slowed and healed while it goes on."""
     run, settings = folder / "run", {"train.max_steps": 36, "train.batch_tokens": 640, "model.dropout": 0}
-    settings |= {"train.warmup_steps": 10, "train.sample_replies": 0, "train.valid_tokens": 640, "train.precision": "fp32"}
+    settings |= {
+        "train.warmup_steps": 10,
+        "train.sample_replies": 0,
+        "train.valid_tokens": 640,
+        "train.precision": "fp32",
+    }
     command = train_command(run, "tiny", settings | {"collectives.optcc": True, "collectives.probe_every_steps": 8})
 
     def wait_until(is_true: Callable[[], object]) -> None:

@@ -23,12 +23,12 @@ from varied_corpus import add_common_arguments
 from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.data_pipeline.reading.inputs import Input
 from pangu_dialogue.model.tokenizer_training import train_tokenizer
-from pangu_dialogue.train.internals import onednn_linear
 from pangu_dialogue.train.precision import DTYPES, fastest_precision
 
 # Packed or grouped by length, the micro-batches in a step, the attention, and torch.compile. The fastest counts.
-PEER_SETTINGS = ("packed-2-eager", "packed-2-eager-compiled", "grouped-8-eager", "grouped-8-sdpa")
+PEER_SETTINGS = ("packed-2-eager", "packed-2-sdpa", "grouped-4-eager")
 TURN_S, TURNS_A_ROUND, NEVER = 0.5, 12, 10**9
+ONEDNN_LINEAR = torch.ops.mkldnn._linear_pointwise
 CORPORA = ("lccc", "kdconv")
 PRECISION = fastest_precision(torch.device("cpu"))
 
@@ -48,11 +48,13 @@ def write_config(corpus: Path, folder: Path, dropout: float) -> Path:
 
 
 def check_same_work(ours: list[dict[str, float]], theirs: list[dict[str, float]], name: str) -> None:
-    last = slice(min(len(ours), len(theirs)) - 3, min(len(ours), len(theirs)))
+    """Only the first losses compare, since a GPT-2's falls faster than a PanGu-α's in the first few steps."""
     batch_ratio = mean(step["tokens"] for step in theirs) / mean(step["tokens"] for step in ours)
-    loss_gap = mean(step["loss"] for step in theirs[last]) - mean(step["loss"] for step in ours[last])
-    if not 0.8 < batch_ratio < 1.25 or abs(loss_gap) > 1:
+    loss_gap = theirs[0]["loss"] - ours[0]["loss"]
+    if not 0.8 < batch_ratio < 1.25 or abs(loss_gap) > 0.3:
         sys.exit(f"{name} did other work: {batch_ratio:.2f} times the tokens a step, and a loss {loss_gap:+.2f} away.")
+    if not all(steps[-1]["loss"] < steps[0]["loss"] - 0.5 for steps in (ours, theirs)):
+        sys.exit(f"{name} or the product has not learned.")
 
 
 def peak_flops_per_s(dtype: torch.dtype) -> float:
@@ -60,7 +62,7 @@ def peak_flops_per_s(dtype: torch.dtype) -> float:
     speeds = []
     for side in (1024, 2048):
         matrix, other = torch.randn(2, side, side).to(dtype)
-        products = [partial(torch.mm, matrix, other.T), partial(onednn_linear, matrix, other, None)]
+        products = [partial(torch.mm, matrix, other.T), partial(ONEDNN_LINEAR, matrix, other, None, "none", [], "")]
         products += [partial(np.matmul, matrix.numpy(), other.numpy())] if dtype == torch.float32 else []
         speeds += [2 * side**3 / min(timeit.repeat(product, number=1, repeat=2)) for product in products]
     return max(speeds)
@@ -102,7 +104,9 @@ def main() -> None:
     add_common_arguments(parser)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--dropout", type=float, default=0.1, help="on both sides")
-    parser.add_argument("--peers", nargs="+", default=PEER_SETTINGS, help="such as packed-1-sdpa grouped-16-eager")
+    parser.add_argument(
+        "--peers", nargs="+", default=PEER_SETTINGS, help="such as grouped-8-sdpa packed-2-eager-compiled"
+    )
     parser.add_argument("--only", choices=["speed", "time_to_loss"], help="measure one of the two")
     arguments = parser.parse_args()
     if torch.cuda.is_available():

@@ -38,4 +38,12 @@ stages:
         - {path: runs/corpora/smile, weight: 95}
         - {path: runs/corpora/crosswoz, weight: 3.5}
         - {path: runs/corpora/xpersona, weight: 1.5}
-    train: {max_steps: 2400, decay_share: 0.25, final_learning_rate_share: 0.4}
+    train: {max_steps: 1750, decay_share: 0.15, final_learning_rate_share: 0.4}
+  everyday:
+    model: {dropout: 0.1}
+    data:
+      train:
+        - {path: data_pipeline/everyday, weight: 55}
+        - {path: runs/corpora/chained.jsonl, weight: 45}
+      valid: data_pipeline/everyday
+    train: {max_steps: 2000, warmup_steps: 20, decay_share: 0.6}

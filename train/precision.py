@@ -1,8 +1,11 @@
 """The precision that a run computes in."""
 
+from typing import TYPE_CHECKING
+
 import torch
 
-from pangu_dialogue.train.job import Job
+if TYPE_CHECKING:
+    from pangu_dialogue.train.job import Job
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # DeepSpeed says that every CPU supports bf16, but without one of these it is many times slower than fp32.
@@ -18,7 +21,7 @@ def fastest_precision(device: torch.device) -> str:
     return "fp16" if has_tensor_cores else "fp32"
 
 
-def choose_precision(asked: str, so_far: str | None, job: Job) -> tuple[str, str]:
+def choose_precision(asked: str, so_far: str | None, job: "Job") -> tuple[str, str]:
     """The precision, and the reason in words. `so_far` is that of the steps already taken. Every rank must call it."""
     suits = set(job.share(fastest_precision(job.device)))
     fastest = next(iter(suits)) if len(suits) == 1 else "fp32" if "fp32" in suits else "fp16"
