@@ -27,8 +27,8 @@ from pangu_dialogue.errors import ModelError, first_line
 from pangu_dialogue.folders import file_checksum, write_text
 from pangu_dialogue.model.chat_format import ChatFormat
 from pangu_dialogue.model.generation_config import generation_config
-from pangu_dialogue.model.lineage import MODEL_FOLDER, Stage, paths_in, remember_data_paths, without_paths
-from pangu_dialogue.model.options import DEFAULT_PRESET, PRESETS
+from pangu_dialogue.model.lineage import MODEL_FOLDER, Stage, own_decoding, paths_in, remember_data_paths, without_paths
+from pangu_dialogue.model.options import DEFAULT_PRESET, PRESETS, stored_options
 from pangu_dialogue.model.packaged import unless_builtin
 from pangu_dialogue.model.tokenizer_training import TOKENIZER_FOLDER
 
@@ -190,7 +190,8 @@ def complete_model_folder(
 ) -> None:
     """Add all that goes beside the weights and their config."""
     if chat_format:
-        generation_config(PRESETS[DEFAULT_PRESET], chat_format).save_pretrained(folder)
+        options = stored_options(own, folder) if (own := own_decoding(lineage)) else PRESETS[DEFAULT_PRESET]
+        generation_config(options, chat_format).save_pretrained(folder)
         chat_format.tokenizer.save_pretrained(folder)
     for weights in folder.glob("*.safetensors"):
         shutil.copymode(folder / "config.json", weights)  # safetensors would let only their owner read them.

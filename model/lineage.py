@@ -58,6 +58,11 @@ def _with_packaged_data(stage: Stage) -> Stage:
     )
 
 
+def own_decoding(lineage: Sequence[Stage]) -> dict[str, Any] | None:
+    """The default decoding that the latest stage to name one has set. A finetuned model thus keeps its base's."""
+    return next((stage["decoding"] for stage in reversed(lineage) if stage.get("decoding")), None)
+
+
 def recorded_selection(entry: Mapping[str, Any]) -> Selection:
     """An input of a stage, if it is still where it was and as it was."""
     if "path" not in entry:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field, ValidationError
 
+from pangu_dialogue.console import warn
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.settings import Settings, apply_override
 
@@ -95,6 +96,13 @@ PRESETS[RANKED] = _SAMPLING.but(
     drop_repeats=True,
     calculator=True,
 )
+
+
+def stored_options(options: Mapping[str, Any], place: object) -> DecodingOptions:
+    """From a model folder, which a later release may have written."""
+    if unknown := sorted(options.keys() - DecodingOptions.model_fields.keys()):
+        warn(f"{place}: this release has no option {', '.join(unknown)}, so the model's own preset goes without.")
+    return DecodingOptions.parse({name: value for name, value in options.items() if name not in unknown}, str(place))
 
 
 def decoding_options(

@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, distributed
 from transformers import PreTrainedModel
 
 from pangu_dialogue.train.flops import LINEAR_LAYERS
@@ -61,11 +61,12 @@ class MuonWithAdamW(torch.optim.AdamW):
         super().step()
         self.param_groups = groups
         for group in (group for group in groups if "matrices" in group):
-            for weights in (each for each in group["params"] if each.grad is not None):
-                self._muon_step(weights, group)
+            for weights in group["params"]:
+                if weights.grad is not None:
+                    self._muon_step(weights, weights.grad, group)
 
-    def _muon_step(self, weights: nn.Parameter, group: dict[str, Any]) -> None:
-        state, gradient, (_, rows, columns) = self.state[weights], weights.grad, group["matrices"]
+    def _muon_step(self, weights: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+        state, (_, rows, columns) = self.state[weights], group["matrices"]
         if not state:
             state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(weights))
         state["step"] += 1
@@ -89,7 +90,7 @@ class MuonWithAdamW(torch.optim.AdamW):
         return whole[start : start + len(own)].to(own.device)
 
 
-def muon_matrices(network: PreTrainedModel, config: TrainConfig) -> list[nn.Parameter]:
+def muon_matrices(network: PreTrainedModel, config: TrainConfig) -> list[Tensor]:
     """The trained weights of the blocks' linear layers. Muon does not suit embeddings, the head or vectors."""
     layers = (each for each in network.base_model.modules() if isinstance(each, LINEAR_LAYERS))
     return [layer.weight for layer in layers if layer.weight.requires_grad] if config.optimizer == "muon" else []

@@ -10,6 +10,7 @@ from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.folders import exclusive
 from pangu_dialogue.model.folder import locate_model
 from pangu_dialogue.model.lineage import read_lineage
+from pangu_dialogue.model.options import DecodingOptions
 from pangu_dialogue.train.checkpoints import saved_checkpoints, set_aside_damaged
 from pangu_dialogue.train.data_plan import DataPlan
 from pangu_dialogue.train.job import Job
@@ -41,7 +42,10 @@ class ClaimedRun:
                 identity = partial(identity_of, self.config, self.plan, self.tokenizer)
                 self.folder.claim(identity(), partial(identity, version_1_hashes=True))
             self.folder.check_is_shared()
-        self._limits = config.train.model_dump(include={"max_steps", "max_epochs", "patience", "export"})
+        decoding = None if config.decoding is None else DecodingOptions.parse(config.decoding, "decoding").model_dump()
+        # These decide when a run ends and what it exports. The model's lineage records them.
+        self._ending = config.train.model_dump(include={"max_steps", "max_epochs", "patience", "export"})
+        self._ending["decoding"] = decoding
         self._exported = (read_lineage(str(self.folder.model)) or [{}])[-1]
 
     @property
@@ -51,7 +55,7 @@ class ClaimedRun:
 
     def was_exported_with(self, *keys: str) -> bool:
         """A key that is newer than the model's release counts as unchanged."""
-        return all(self._exported.get(key, self._limits[key]) == self._limits[key] for key in keys)
+        return all(self._exported.get(key, self._ending[key]) == self._ending[key] for key in keys)
 
     def precision_so_far(self, device_type: str) -> str | None:
         """None for a new run. Version 1 recorded none, and its choice on a CPU was always fp32."""
@@ -62,7 +66,7 @@ class ClaimedRun:
     def has_finished(self) -> bool:
         """Known without tokens or checkpoints, so that an earlier stage costs little and may lose its checkpoints."""
         newest = max(saved_checkpoints(self.folder.checkpoints), default=0)
-        return bool(self._exported) and self.was_exported_with(*self._limits) and newest <= self.finished_step
+        return bool(self._exported) and self.was_exported_with(*self._ending) and newest <= self.finished_step
 
     @property
     def changed_settings(self) -> dict[str, tuple[Any, Any]]:
@@ -109,7 +113,7 @@ class ClaimedRun:
             "lora_rank": self.config.lora.rank,
             "steps": steps,
             "exported_step": exported_step,
-            **self._limits,
+            **self._ending,
             "seed": self.config.seed,
             "changes": changes,
             "pangu_dialogue": version("pangu-dialogue"),

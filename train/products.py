@@ -44,7 +44,7 @@ class _Linear(torch.autograd.Function):
 
 def _forward(layer: nn.Linear, hidden: Tensor) -> Tensor:
     output: Tensor = _Linear.apply(hidden.flatten(0, -2), layer.weight, layer.bias)
-    return output.unflatten(0, hidden.shape[:-1])
+    return output.view(*hidden.shape[:-1], layer.out_features)
 
 
 def use_fastest_products(network: nn.Module) -> None:

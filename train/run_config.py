@@ -162,6 +162,8 @@ class RunConfig(Settings):
     checkpoint: CheckpointConfig = CheckpointConfig()
     watchdog: WatchdogConfig = WatchdogConfig()
     collectives: CollectivesConfig = CollectivesConfig()
+    # The exported model's default decoding. It is checked when the run starts, since that needs the model package.
+    decoding: dict[str, Any] | None = None
     # Each stage's own settings, by its name. recipes.py lays them over the others and checks them.
     stages: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
 

@@ -37,7 +37,14 @@ _PLACES = ("output_dir", "tokenizer.path", "data.valid", "data.cache_dir", "coll
 _NO_EFFECT_ON_WEIGHTS = (
     *("checkpoint.", "watchdog.", "collectives.", "train.max_steps", "train.max_epochs", "train.micro_batch_tokens"),
     *("train.zero_stage", "train.offload_optimizer", "train.activation_checkpointing", "train.check_memory"),
-    *("train.valid_every_steps", "train.valid_tokens", "train.sample_replies", "train.patience", "train.export"),
+    *(
+        "train.valid_every_steps",
+        "train.valid_tokens",
+        "train.sample_replies",
+        "train.patience",
+        "train.export",
+        "decoding",
+    ),
 )
 
 

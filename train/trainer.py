@@ -59,7 +59,7 @@ class Trainer:
             self._last_step = steps_done
         if steps_done == self._last_step:
             claimed.check_was_trained_so(steps_done)
-            if steps_done == claimed.finished_step and claimed.was_exported_with("export"):
+            if steps_done == claimed.finished_step and claimed.was_exported_with("export", "decoding"):
                 return False
         with self._job.failing_together():
             if self._job.rank.is_leader:  # Asked now, so that the answer does not come after days of training.

@@ -16,7 +16,7 @@ from pangu_dialogue.eval.systems.client import Client, Outcome, may_pass
 from pangu_dialogue.eval.systems.completions import is_version_of
 from pangu_dialogue.eval.systems.questions import Answer, Question
 from pangu_dialogue.eval.systems.whole_replies import NO_LIMIT, RAISE_THE_LIMIT, reply_only, reported, whole_answers
-from pangu_dialogue.model.options import PRESETS, RANKED, DecodingOptions
+from pangu_dialogue.model.options import DEFAULT_PRESET, PRESETS, RANKED, DecodingOptions
 
 KEY_VARIABLE = "PANGU_DIALOGUE_ENDPOINT_KEY"
 _FAILURES_IN_A_ROW, _SHOWN_MODELS, _EMPTY_TURN = 20, 5, "……"
@@ -42,8 +42,9 @@ class Endpoint:
         self._ours = [each for each in listed if each.get("owned_by") == "pangu-dialogue"]
         self.name, self.presets = f"{url}#{self._model}", dict(PRESETS)
         for own in self._ours:
-            if isinstance(presets := own.get("presets"), dict) and isinstance(presets.get(RANKED), dict):
-                self.presets[RANKED] = DecodingOptions.parse(presets[RANKED], url)
+            for name in (DEFAULT_PRESET, RANKED):  # A model may have its own.
+                if isinstance(presets := own.get("presets"), dict) and isinstance(presets.get(name), dict):
+                    self.presets[name] = DecodingOptions.parse(presets[name], url)
 
     def origin(self) -> Any:
         return self.name

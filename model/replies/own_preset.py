@@ -1,4 +1,4 @@
-"""A model's own `ranked` preset, and the corpus that it retrieves from, as recorded in its folder."""
+"""A model's own presets, and the corpus that `ranked` retrieves from, as recorded in its folder."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,8 +8,8 @@ from pangu_dialogue.console import notice, warn
 from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection
 from pangu_dialogue.errors import ModelError
 from pangu_dialogue.folders import FolderKind, Manifest, unused_path
-from pangu_dialogue.model.lineage import data_paths, remember_data_paths
-from pangu_dialogue.model.options import PRESETS, RANKED, DecodingOptions
+from pangu_dialogue.model.lineage import data_paths, own_decoding, read_lineage, remember_data_paths
+from pangu_dialogue.model.options import DEFAULT_PRESET, PRESETS, RANKED, DecodingOptions, stored_options
 from pangu_dialogue.model.replies.bank import ReplyBank
 
 # Version 1 kept a copy of the corpus in the model folder, under this name.
@@ -33,16 +33,15 @@ RANKED_PRESET = FolderKind("ranked preset", "ranked.json", migrations=[_from_ver
 
 
 def presets_of(place: str) -> dict[str, DecodingOptions]:
-    path = Path(place) / RANKED_PRESET.manifest
-    if not path.exists():
-        return PRESETS
-    options = (RANKED_PRESET.read_manifest(path.parent) or {}).get("options")
-    if not isinstance(options, dict):
-        raise ModelError(f"{path}: it is damaged. Delete it, and run `eval tune` again.")
-    if unknown := sorted(options.keys() - DecodingOptions.model_fields.keys()):
-        warn(f"{path}: this release has no option {', '.join(unknown)}, so the ranked preset goes without.")
-    known = {name: value for name, value in options.items() if name not in unknown}
-    return PRESETS | {RANKED: DecodingOptions.parse(known, str(path))}
+    path, presets = Path(place) / RANKED_PRESET.manifest, dict(PRESETS)
+    if default := own_decoding(read_lineage(place)):
+        presets[DEFAULT_PRESET] = stored_options(default, place)
+    if path.exists():
+        options = (RANKED_PRESET.read_manifest(path.parent) or {}).get("options")
+        if not isinstance(options, dict):
+            raise ModelError(f"{path}: it is damaged. Delete it, and run `eval tune` again.")
+        presets[RANKED] = stored_options(options, path)
+    return presets
 
 
 def own_corpus(place: str) -> Path | None:

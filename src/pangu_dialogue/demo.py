@@ -71,8 +71,9 @@ def run_demo(
 
     _heading(f"2/4 {'Training a new model' if from_scratch else 'Finetuning the packaged model'} with DeepSpeed")
     recipe, limits = _FROM_SCRATCH if from_scratch else _FINETUNING
-    limits = limits if steps is None else {"train.max_steps": steps, "train.max_epochs": None}
     settings: dict[str, Any] = {"output_dir": str(run), "data.train": str(corpus), "train.export": "best", **limits}
+    if steps is not None:
+        settings |= {"train.max_steps": steps, "train.max_epochs": None}
     # JSON is YAML, and quotes any path.
     config = load_run_config(
         recipe, [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()]

@@ -1,10 +1,13 @@
 """Runs that overfit, on real ranks: which step they keep, export and stop at."""
 
+import json
 import shutil
 
 import pytest
 
+from pangu_dialogue import DecodingOptions, PanguDialogueError
 from pangu_dialogue.model.lineage import read_lineage
+from pangu_dialogue.model.replies.own_preset import presets_of
 from pangu_dialogue.train.best_step import BestStep
 
 OVERFITTING = ("train.valid_every_steps=4", "train.warmup_steps=2", "train.sample_replies=0", "checkpoint.keep=1")
@@ -75,3 +78,14 @@ def test_losses_on_other_validation_data_are_not_compared(one_rank, run, setting
 
 def test_a_loss_that_is_not_finite_is_never_the_best():
     assert BestStep(0).after(1, float("nan")).after(2, 3.0).after(3, None).after(4, 3.0) == BestStep(0, 2, 3.0, 1)
+
+
+def test_a_recipes_decoding_is_the_default_of_its_model_and_of_those_finetuned_from_it(one_rank, new_run, settings):
+    short = (*settings, "train.max_steps=1")
+    run = one_rank.train(new_run(), *short)
+    with pytest.raises(PanguDialogueError, match="num_beam"):
+        one_rank.train(run, *short, "decoding={num_beam: 3}")
+    one_rank.train(run, *short, "decoding={num_beams: 3}")
+    for each in (run, one_rank.train(new_run(), *short, f"init_from={run.path}")):
+        assert presets_of(str(each.path / "model"))["chat"] == DecodingOptions(num_beams=3)
+        assert json.loads((each.path / "model/generation_config.json").read_text())["num_beams"] == 3
