@@ -46,4 +46,14 @@ stages:
         - {path: data_pipeline/everyday, weight: 55}
         - {path: runs/corpora/chained.jsonl, weight: 45}
       valid: data_pipeline/everyday
-    train: {max_steps: 2000, warmup_steps: 20, decay_share: 0.6}
+    train: {max_steps: 520, warmup_steps: 20, final_learning_rate_share: 1.0}
+  final: # Everyday talk alone makes the model forget longer turns, which finetuning needs. A little of them brings them back.
+    model: {dropout: 0.1}
+    data:
+      train:
+        - {path: data_pipeline/everyday, weight: 55}
+        - {path: runs/corpora/chained.jsonl, weight: 36}
+        - {path: runs/corpora/smile, weight: 7}
+        - {path: runs/corpora/crosswoz, weight: 2}
+      valid: data_pipeline/everyday
+    train: {max_steps: 1400, warmup_steps: 10, decay_share: 0.85}

@@ -19,7 +19,7 @@ from pangu_dialogue.model.folder import check_vocabulary_fits, load_network, loa
 from pangu_dialogue.model.lineage import folder_name, read_lineage
 from pangu_dialogue.model.messages import Turns, conversation_of, count_dropped
 from pangu_dialogue.model.options import DEFAULT_PRESET, PRESETS, DecodingOptions, decoding_options
-from pangu_dialogue.model.packaged import BUILTIN
+from pangu_dialogue.model.packaged import BUILTIN_FOLDER
 from pangu_dialogue.model.replies.bank import ReplyBank
 from pangu_dialogue.model.replies.calculator import calculate
 from pangu_dialogue.model.replies.input_check import Checked, InputCheck
@@ -63,7 +63,7 @@ class Chatbot:
     @classmethod
     def load(
         cls,
-        model: str | Path = BUILTIN,
+        model: str | Path | None = None,
         *,
         quantize: Literal["int8"] | None = None,
         cache_gib: float | None = None,
@@ -76,7 +76,10 @@ class Chatbot:
             raise ConfigError(f"quantize={quantize!r}: the only choice is int8. Give that, or leave it out.")
         if cache_gib is not None and not 0 < cache_gib < 2**20:
             raise ConfigError(f"A cache of {cache_gib} GiB is not possible. Give a size above 0, or leave it out.")
-        place, on_gpu = locate_model(model), torch.cuda.is_available() and not quantize
+        place, on_gpu = (
+            locate_model(BUILTIN_FOLDER if model is None else model),
+            torch.cuda.is_available() and not quantize,
+        )
         # The small files go first, so that a mistake in one is reported before a long load.
         presets, check, corpus = presets_of(place), SafetyCheck.named(safety), bank_path(place, retrieve_from)
         known = None if knowledge is None else KnowledgeBase(read_knowledge(Path(knowledge).expanduser()))

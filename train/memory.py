@@ -136,10 +136,11 @@ def _savings(work: Workload) -> Iterator[dict[str, Any]]:
     while tokens > work.row_tokens:
         yield {"micro_batch_tokens": (tokens := max(work.row_tokens, tokens // 2))}
     yield {"activation_checkpointing": True}
-    if work.ranks > 1:
+    splits_weights = work.ranks > 1 and work.train.optimizer != "muon"
+    if splits_weights:
         yield {"zero_stage": 3}
     if work.device_type != "cpu":
-        yield {"offload_optimizer": True, "zero_stage": max(work.train.zero_stage, 3 if work.ranks > 1 else 2)}
+        yield {"offload_optimizer": True, "zero_stage": max(work.train.zero_stage, 3 if splits_weights else 2)}
 
 
 def _changes_that_fit(work: Workload, available: Memory) -> list[str] | None:

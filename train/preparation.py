@@ -54,8 +54,9 @@ class ClaimedRun:
         return int(self._exported.get("steps", 0))
 
     def was_exported_with(self, *keys: str) -> bool:
-        """A key that is newer than the model's release counts as unchanged."""
-        return all(self._exported.get(key, self._ending[key]) == self._ending[key] for key in keys)
+        """Version 1 recorded no patience and no choice of step. Its models stay as they are."""
+        recorded = self._ending | {"decoding": None} | self._exported
+        return all(recorded[key] == self._ending[key] for key in keys)
 
     def precision_so_far(self, device_type: str) -> str | None:
         """None for a new run. Version 1 recorded none, and its choice on a CPU was always fp32."""

@@ -134,7 +134,9 @@ class Batches:
             step = list(islice(rows, size))
             within = (at.epoch + 1 <= epochs or number <= most_rows for number, (_, at) in enumerate(step, first))
             step = step[: max(1, sum(within))]
-            of_rank, position = partial(self._fetch, mix, [row for row, _ in step]), step[-1][1]
+            # DeepSpeed updates only after its fixed number of micro-batches, so a short step gets empty rows.
+            filled = [row for row, _ in step] + [Row()] * (size - len(step))
+            of_rank, position = partial(self._fetch, mix, filled), step[-1][1]
             yield StepBatch(of_rank(self._rank.index), of_rank, (self._seed, *position), position)
 
     def validation(self, mix: Mix) -> list[MicroBatch]:

@@ -234,7 +234,8 @@ class Trainer:
     def _finish(self) -> None:
         run, job, best = self._run, self._job, self._best
         with self._slow_phase("export", self._last_step):
-            has_best = not best.step or best.step == self._last_step or is_intact(self._folder.checkpoints, best.step)
+            is_earlier = job.rank.is_leader and best.step not in (None, 0, self._last_step)
+            has_best = not job.sum(is_earlier and not is_intact(self._folder.checkpoints, best.step or 0))[0]
             step, reason = step_to_export(best, self._last_step, self._config.train.export, is_intact=has_best)
             if 0 < step < self._last_step:
                 load_state(self._engine, saved_checkpoints(self._folder.checkpoints)[step])

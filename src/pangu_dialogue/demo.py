@@ -73,7 +73,7 @@ def run_demo(
     recipe, limits = _FROM_SCRATCH if from_scratch else _FINETUNING
     settings: dict[str, Any] = {"output_dir": str(run), "data.train": str(corpus), "train.export": "best", **limits}
     if steps is not None:
-        settings |= {"train.max_steps": steps, "train.max_epochs": None}
+        settings |= {"train.max_steps": steps, "train.max_epochs": None, "train.patience": None}
     # JSON is YAML, and quotes any path.
     config = load_run_config(
         recipe, [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()]

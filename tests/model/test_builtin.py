@@ -40,11 +40,12 @@ def test_a_greeting_gets_a_short_generated_reply_and_no_therapy(builtin, greetin
 
 def test_chat_needs_no_model_and_a_folder_of_that_name_comes_first(cli, model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "stdin", io.StringIO("你好\n"))
-    assert (chat := cli("chat")).status == 0 and chat.out.strip()
     cli("eval", "tune", "builtin").fails_with("tune the copy")
     shutil.copytree(model_folder, "builtin")
     assert locate_model("builtin") == "builtin"
+    (tmp_path / "builtin/config.json").write_text("")
+    monkeypatch.setattr(sys, "stdin", io.StringIO("你好\n"))
+    assert (chat := cli("chat")).status == 0 and chat.out.strip()
 
 
 def test_finetuning_finds_the_everyday_corpus_and_misses_nothing():

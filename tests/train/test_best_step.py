@@ -76,6 +76,15 @@ def test_losses_on_other_validation_data_are_not_compared(one_rank, run, setting
     assert f"Exported step {last + 1}, the last, which has the lowest" in run.said
 
 
+def test_a_last_step_that_max_epochs_cuts_short_still_updates(one_rank, new_run, settings):
+    short = (*settings, "train.max_epochs=1", "train.batch_tokens=4096", "train.warmup_steps=1")
+    whole, accumulated = (
+        one_rank.train(new_run(), *short, f"train.micro_batch_tokens={size}") for size in (4096, 1024)
+    )
+    assert len(whole.losses()) == 1
+    assert accumulated.losses("valid_loss") == pytest.approx(whole.losses("valid_loss"), abs=1e-4)
+
+
 def test_a_loss_that_is_not_finite_is_never_the_best():
     assert BestStep(0).after(1, float("nan")).after(2, 3.0).after(3, None).after(4, 3.0) == BestStep(0, 2, 3.0, 1)
 

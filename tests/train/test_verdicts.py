@@ -186,6 +186,7 @@ def test_check_holds_a_rank_to_its_peers_and_to_its_baseline():
         [],
     ]
     assert len(list(problems_of(0, devices, DEVICE | {"flops_per_s": 200, "canary": 3, "link_bytes_per_s": 900}))) == 3
+    assert list(problems_of(0, devices, DEVICE | {"canary": 3, "dtype": "float16"})) == []
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from typing import Any
 
 from rich.table import Table
 
+from pangu_dialogue.console import warn_once
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.folders import FolderKind
 from pangu_dialogue.train.launch import RESULT_MARK, result_of
@@ -53,7 +54,11 @@ def problems_of(rank: int, devices: Sequence[Device], earlier: Device | None) ->
     links = [device["link_bytes_per_s"] for device in devices]
     if len(devices) > 1 and rank in behind_slow_links(links, [str(device["node"]) for device in devices]):
         yield "a slow link"
-    if earlier and earlier["kind"] == own["kind"]:
+    if earlier and earlier.get("dtype") != own.get("dtype"):
+        warn_once(
+            f"The baseline is in {earlier.get('dtype')} and this check in {own.get('dtype')}. Save a new baseline."
+        )
+    elif earlier and earlier["kind"] == own["kind"]:
         if (share := own["flops_per_s"] / earlier["flops_per_s"]) < SLOW_SHARE:
             yield f"{share:.0%} of its baseline speed"
         if own["canary"] != earlier["canary"]:

@@ -63,7 +63,7 @@ def _spoil_device(name: str) -> None:
     from pangu_dialogue.train.watchdogs import probes
 
     if name == "bad_device":
-        _wrap(probes, "canary_result", lambda compute, *arguments: compute(*arguments) * 1.001)
+        _wrap(probes, "canary_result", lambda compute, *arguments: compute(*arguments) * 1.01)
     if name == "slow_device":
         _wrap(probes, "matmul_flops_per_s", lambda time_it, *arguments: time_it(*arguments) / 4)
 

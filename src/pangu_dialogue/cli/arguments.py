@@ -6,7 +6,9 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 Inputs = Annotated[list[Path], Argument(metavar="INPUT...", help="Corpus files, archives or folders, raw or cleaned.")]
-Model = Annotated[str, Argument(metavar="MODEL", help="A model folder, a run folder, a hub id or builtin.")]
+Model = Annotated[
+    str | None, Argument(metavar="[MODEL]", help="A model folder, a run folder or a hub id. By default, builtin.")
+]
 Out = Annotated[Path, Option(metavar="DIR", help="The folder to write.")]
 Overwrite = Annotated[
     bool, Option("--overwrite", help="Replace an output that came from other inputs, or has been changed since.")
