@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 Inputs = Annotated[list[Path], Argument(metavar="INPUT...", help="Corpus files, archives or folders, raw or cleaned.")]
-Model = Annotated[
+Model = Annotated[str, Argument(metavar="MODEL", help="A model folder, a run folder, a hub id or builtin.")]
+OptionalModel = Annotated[
     str | None, Argument(metavar="[MODEL]", help="A model folder, a run folder or a hub id. By default, builtin.")
 ]
 Out = Annotated[Path, Option(metavar="DIR", help="The folder to write.")]

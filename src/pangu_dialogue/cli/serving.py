@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from typer import Argument, Option, Typer
+from typer import Option, Typer
 
 from pangu_dialogue.cli.arguments import (
     ApiKey,
@@ -10,7 +10,7 @@ from pangu_dialogue.cli.arguments import (
     DecodingChanges,
     Host,
     Knowledge,
-    Model,
+    OptionalModel,
     Port,
     Quantize,
     RetrieveFrom,
@@ -26,7 +26,7 @@ AllowHost = Annotated[
 
 @app.command()
 def chat(
-    model: Model = None,
+    model: OptionalModel = None,
     decoding: Decoding = "chat",
     changes: DecodingChanges = None,
     system: Annotated[str | None, Option(metavar="TEXT", help="A persona or an instruction.")] = None,
@@ -47,7 +47,7 @@ def chat(
 
 @app.command()
 def serve(
-    model: Model = None,
+    model: OptionalModel = None,
     host: Host = "127.0.0.1",
     port: Port = 8000,
     quantize: Quantize = None,
@@ -56,10 +56,7 @@ def serve(
     ] = None,
     max_queue: Annotated[int, Option(min=1, metavar="N", help="Replies that may wait. Any more get a 429.")] = 64,
     api_key: ApiKey = None,
-    allow_host: Model = Annotated[
-    str | None, Argument(metavar="[MODEL]", help="A model folder, a run folder or a hub id. By default, builtin.")
-]
-AllowHost = None,
+    allow_host: AllowHost = None,
     cors_origin: Annotated[
         list[str] | None, Option(metavar="URL", help="Another site whose pages may call the API. Repeatable.")
     ] = None,
