@@ -1,7 +1,9 @@
 """A part of train.py: how much sooner our recipe reaches the loss that the Trainer's reaches in one epoch."""
 
 import json
+import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -14,31 +16,38 @@ from pangu_dialogue.train.recipes import load_run_config
 
 PEER = Path(__file__).with_name("trainer_peer.py")
 # The Trainer's learning rate, tokens a step and batching. The one that comes out best against us counts.
-PEER_TRIALS = ((1e-3, 1024, "grouped"), (2e-3, 1024, "packed"), (4e-3, 1024, "grouped"))
-# Each is a whole run with its own schedule, and their losses must lie on both sides of the Trainer's.
-OUR_EPOCHS = (0.3, 0.5, 0.75, 1.0)
+PEER_RATES = (5e-4, 1e-3, 2e-3, 4e-3)
+PEER_TRIALS = (*((rate, 1024, "packed") for rate in PEER_RATES), (1e-3, 512, "packed"), (1e-3, 1024, "grouped"))
+# Each is a whole run with its own schedule. A loss above the shortest one's is given that run's time.
+OUR_EPOCHS = (0.2, 0.3, 0.45, 0.65)
 OUR_CHANGES = {"train.batch_tokens": 1024, "train.learning_rate": 4e-3}
 
 
 def time_to_loss(data: Path, folder: Path) -> dict[str, Any]:
     train, valid = write_corpus(data, folder, DIALOGUES)
     train_tokenizer(Input(train).for_training(), folder / "tokenizer", RECIPE["tokenizer.vocab_size"])
-    shared, trials = {"tokenizer.path": str(folder / "tokenizer"), "data.loss_turns": "whole"}, {}
-    for rate, batch, batching in PEER_TRIALS:
+    shared = {"tokenizer.path": str(folder / "tokenizer"), "data.loss_turns": "whole"}
+
+    def trainer_run(rate: float, batch: int, batching: str) -> dict[str, float]:
         own = {"data.train": str(train), "train.learning_rate": rate, "train.batch_tokens": batch}
         settings = RECIPE | shared | own | {"train.warmup_steps": 40_000 // batch}
-        config, run = folder / "peer.yaml", folder / f"trainer-{rate}-{batch}-{batching}"
-        config.write_text(load_run_config("tiny", [f"{k}={json.dumps(v)}" for k, v in settings.items()]).to_yaml())
-        trials[run.name] = on_one_core([sys.executable, PEER, config, run, batching, "1", "eager"], run, valid)
-    target, ours = min(trials.values(), key=lambda each: each["loss_per_character"]), []
-    for epochs in OUR_EPOCHS:
-        ours.append(
-            measure(folder / f"ours-{epochs}", train, valid, shared | OUR_CHANGES | {"train.max_epochs": epochs})
-        )
-        if ours[-1]["loss_per_character"] <= target["loss_per_character"]:
-            break
-    else:
-        sys.exit(f"Our recipe did not reach the Trainer's loss: {ours[-1]} against {target}.")
+        run = folder / f"trainer-{rate}-{batch}-{batching}"
+        config = load_run_config("tiny", [f"{key}={json.dumps(value)}" for key, value in settings.items()])
+        (file := Path(f"{run}.yaml")).write_text(config.to_yaml())
+        return on_one_core([sys.executable, PEER, file, run, batching, "1", "eager"], run, valid)
+
+    def our_run(epochs: float) -> dict[str, float]:
+        return measure(folder / f"ours-{epochs}", train, valid, shared | OUR_CHANGES | {"train.max_epochs": epochs})
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as cores:
+        theirs = list(cores.map(lambda trial: trainer_run(*trial), PEER_TRIALS))
+        ours = list(cores.map(our_run, OUR_EPOCHS))
+    trials = {"-".join(map(str, trial)): result for trial, result in zip(PEER_TRIALS, theirs, strict=True)}
+    their_losses = [each["loss_per_character"] for each in theirs]
+    if np.argmin(their_losses[: len(PEER_RATES)]) in (0, len(PEER_RATES) - 1):
+        sys.exit(f"The Trainer's best learning rate is at an end of those tried. Widen PEER_RATES: {trials}")
+    if ours[-1]["loss_per_character"] > min(their_losses):
+        sys.exit(f"Our recipe did not reach the Trainer's loss: {ours} against {trials}.")
     losses, seconds = ([each[key] for each in reversed(ours)] for key in ("loss_per_character", "seconds"))
     # Between two runs, the loss is taken to fall with the logarithm of the time.
     ratios = [

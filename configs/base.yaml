@@ -12,6 +12,7 @@ model:
   heads: 4
   context_tokens: 256
   dropout: 0.0
+  starts_copying: true
 
 data:
   loss_turns: whole
@@ -38,22 +39,14 @@ stages:
         - {path: runs/corpora/smile, weight: 95}
         - {path: runs/corpora/crosswoz, weight: 3.5}
         - {path: runs/corpora/xpersona, weight: 1.5}
-    train: {max_steps: 1750, decay_share: 0.15, final_learning_rate_share: 0.4}
-  everyday:
+    train: {max_steps: 2800, final_learning_rate_share: 1.0}
+  everyday: # Everyday talk alone makes the model forget longer turns, which finetuning needs. So a little of them stays.
     model: {dropout: 0.1}
     data:
       train:
-        - {path: data_pipeline/everyday, weight: 55}
-        - {path: runs/corpora/chained.jsonl, weight: 45}
-      valid: data_pipeline/everyday
-    train: {max_steps: 520, warmup_steps: 20, final_learning_rate_share: 1.0}
-  final: # Everyday talk alone makes the model forget longer turns, which finetuning needs. A little of them brings them back.
-    model: {dropout: 0.1}
-    data:
-      train:
-        - {path: data_pipeline/everyday, weight: 55}
+        - {path: data_pipeline/everyday, weight: 56}
         - {path: runs/corpora/chained.jsonl, weight: 36}
-        - {path: runs/corpora/smile, weight: 7}
+        - {path: runs/corpora/smile, weight: 6}
         - {path: runs/corpora/crosswoz, weight: 2}
       valid: data_pipeline/everyday
-    train: {max_steps: 1400, warmup_steps: 10, decay_share: 0.85}
+    train: {max_steps: 3400, warmup_steps: 20, decay_share: 0.8}
