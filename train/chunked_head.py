@@ -9,6 +9,7 @@ from torch.nn import functional
 from pangu_dialogue.model.training_kernels import cross_entropy_, has_kernels_for
 from pangu_dialogue.train.products import product
 
+# Multiples of what a row is padded to, so that no chunk is all padding.
 _CPU_CHUNK_TOKENS, _GPU_CHUNK_TOKENS = 1024, 2048
 
 
@@ -17,14 +18,14 @@ def chunk_tokens(device_type: str) -> int:
     return _CPU_CHUNK_TOKENS if device_type == "cpu" else _GPU_CHUNK_TOKENS
 
 
-def _nats_and_slopes(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """logits: [tokens, vocab], overwritten; targets: [tokens]. The summed loss, and its gradient by the logits."""
+def _cross_entropy_(logits: Tensor, targets: Tensor) -> Tensor:
+    """logits: [tokens, vocab]; targets: [tokens]. Returns the summed loss, and turns the logits into its gradient."""
     if has_kernels_for(logits):
-        return cross_entropy_(logits, targets), logits
+        return cross_entropy_(logits, targets)
     slopes, targets = logits.float(), targets[:, None]
     nats = -torch.log_softmax(slopes, -1, out=slopes).gather(1, targets).sum()
-    slopes.exp_().scatter_add_(1, targets, slopes.new_full(targets.shape, -1))
-    return nats, slopes.to(logits.dtype)
+    logits.copy_(slopes.exp_().scatter_add_(1, targets, slopes.new_full(targets.shape, -1)))
+    return nats
 
 
 class _SummedNats(torch.autograd.Function):
@@ -38,8 +39,9 @@ class _SummedNats(torch.autograd.Function):
         by_bias = weight.new_zeros(len(weight), dtype=torch.float32) if trains_bias else None
         size = chunk_tokens(hidden.device.type)
         for states, wanted, by_states in zip(*(each.split(size) for each in (hidden, targets, by_hidden)), strict=True):
-            nats, slopes = _nats_and_slopes(product(states, weight.T, bias), wanted)
-            total += nats
+            slopes = product(states, weight.T, bias)
+            total += _cross_entropy_(slopes[: len(wanted)], wanted)
+            slopes[len(wanted) :] = 0
             by_states.copy_(product(slopes, weight))
             if by_bias is not None:
                 by_bias += slopes.sum(0, dtype=torch.float32)
@@ -62,13 +64,14 @@ class ChunkedHead(nn.Module):
         self.weight, self.bias = head.weight, head.bias
 
     def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """hidden: [tokens, width]; targets: [tokens]. Returns the summed loss."""
+        """hidden: [tokens + padding, width]; targets: [tokens]. Returns the summed loss."""
         if torch.is_grad_enabled():
             total: Tensor = _SummedNats.apply(hidden, self.weight, self.bias, targets)
             return total
         size = chunk_tokens(hidden.device.type)
+        all_logits = (functional.linear(states, self.weight, self.bias) for states in hidden.split(size))
         chunks = [
-            functional.cross_entropy(functional.linear(states, self.weight, self.bias).float(), wanted, reduction="sum")
-            for states, wanted in zip(hidden.split(size), targets.split(size), strict=True)
+            functional.cross_entropy(logits[: len(wanted)].float(), wanted, reduction="sum")
+            for logits, wanted in zip(all_logits, targets.split(size), strict=True)
         ]
         return torch.stack(chunks).sum()

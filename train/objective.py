@@ -20,6 +20,8 @@ from pangu_dialogue.train.packing import best_fit
 
 # A rank with no examples still has to take part in the others' collectives.
 _NOTHING = Example([0, 0], [False, False])
+# oneDNN compiles a kernel for each shape of a product and keeps it. Padding to a multiple leaves few shapes.
+_TOKENS_MULTIPLE = 32
 
 
 def _in_blocks(examples: Sequence[Example]) -> list[Example]:
@@ -56,7 +58,7 @@ class Objective(nn.Module):
 
 
 class PackedObjective(Objective):
-    """All examples in one row without padding, and the head only where there is loss."""
+    """All examples in one row, and the head only where there is loss."""
 
     def __init__(self, network: PreTrainedModel) -> None:
         super().__init__(network)
@@ -67,8 +69,9 @@ class PackedObjective(Objective):
     def forward(self, batch: MicroBatch) -> Tensor:
         device, body = self.network.device, self.network.base_model
         ids, positions, scored, targets = (torch.from_numpy(array).to(device) for array in _in_one_row(batch))
+        padding = len(ids) - sum(batch.lengths)
         inputs: dict[str, Any] = {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False}
-        inputs["segments"] = Segments(batch.lengths, device)
+        inputs["segments"] = Segments([*batch.lengths, padding] if padding else batch.lengths, device)
         if isinstance(body, PanguAlphaModel):
             hidden = body(**inputs, outputs_to_keep=scored).last_hidden_state
         else:
@@ -86,11 +89,12 @@ class PackedObjective(Objective):
 
 
 def _in_one_row(batch: MicroBatch) -> tuple[np.ndarray, ...]:
-    """The ids and their positions, then the places that carry loss and what each should predict."""
+    """The ids, their positions and the places that carry loss, all padded, and what each real place should predict."""
     ids = np.fromiter(chain.from_iterable(example.ids[:-1] for example in batch.examples), np.int64)
     following = np.fromiter(chain.from_iterable(example.ids[1:] for example in batch.examples), np.int64)
     scored = np.flatnonzero(np.fromiter(chain.from_iterable(each.supervised[1:] for each in batch.examples), np.bool_))
-    return ids, np.concatenate([np.arange(length) for length in batch.lengths]), scored, following[scored]
+    positions = np.concatenate([np.arange(length) for length in batch.lengths])
+    return *(np.pad(each, (0, -len(each) % _TOKENS_MULTIPLE)) for each in (ids, positions, scored)), following[scored]
 
 
 @torch.no_grad()

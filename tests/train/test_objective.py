@@ -50,7 +50,7 @@ def nats_alone(network, examples):
     ],
 )
 def test_loss_and_gradients_are_those_of_each_example_alone(monkeypatch, objective, kind, settings):
-    monkeypatch.setattr(chunked_head, "_CPU_CHUNK_TOKENS", 7)
+    monkeypatch.setattr(chunked_head, "_CPU_CHUNK_TOKENS", 32)
     for module in (packed_attention, objective_module):
         monkeypatch.setattr(module, "BLOCK_TOKENS", 11)
     network, examples = network_of(kind, **settings), examples_of(9, 4, 16, 4, 3, 9)
@@ -64,6 +64,16 @@ def test_loss_and_gradients_are_those_of_each_example_alone(monkeypatch, objecti
     with torch.no_grad():
         torch.testing.assert_close(loss_of(MicroBatch(examples)), expected)
     assert loss_of(MicroBatch([])) == 0
+
+
+def test_batches_of_many_sizes_give_products_of_few_shapes():
+    network, rows = network_of("pangu_alpha"), set()
+    for block in network.base_model.h:
+        block.mlp.register_forward_pre_hook(lambda _, inputs: rows.add(inputs[0].shape[1]))
+    objective = PackedObjective(network)
+    for size in range(3, 17):
+        objective(MicroBatch(examples_of(size, size, 12)))
+    assert rows == {32, 64}
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
