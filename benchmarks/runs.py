@@ -14,8 +14,8 @@ def train_command(run: Path, recipe: str | Path, settings: dict[str, Any], ranks
     return [*PROGRAM, "train", f"--ranks={ranks}", f"--config={recipe}", *overrides]
 
 
-def train(run: Path, recipe: str | Path, settings: dict[str, Any], *overrides: str) -> None:
-    if status := subprocess.run([*train_command(run, recipe, settings), *overrides]).returncode:
+def train(run: Path, recipe: str | Path, settings: dict[str, Any], *overrides: str, ranks: int = 1) -> None:
+    if status := subprocess.run([*train_command(run, recipe, settings, ranks), *overrides]).returncode:
         sys.exit(status)
 
 

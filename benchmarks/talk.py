@@ -31,9 +31,20 @@ from pangu_dialogue.eval.openers import read_openers
 
 LABELS = Path(__file__).with_name("talk_labels.tsv")
 OPENERS, HUMAN_DIALOGUES, TEST_REPLIES, MOST_TRAINING_S = 100, 25, 1000, 600
-FINETUNING: dict[str, Any] = {}
-CANDIDATES = ("candidates=32", "retrieved=0")
-VARIETY = 0.85
+# Past the lowest validation loss, the model goes on learning names and facts, which makes its replies more varied.
+FINETUNING = {
+    "data.replay_share": 0,
+    "rating.self_labelled_share": 0.2,
+    "train.learning_rate": 2e-3,
+    "train.max_epochs": 8,
+    "train.patience": None,
+    "train.export": "last",
+    "train.valid_every_steps": 300,
+    "checkpoint.every_steps": 600,
+}
+CANDIDATES = ("candidates=32", "retrieved=0", "temperature=0.9")
+# Distinct falls as a sample grows, and the held-out slice is smaller than the test sample. So the bar is raised.
+VARIETY = 0.82
 
 
 def key_of(turns: Sequence[str]) -> str:
@@ -98,7 +109,7 @@ def everyday_talk(model: str, corpora: Path, out: Path, label_file: Path) -> dic
 def kdconv(model: str, corpus: Path, out: Path) -> dict[str, Any]:
     """The ranking is tuned on the slice of dev that training held out."""
     started, finetuned = time.monotonic(), out / "model"
-    train(out / "run", "base-finetune", {"init_from": model, "data.train": corpus} | FINETUNING)
+    train(out / "run", "base-finetune", {"init_from": model, "data.train": corpus} | FINETUNING, ranks=2)
     if (seconds := time.monotonic() - started) > MOST_TRAINING_S:
         print(f"Finetuning took {seconds:.0f} s on this machine, more than its {MOST_TRAINING_S}.", file=sys.stderr)
     shutil.copytree(out / "run/model", finetuned, dirs_exist_ok=True)

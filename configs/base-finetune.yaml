@@ -11,6 +11,7 @@ data:
   train: null # The starter corpus.
   valid: null
   holdout: 0.05
+  replay_share: 0.2 # Everyday talk, so that the model does not forget it.
 
 train:
   max_steps: 2000

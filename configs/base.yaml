@@ -1,4 +1,4 @@
-# The packaged model, in about 80 minutes on two CPU cores. Run it in a checkout: docs/builtin.md has the commands.
+# The packaged model, in about 90 minutes on two CPU cores. Run it in a checkout: docs/builtin.md has the commands.
 output_dir: runs/base
 init_from: null
 seed: 0
@@ -50,3 +50,21 @@ stages:
         - {path: runs/corpora/crosswoz, weight: 2}
       valid: data_pipeline/everyday
     train: {max_steps: 3400, warmup_steps: 20, decay_share: 0.8}
+  punctuation: # One more pass, so that it does not matter how the user ends a turn.
+    model: {dropout: 0.1}
+    data:
+      train:
+        - {path: runs/corpora/punctuated.jsonl, weight: 96}
+        - {path: runs/corpora/smile, weight: 4}
+      valid: data_pipeline/everyday
+      loss_turns: all
+    train: {max_steps: 900, learning_rate: 1.0e-3, warmup_steps: 20, decay_share: 0.9}
+    # So small a model makes far more sense by search than by sampling. A ban on 3 characters would stop it naming the subject.
+    decoding:
+      num_beams: 8
+      length_penalty: 0.6
+      min_tokens: 2
+      no_repeat_ngram_size: 4
+      no_repeat_unit: characters
+      no_repeat_spares_literals: true
+      calculator: true
