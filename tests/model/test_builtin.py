@@ -1,6 +1,7 @@
 """The packaged model, and the corpus that it was trained on."""
 
 import io
+import re
 import shutil
 import sys
 
@@ -13,6 +14,7 @@ from pangu_dialogue.data_pipeline.records import EVERYDAY_CORPUS, STARTER_CORPUS
 from pangu_dialogue.eval.openers import read_openers
 from pangu_dialogue.model.folder import locate_model
 from pangu_dialogue.model.packaged import BUILTIN_FOLDER
+from pangu_dialogue.serve.terminal import MODEL_LABEL, USER_LABEL
 from pangu_dialogue.train.data_plan import DataPlan
 from pangu_dialogue.train.recipes import load_run_config
 
@@ -72,5 +74,12 @@ def test_finetuning_learns_characters_that_the_model_never_saw(one_rank, run, wr
     assert len(builtin.chat_format.encode("𠮷")) == 4
     run.settings = [f"data.train={write('faq.jsonl', [['店长叫什么', answer]])}"]
     few = ("train.max_epochs=null", "train.max_steps=12", "train.batch_tokens=256", "train.learning_rate=3e-3")
-    one_rank.train(run, *few, "train.valid_tokens=256", "train.sample_replies=0", recipe="base-finetune")
+    one_rank.train(run, *few, "train.valid_tokens=256", "train.sample_replies=0", "data.replay_share=0", recipe="base-finetune")
     assert Chatbot.load(run.path).reply(["店长叫什么"], decoding="greedy") == answer
+
+
+def test_readme_conversation_is_what_chat_says(cli, checkout, monkeypatch):
+    shown = (checkout / "README.md").read_text()
+    asked, answered = (re.findall(f"^{label}(.*)", shown, re.M) for label in (USER_LABEL, MODEL_LABEL))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(asked)))
+    assert len(answered) >= 3 and cli("chat").out.splitlines() == answered
