@@ -105,7 +105,7 @@ def test_demo_goes_on_as_it_began(cli, tmp_path, monkeypatch):
     cli(*demo, tmp_path / "tuned", "--from-scratch").fails_with("another --out")
     cli(*demo, tmp_path / "new", "--from-scratch")
     version_1 = {
-        "kind": "demo",
+        "format": "demo",
         "format_version": 1,
         "data": json.loads((tmp_path / "new/demo.json").read_text())["data"],
     }

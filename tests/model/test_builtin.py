@@ -73,8 +73,10 @@ def test_finetuning_learns_characters_that_the_model_never_saw(one_rank, run, wr
     answer = "他叫𠮷田彧🦜"
     assert len(builtin.chat_format.encode("𠮷")) == 4
     run.settings = [f"data.train={write('faq.jsonl', [['店长叫什么', answer]])}"]
-    few = ("train.max_epochs=null", "train.max_steps=12", "train.batch_tokens=256", "train.learning_rate=3e-3")
-    one_rank.train(run, *few, "train.valid_tokens=256", "train.sample_replies=0", "data.replay_share=0", recipe="base-finetune")
+    few = ("train.max_epochs=null", "train.max_steps=40", "train.batch_tokens=256", "train.learning_rate=3e-3")
+    one_rank.train(
+        run, *few, "train.valid_tokens=256", "train.sample_replies=0", "data.replay_share=0", recipe="base-finetune"
+    )
     assert Chatbot.load(run.path).reply(["店长叫什么"], decoding="greedy") == answer
 
 

@@ -14,6 +14,7 @@ from pangu_dialogue import PanguDialogueError
 from pangu_dialogue.train.journal import read_lines
 from pangu_dialogue.train.launch import is_alive
 from pangu_dialogue.train.placement import Placement
+from pangu_dialogue.train.precision import DTYPES, fastest_precision
 from pangu_dialogue.train.watchdogs.drill import run_drills
 from pangu_dialogue.train.watchdogs.probes import kind_of
 
@@ -99,6 +100,7 @@ def test_check_measures_each_rank_and_holds_it_to_a_baseline(cli, write, tmp_pat
     earlier = {
         "slot": "localhost:1",
         "kind": kind_of(torch.device("cpu")),
+        "dtype": str(DTYPES[fastest_precision(torch.device("cpu"))]).removeprefix("torch."),
         "canary": 0,
         "flops_per_s": 1,
         "link_bytes_per_s": 1,

@@ -190,6 +190,15 @@ def test_check_holds_a_rank_to_its_peers_and_to_its_baseline():
 
 
 @pytest.mark.parametrize(
+    ("kind", "dtype", "compares"),
+    [("EPYC AVX2 × 2", "float32", True), ("EPYC AVX512 × 2", "bfloat16", False), ("H100", "bfloat16", True)],
+)
+def test_baseline_of_the_first_release_counts_where_the_precision_is_the_same(kind, dtype, compares):
+    problems = problems_of(0, [DEVICE | {"kind": kind, "dtype": dtype}], DEVICE | {"kind": kind, "canary": 3})
+    assert list(problems) == ["its canary differs from its baseline"] * compares
+
+
+@pytest.mark.parametrize(
     "save", [str.encode, lambda text: gzip.compress(text.encode()), lambda text: text.encode("utf-16")]
 )
 def test_reference_log_convicts_no_one(cli, shared, write, save):

@@ -43,6 +43,11 @@ def check_cluster(
     return devices
 
 
+def _dtype_of(baseline: Device, own: Device) -> object:
+    """The first release did not record it. It was fp32 on a CPU, whose kind counts threads, and as today on a GPU."""
+    return baseline.get("dtype", "float32" if " × " in baseline["kind"] else own.get("dtype"))
+
+
 def problems_of(rank: int, devices: Sequence[Device], earlier: Device | None) -> Iterator[str]:
     own = devices[rank]
     peers = [device for other, device in enumerate(devices) if other != rank and device["kind"] == own["kind"]]
@@ -54,10 +59,8 @@ def problems_of(rank: int, devices: Sequence[Device], earlier: Device | None) ->
     links = [device["link_bytes_per_s"] for device in devices]
     if len(devices) > 1 and rank in behind_slow_links(links, [str(device["node"]) for device in devices]):
         yield "a slow link"
-    if earlier and earlier.get("dtype") != own.get("dtype"):
-        warn_once(
-            f"The baseline is in {earlier.get('dtype')} and this check in {own.get('dtype')}. Save a new baseline."
-        )
+    if earlier and (dtype := _dtype_of(earlier, own)) != own.get("dtype"):
+        warn_once(f"The baseline is in {dtype} and this check in {own.get('dtype')}. Save a new baseline.")
     elif earlier and earlier["kind"] == own["kind"]:
         if (share := own["flops_per_s"] / earlier["flops_per_s"]) < SLOW_SHARE:
             yield f"{share:.0%} of its baseline speed"
