@@ -15,12 +15,22 @@ from pangu_dialogue.model.tokenizer_training import train_tokenizer
 from pangu_dialogue.train.recipes import load_run_config
 
 PEER = Path(__file__).with_name("trainer_peer.py")
-# The Trainer's learning rate, tokens a step and batching. The one that comes out best against us counts.
+# The Trainer's learning rate, tokens a step, batching and steps of warm-up. The one that comes out best against us counts.
 PEER_RATES = (5e-4, 1e-3, 2e-3, 4e-3)
-PEER_TRIALS = (*((rate, 1024, "packed") for rate in PEER_RATES), (1e-3, 512, "packed"), (1e-3, 1024, "grouped"))
+PEER_TRIALS = (
+    *((rate, 1024, "packed", 40) for rate in PEER_RATES),
+    *((2e-3, 1024, "packed", warmup) for warmup in (5, 120)),
+    (1e-3, 512, "packed", 80),
+    (1e-3, 1024, "grouped", 40),
+)
 # Each is a whole run with its own schedule. A loss above the shortest one's is given that run's time.
 OUR_EPOCHS = (0.2, 0.3, 0.45, 0.65)
-OUR_CHANGES = {"train.batch_tokens": 1024, "train.learning_rate": 4e-3}
+OUR_CHANGES = {
+    "train.batch_tokens": 1024,
+    "train.learning_rate": 4e-3,
+    "train.warmup_steps": 0,
+    "train.decay_share": 0.3,
+}
 
 
 def time_to_loss(data: Path, folder: Path) -> dict[str, Any]:
@@ -28,10 +38,10 @@ def time_to_loss(data: Path, folder: Path) -> dict[str, Any]:
     train_tokenizer(Input(train).for_training(), folder / "tokenizer", RECIPE["tokenizer.vocab_size"])
     shared = {"tokenizer.path": str(folder / "tokenizer"), "data.loss_turns": "whole"}
 
-    def trainer_run(rate: float, batch: int, batching: str) -> dict[str, float]:
+    def trainer_run(rate: float, batch: int, batching: str, warmup: int) -> dict[str, float]:
         own = {"data.train": str(train), "train.learning_rate": rate, "train.batch_tokens": batch}
-        settings = RECIPE | shared | own | {"train.warmup_steps": 40_000 // batch}
-        run = folder / f"trainer-{rate}-{batch}-{batching}"
+        settings = RECIPE | shared | own | {"train.warmup_steps": warmup}
+        run = folder / f"trainer-{rate}-{batch}-{batching}-{warmup}"
         config = load_run_config("tiny", [f"{key}={json.dumps(value)}" for key, value in settings.items()])
         (file := Path(f"{run}.yaml")).write_text(config.to_yaml())
         return on_one_core([sys.executable, PEER, file, run, batching, "1", "eager"], run, valid)

@@ -15,5 +15,5 @@ class Dropout(nn.Dropout):
         bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-input.numel() // 4))
         dropped_levels = min(round(self.p * _LEVELS), _LEVELS - 1)
         kept = bits.view(np.uint16)[: input.numel()] >= dropped_levels
-        factors = np.multiply(kept, _LEVELS / (_LEVELS - dropped_levels), dtype=np.float32)
-        return input * torch.from_numpy(factors).view(input.shape).to(input.dtype)
+        factors = torch.from_numpy(kept.view(np.uint8)).view(input.shape).to(input.dtype)
+        return input * factors.mul_(_LEVELS / (_LEVELS - dropped_levels))

@@ -117,10 +117,19 @@ static inline void multiply(float *c, int c_row, const float *a, int a_row, int 
         }
 }
 
+static inline void interleave_halves(float *restrict to, const float *restrict from) {
+    for (int i = 0; i < 128; i++) to[2 * i] = from[i], to[2 * i + 1] = from[128 + i];
+}
+
+// Interleaving four times transposes a square of 16 by 16, in a form that the compiler vectorizes.
 static inline void transpose(float *restrict to, int to_row, const float *restrict from, int rows, int width) {
-    for (int start = 0; start < rows; start += 16)
-        for (int column = 0; column < width; column++)
-            for (int row = start; row < start + 16; row++) to[column * to_row + row] = from[row * width + column];
+    for (int row = 0; row < rows; row += 16)
+        for (int column = 0; column < width; column += 16) {
+            float square[256], other[256];
+            for (int i = 0; i < 16; i++) memcpy(square + 16 * i, from + (row + i) * width + column, 64);
+            for (int i = 0; i < 2; i++) interleave_halves(other, square), interleave_halves(square, other);
+            for (int i = 0; i < 16; i++) memcpy(to + (column + i) * to_row + row, square + 16 * i, 64);
+        }
 }
 
 enum { QUERY, KEY, VALUE, MIXED, BY_QUERY, BY_KEY, BY_VALUE, TENSORS };
@@ -178,8 +187,9 @@ static int attend_one(void *const *tensors, int64_t at, int stride, int length, 
 // Without the last three it writes MIXED. With them, MIXED holds that output's gradient, and it writes theirs.
 int attend(void *const *tensors, const int32_t *bounds, int examples, int heads, int width, float scale, int half,
            int threads) {
-    int succeeded = 1;
-#pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(& : succeeded)
+    // An example's heads lie side by side in memory, so one thread takes them all, if there are examples enough.
+    int succeeded = 1, together = examples >= 16 * threads ? heads : 1;
+#pragma omp parallel for num_threads(threads) schedule(dynamic, together) reduction(& : succeeded)
     for (int task = 0; task < examples * heads; task++) {
         int start = bounds[task / heads], length = bounds[task / heads + 1] - start;
         int64_t at = ((int64_t)start * heads + task % heads) * width;

@@ -25,11 +25,12 @@ def zero_stage(config: TrainConfig, dtype: torch.dtype) -> int:
     return config.zero_stage if dtype == torch.float32 else max(config.zero_stage, 2)
 
 
-def deepspeed_config(config: TrainConfig, dtype: torch.dtype, micro_batches: int) -> dict[str, Any]:
+def deepspeed_config(config: TrainConfig, dtype: torch.dtype, micro_batches: int, trained: int) -> dict[str, Any]:
+    """`trained` is the number of parameters that get a gradient."""
     zero: dict[str, Any] = {
         "stage": zero_stage(config, dtype),
-        # The default buckets take 2 GB each, whatever the model's size.
-        "reduce_bucket_size": BUCKET_ELEMENTS,
+        # The default buckets take 2 GB each, whatever the model's size, and this one is allocated at every step.
+        "reduce_bucket_size": min(BUCKET_ELEMENTS, trained),
         "allgather_bucket_size": BUCKET_ELEMENTS,
         "sub_group_size": BUCKET_ELEMENTS,
         "stage3_max_live_parameters": 4 * BUCKET_ELEMENTS,
@@ -79,8 +80,9 @@ class Engine:
         use_fastest_products(objective.network)
         optimizer = build_optimizer(objective.network, config, zero_stage(config, dtype))
         self.muon_ids = set(map(id, muon_matrices(objective.network, config)))
+        trained = sum(each.numel() for each in objective.parameters() if each.requires_grad)
         self.deepspeed, *_ = deepspeed.initialize(
-            model=objective, optimizer=optimizer, config=deepspeed_config(config, dtype, micro_batches)
+            model=objective, optimizer=optimizer, config=deepspeed_config(config, dtype, micro_batches, trained)
         )
         # The optimizer makes its state at its first step. One without examples changes nothing else.
         self.take_gradients([MicroBatch([])] * micro_batches)

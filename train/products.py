@@ -7,21 +7,30 @@ import torch
 from torch import Tensor, nn
 
 from pangu_dialogue.train import internals
+from pangu_dialogue.train.precision import fastest_precision
 
 
 @cache
-def _prefers_onednn() -> bool:
-    """torch gives fp32 products to Intel's MKL, which takes a slower path on AMD's processors than oneDNN does."""
-    return "AMD" in torch.cpu.get_capabilities().get("cpu_name", "") and torch.backends.mkldnn.is_available()
+def _prefers_onednn(dtype: torch.dtype) -> bool:
+    """torch gives fp32 products to Intel's MKL, which takes a slower path on AMD's processors than oneDNN does.
+
+    It gives bf16 products to oneDNN itself, but adds the bias in a pass of its own.
+    """
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.bfloat16:
+        return fastest_precision(torch.device("cpu")) == "bf16"
+    return dtype == torch.float32 and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
 def _takes_onednn(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.dtype == torch.float32 and _prefers_onednn()
+    return tensor.is_cpu and _prefers_onednn(tensor.dtype)
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """left: [rows, inner]; right: [inner, columns]; bias: [columns]. Autograd does not see through it."""
-    if _takes_onednn(left) and left.numel():
+    # oneDNN's linear layer copies a transposed `left`. Only in fp32 is that still faster than torch's product.
+    if _takes_onednn(left) and left.numel() and (left.is_contiguous() or left.dtype == torch.float32):
         return internals.onednn_linear(left, right.T, bias)
     return left @ right if bias is None else torch.addmm(bias, left, right)
 

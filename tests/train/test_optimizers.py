@@ -98,7 +98,7 @@ def test_run_resumes_exactly_in_the_precision_that_it_began_in(one_rank, run, be
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_linear_layers_give_the_same_through_onednn(monkeypatch):
-    monkeypatch.setattr(products, "_prefers_onednn", lambda: True)
+    monkeypatch.setattr(products, "_prefers_onednn", lambda dtype: True)
     plain = nn.Sequential(nn.Linear(9, 17), nn.Linear(17, 5, bias=False), nn.Linear(5, 3).requires_grad_(False))
     products.use_fastest_products(fast := copy.deepcopy(plain))
     hidden, results = torch.randn(2, 7, 9, requires_grad=True), []

@@ -59,11 +59,13 @@ class IntegrityWatch:
         self.check_devices(0)
 
     def _note_gradient(self, gradient: Tensor) -> None:
-        self._norms.append(torch.linalg.vector_norm(gradient, dtype=torch.float32))
+        # Only fp16 can overflow here. For bf16, asking for fp32 would cost a CPU a copy of the gradient.
+        dtype = torch.float32 if gradient.dtype == torch.float16 else None
+        self._norms.append(torch.linalg.vector_norm(gradient, dtype=dtype))
 
     def _take_norm(self) -> float:
         norms, self._norms = torch.stack(self._norms), []
-        return float(torch.linalg.vector_norm(norms).item()) / self._engine.loss_scale
+        return float(torch.linalg.vector_norm(norms.float()).item()) / self._engine.loss_scale
 
     def _sample(self) -> Tensor:
         weights = (internals.local_weights(each).detach().flatten()[:_SAMPLED_WEIGHTS] for each in self._sampled)
