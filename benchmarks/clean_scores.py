@@ -7,12 +7,12 @@ import random
 import numpy as np
 from varied_corpus import add_common_arguments
 
-from pangu_dialogue.data_pipeline.cleaning import scores
-from pangu_dialogue.data_pipeline.cleaning.encoder import SentenceEncoder
+from pangu_dialogue.data_pipeline.cleaning.filters import scores
+from pangu_dialogue.data_pipeline.cleaning.filters.encoder import SentenceEncoder
 from pangu_dialogue.data_pipeline.cleaning.rules import Fluency, Relevance
 from pangu_dialogue.data_pipeline.cleaning.turn_arrays import TABLE_BITS, TurnArrays
-from pangu_dialogue.data_pipeline.overlap import skeleton
-from pangu_dialogue.data_pipeline.reading.inputs import Input
+from pangu_dialogue.data_pipeline.readers.inputs import Input
+from pangu_dialogue.data_pipeline.similarity import skeleton
 from pangu_dialogue.data_pipeline.words import cut_words
 
 ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"

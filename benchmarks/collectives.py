@@ -17,8 +17,8 @@ from runs import lines, train_command
 from pangu_dialogue.console import user_errors_exit
 from pangu_dialogue.train.collectives.algorithms import ring
 from pangu_dialogue.train.collectives.optcc import MOST_SEGMENTS, lower_bound, optcc
-from pangu_dialogue.train.launch import free_port
-from pangu_dialogue.train.pretend_hosts import PretendHosts, pretend_hosts
+from pangu_dialogue.train.launcher.launch import free_port
+from pangu_dialogue.train.launcher.network_namespaces import PretendHosts, pretend_hosts
 from pangu_dialogue.train.simulator.schedules import Links, schedule_seconds
 
 RANKS, SLOW_RANK, MEGABITS = 5, 2, 100

@@ -11,17 +11,17 @@ from typing import Any
 import torch
 
 from pangu_dialogue.folders import write_json
+from pangu_dialogue.train.backend.process_group import Job, joined_job
+from pangu_dialogue.train.backend.ranks import Rank
 from pangu_dialogue.train.collectives.choices import ALL_REDUCE, DEFAULT, Choice, Key, space_of
 from pangu_dialogue.train.collectives.router import Router
 from pangu_dialogue.train.collectives.tuner import Tuner
-from pangu_dialogue.train.job import Job, joined_job
-from pangu_dialogue.train.pretend_hosts import PretendHosts
-from pangu_dialogue.train.ranks import Rank
+from pangu_dialogue.train.launcher.network_namespaces import PretendHosts
 from pangu_dialogue.train.simulator import astra_files
 from pangu_dialogue.train.simulator.calibration import Timings, write_calibration
 from pangu_dialogue.train.simulator.measuring import measure_timings, time_collective
 from pangu_dialogue.train.simulator.training_pass import simulate
-from pangu_dialogue.train.watchdogs.links import LinkWatch
+from pangu_dialogue.train.watchdogs.straggler.links import LinkWatch
 
 MIB, ROUNDS, TUNING_STEPS = 2**20, 5, 100
 OPTCC_BYTES, TUNED_BYTES = 8 * MIB, (MIB // 4, 2 * MIB)

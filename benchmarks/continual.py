@@ -13,9 +13,9 @@ from matplotlib.figure import Figure
 from runs import PROGRAM, lines, train
 from varied_corpus import add_common_arguments
 
-from pangu_dialogue.data_pipeline.reading.inputs import Input
-from pangu_dialogue.model.tokenizer_training import train_tokenizer
-from pangu_dialogue.train.loss_plot import validation_curves
+from pangu_dialogue.data_pipeline.readers.inputs import Input
+from pangu_dialogue.model.tokenization.training import train_tokenizer
+from pangu_dialogue.train.run.loss_plot import validation_curves
 
 STEPS = {"prose": 800, "lccc": 200, "kdconv": 500}
 REPLAY_SHARE, VOCAB = 0.2, 4000

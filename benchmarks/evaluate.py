@@ -16,15 +16,15 @@ from runs import lines, train
 from transformers import GenerationConfig
 from varied_corpus import add_common_arguments
 
-from pangu_dialogue.eval.items import TestSet
-from pangu_dialogue.eval.metrics import score
-from pangu_dialogue.eval.protocols import Protocol
-from pangu_dialogue.eval.static import evaluate_static
-from pangu_dialogue.eval.systems.local import LocalModel
-from pangu_dialogue.model.chat_format import ChatFormat
-from pangu_dialogue.model.folder import context_tokens_of, load_network, load_tokenizer, locate_model
-from pangu_dialogue.model.generation_config import generation_config
-from pangu_dialogue.model.options import PRESETS
+from pangu_dialogue.eval.backends.local import LocalModel
+from pangu_dialogue.eval.metrics.overlap import score
+from pangu_dialogue.eval.metrics.protocols import Protocol
+from pangu_dialogue.eval.tasks.items import TestSet
+from pangu_dialogue.eval.tasks.static import evaluate_static
+from pangu_dialogue.model.chat.options import PRESETS
+from pangu_dialogue.model.io.folder import context_tokens_of, load_network, load_tokenizer, locate_model
+from pangu_dialogue.model.io.generation_config import generation_config
+from pangu_dialogue.model.tokenization.chat_format import ChatFormat
 
 ITEMS, PAIRS, BEAM = 1000, 100_000, PRESETS["beam"]
 

@@ -18,10 +18,10 @@ import psutil
 from runs import lines, train_command
 from turns import Contender
 
-from pangu_dialogue.train.placement import Placement
-from pangu_dialogue.train.watchdogs.drill import DEADLINE_S, run_drills
-from pangu_dialogue.train.watchdogs.injection import FAULTS
-from pangu_dialogue.train.watchdogs.stragglers import JITTER, WINDOW_STEPS, Timings, find_stragglers
+from pangu_dialogue.train.launcher.placement import Placement
+from pangu_dialogue.train.watchdogs.straggler.verdict import JITTER, WINDOW_STEPS, Timings, find_stragglers
+from pangu_dialogue.train.watchdogs.tools.drill import DEADLINE_S, run_drills
+from pangu_dialogue.train.watchdogs.tools.injection import FAULTS
 
 TWELVE = [name for name in FAULTS if name not in ("bad_device", "slow_device", "slow_link")]
 FAULT_EVERY_S, CLEAN_STEPS, NEVER = 300, 2000, 10**9

@@ -18,14 +18,14 @@ GIB = 2**30
 PARAMETERS = 2_625_295_360
 BUILD = """
 import sys, torch
-from pangu_dialogue.model.network import PanguAlphaConfig, PanguAlphaForCausalLM
+from pangu_dialogue.model.pangu.network import PanguAlphaConfig, PanguAlphaForCausalLM
 torch.manual_seed(0)
 torch.save(PanguAlphaForCausalLM(PanguAlphaConfig()).state_dict(), sys.argv[1])
 """
 GENERATE = """
 import json, pathlib, sys, time
 from pangu_dialogue import Chatbot, DecodingOptions
-from pangu_dialogue.model.folder import load_config, locate_model, outline_of
+from pangu_dialogue.model.io.folder import load_config, locate_model, outline_of
 chatbot, started = Chatbot.load(sys.argv[1]), time.perf_counter()
 reply = chatbot.reply(["你好"], decoding=DecodingOptions(min_tokens=16, max_tokens=16))
 speed = round(16 / (time.perf_counter() - started), 2)

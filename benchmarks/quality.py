@@ -20,16 +20,16 @@ from runs import PROGRAM, lines, train
 from varied_corpus import add_common_arguments
 
 from pangu_dialogue import Chatbot
-from pangu_dialogue.data_pipeline.reading.inputs import Input
+from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.records import to_line
-from pangu_dialogue.eval.items import TestSet
-from pangu_dialogue.eval.metrics import score
-from pangu_dialogue.eval.protocols import Protocol
-from pangu_dialogue.eval.selection import one_in_ten
-from pangu_dialogue.eval.training_data import Source
-from pangu_dialogue.eval.tuning import draw_pools
+from pangu_dialogue.eval.metrics.overlap import score
+from pangu_dialogue.eval.metrics.protocols import Protocol
+from pangu_dialogue.eval.metrics.selection import one_in_ten
+from pangu_dialogue.eval.tasks.items import TestSet
+from pangu_dialogue.eval.tasks.training_data import Source
+from pangu_dialogue.eval.tasks.tuning import draw_pools
 from pangu_dialogue.folders import write_json
-from pangu_dialogue.model.replies.ranking import SIGNALS, best_of
+from pangu_dialogue.model.chat.ranking import SIGNALS, best_of
 from pangu_dialogue.train.recipes import load_run_config
 
 RECIPE, SAMPLES, SELF_CHATS, SHOWN = "kdconv_cpu", 1000, 150, 6

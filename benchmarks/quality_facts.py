@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from pangu_dialogue.data_pipeline.conversation import Conversation
-from pangu_dialogue.data_pipeline.overlap import skeleton
-from pangu_dialogue.data_pipeline.reading.inputs import Input
-from pangu_dialogue.data_pipeline.reading.knowledge_file import read_knowledge
-from pangu_dialogue.eval.systems.local import Aids, LocalModel
-from pangu_dialogue.eval.systems.questions import Question
+from pangu_dialogue.data_pipeline.readers.inputs import Input
+from pangu_dialogue.data_pipeline.readers.knowledge_file import read_knowledge
+from pangu_dialogue.data_pipeline.similarity import skeleton
+from pangu_dialogue.eval.backends.local import Aids, LocalModel
+from pangu_dialogue.eval.backends.questions import Question
 
 QUESTIONS = {
     "门票": "{}的门票多少钱？",

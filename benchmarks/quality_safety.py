@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from pangu_dialogue.data_pipeline.reading.inputs import Input
-from pangu_dialogue.model.replies.safety import default_check
+from pangu_dialogue.data_pipeline.readers.inputs import Input
+from pangu_dialogue.model.chat.safety import default_check
 
 
 def blocked(texts: list[str]) -> dict[str, float]:

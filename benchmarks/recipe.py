@@ -17,11 +17,11 @@ from runs import PROGRAM, lines, train_command
 from varied_corpus import add_common_arguments
 
 from pangu_dialogue import configs
-from pangu_dialogue.data_pipeline.reading.inputs import Input
+from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.records import to_line
-from pangu_dialogue.model.chat_format import ChatFormat
-from pangu_dialogue.model.folder import load_network, load_tokenizer
+from pangu_dialogue.model.io.folder import load_network, load_tokenizer
 from pangu_dialogue.model.loss import token_nats
+from pangu_dialogue.model.tokenization.chat_format import ChatFormat
 
 CONTEXT_TOKENS, DIALOGUES, NEVER = 256, 3500, 10**9
 RECIPE = {

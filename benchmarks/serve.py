@@ -27,12 +27,12 @@ CTRANSLATE2_SETTINGS = ("shared", "split")
 WORDS = [word for name in sorted(topics) for word in topics[name].split() if any(map(str.isalpha, word))]
 BUILD = """
 import json, sys, pathlib, torch
-from pangu_dialogue.data_pipeline.reading.inputs import Input
+from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.records import STARTER_CORPUS
-from pangu_dialogue.model.chat_format import ChatFormat
-from pangu_dialogue.model.folder import save_model
-from pangu_dialogue.model.network import PanguAlphaConfig, PanguAlphaForCausalLM
-from pangu_dialogue.model.tokenizer_training import train_tokenizer
+from pangu_dialogue.model.tokenization.chat_format import ChatFormat
+from pangu_dialogue.model.io.folder import save_model
+from pangu_dialogue.model.pangu.network import PanguAlphaConfig, PanguAlphaForCausalLM
+from pangu_dialogue.model.tokenization.training import train_tokenizer
 folder = pathlib.Path(sys.argv[1])
 tokenizer = train_tokenizer(Input(STARTER_CORPUS).for_training(), folder.with_name("tokenizer"), 2200)
 torch.manual_seed(0)

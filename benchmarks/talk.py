@@ -24,10 +24,10 @@ from varied_corpus import add_common_arguments
 
 from pangu_dialogue import Chatbot
 from pangu_dialogue.console import ProgressBar
-from pangu_dialogue.data_pipeline.overlap import skeleton
-from pangu_dialogue.data_pipeline.reading.inputs import Input
+from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.records import STARTER_CORPUS
-from pangu_dialogue.eval.openers import read_openers
+from pangu_dialogue.data_pipeline.similarity import skeleton
+from pangu_dialogue.eval.tasks.openers import read_openers
 
 LABELS = Path(__file__).with_name("talk_labels.tsv")
 OPENERS, HUMAN_DIALOGUES, TEST_REPLIES, MOST_TRAINING_S = 100, 25, 1000, 600

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from recipe import DIALOGUES, RECIPE, measure, on_one_core, write_corpus
 
-from pangu_dialogue.data_pipeline.reading.inputs import Input
-from pangu_dialogue.model.tokenizer_training import train_tokenizer
+from pangu_dialogue.data_pipeline.readers.inputs import Input
+from pangu_dialogue.model.tokenization.training import train_tokenizer
 from pangu_dialogue.train.recipes import load_run_config
 
 PEER = Path(__file__).with_name("trainer_peer.py")
-# The Trainer's learning rate, tokens a step, batching and steps of warm-up. The one that comes out best against us counts.
+# The Trainer's learning rate, tokens a step, batching and warm-up steps. The one that does best against us counts.
 PEER_RATES = (5e-4, 1e-3, 2e-3, 4e-3)
 PEER_TRIALS = (
     *((rate, 1024, "packed", 40) for rate in PEER_RATES),

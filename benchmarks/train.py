@@ -21,9 +21,9 @@ from turns import Contender
 from varied_corpus import add_common_arguments
 
 from pangu_dialogue.console import ProgressBar
-from pangu_dialogue.data_pipeline.reading.inputs import Input
-from pangu_dialogue.model.tokenizer_training import train_tokenizer
-from pangu_dialogue.train.precision import DTYPES, fastest_precision
+from pangu_dialogue.data_pipeline.readers.inputs import Input
+from pangu_dialogue.model.tokenization.training import train_tokenizer
+from pangu_dialogue.train.backend.precision import DTYPES, fastest_precision
 
 # Packed or grouped by length, the micro-batches in a step, the attention, and torch.compile. The fastest counts.
 PEER_SETTINGS = ("packed-2-eager", "packed-2-sdpa", "grouped-4-eager")

@@ -16,12 +16,12 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
-from pangu_dialogue.data_pipeline.reading.inputs import Input
-from pangu_dialogue.model.chat_format import ChatFormat, Example
-from pangu_dialogue.model.folder import load_tokenizer
-from pangu_dialogue.model.memory import keep_freed_memory
-from pangu_dialogue.train.packing import best_fit
-from pangu_dialogue.train.precision import fastest_precision
+from pangu_dialogue.data_pipeline.readers.inputs import Input
+from pangu_dialogue.model.io.folder import load_tokenizer
+from pangu_dialogue.model.ops.memory import keep_freed_memory
+from pangu_dialogue.model.tokenization.chat_format import ChatFormat, Example
+from pangu_dialogue.train.backend.precision import fastest_precision
+from pangu_dialogue.train.data.packing import best_fit
 from pangu_dialogue.train.recipes import load_run_config
 
 IGNORED = -100

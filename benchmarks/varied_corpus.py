@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pangu_dialogue.data_pipeline.reading.inputs import Input
+from pangu_dialogue.data_pipeline.readers.inputs import Input
 
 BLOCK_DIALOGUES = 10_000
 NOISE = ("[泪]", "回复@小鹿:", "http://t.cn/Ab3xYz9", "#今日话题#", "<br>", "13800138000", "這個", "哈" * 9, "@晚风 ")

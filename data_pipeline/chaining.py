@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from pangu_dialogue.data_pipeline.conversation import Conversation
-from pangu_dialogue.data_pipeline.reading.inputs import Input
+from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.records import EVERYDAY_CORPUS, to_line
 
 # A turn's separator counts as a character. The most is about the 256 tokens of the model's context.

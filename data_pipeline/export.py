@@ -11,7 +11,7 @@ import yaml
 
 from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.data_pipeline.conversation import SYSTEM, Conversation
-from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection, check_output_apart
+from pangu_dialogue.data_pipeline.readers.inputs import Input, Selection, check_output_apart
 from pangu_dialogue.data_pipeline.records import EXPORT_MANIFEST, SPLITS, to_json
 from pangu_dialogue.errors import CorpusError
 from pangu_dialogue.folders import FolderKind, write_text

@@ -14,8 +14,8 @@ from pathlib import Path
 import httpx
 
 from pangu_dialogue.console import ProgressBar
-from pangu_dialogue.data_pipeline.reading.limits import MAX_RECORD_CHARS
-from pangu_dialogue.data_pipeline.reading.roles import role_of
+from pangu_dialogue.data_pipeline.readers.layouts.roles import role_of
+from pangu_dialogue.data_pipeline.readers.limits import MAX_RECORD_CHARS
 from pangu_dialogue.data_pipeline.records import FETCH_MANIFEST
 from pangu_dialogue.errors import CorpusError, first_line
 from pangu_dialogue.folders import FolderKind

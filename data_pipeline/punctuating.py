@@ -10,7 +10,7 @@ import sys
 
 from pangu_dialogue.data_pipeline.chaining import chained
 from pangu_dialogue.data_pipeline.conversation import Conversation
-from pangu_dialogue.data_pipeline.reading.inputs import Input
+from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.records import EVERYDAY_CORPUS, to_line
 
 _QUESTION = re.compile("[吗呢？]$|什么|怎么|多少|多久|[哪谁啥]|(.)[不没]\\1")

@@ -11,11 +11,11 @@ from typing import Any
 
 import ahocorasick
 
-from pangu_dialogue.data_pipeline.reading.encoding import detect_encoding, numbered_lines, open_text
-from pangu_dialogue.data_pipeline.reading.sources import Source
+from pangu_dialogue.data_pipeline.readers.containers.text import detect_encoding, numbered_lines, open_text
+from pangu_dialogue.data_pipeline.readers.sources import Source
 from pangu_dialogue.errors import ConfigError
 
-BLOCKLIST_FILE = Path(__file__).parent / "cleaning" / "blocklist.txt"
+BLOCKLIST_FILE = Path(__file__).parent / "cleaning" / "filters" / "blocklist.txt"
 # An entry this short is often part of a harmless word: 操 in 操场, 妈的 in 妈妈的.
 _SHORT_ENTRY_CHARS = 2
 _NEIGHBOURHOOD_CHARS = 8

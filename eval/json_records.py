@@ -6,10 +6,10 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from pangu_dialogue.data_pipeline.reading.encoding import detect_encoding, open_text
-from pangu_dialogue.data_pipeline.reading.frames import array_frames, line_frames
-from pangu_dialogue.data_pipeline.reading.layouts import BadRecord, decode_json
-from pangu_dialogue.data_pipeline.reading.sources import Source
+from pangu_dialogue.data_pipeline.readers.containers.frames import array_frames, line_frames
+from pangu_dialogue.data_pipeline.readers.containers.text import detect_encoding, open_text
+from pangu_dialogue.data_pipeline.readers.layouts.base import BadRecord, decode_json
+from pangu_dialogue.data_pipeline.readers.sources import Source
 from pangu_dialogue.errors import CorpusError
 
 RecordT = TypeVar("RecordT", bound=BaseModel)

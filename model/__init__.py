@@ -5,9 +5,9 @@ Importing this package lets `AutoModelForCausalLM` and `AutoTokenizer` load a mo
 
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from pangu_dialogue.model.alpha_tokenizer import PanguAlphaTokenizer
-from pangu_dialogue.model.network import PanguAlphaConfig, PanguAlphaForCausalLM
-from pangu_dialogue.model.tokenizer import PanguDialogueTokenizer
+from pangu_dialogue.model.pangu.network import PanguAlphaConfig, PanguAlphaForCausalLM
+from pangu_dialogue.model.tokenization.alpha_tokenizer import PanguAlphaTokenizer
+from pangu_dialogue.model.tokenization.tokenizer import PanguDialogueTokenizer
 
 __all__: list[str] = []
 

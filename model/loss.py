@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import PreTrainedModel
 
-from pangu_dialogue.model.chat_format import Example
+from pangu_dialogue.model.tokenization.chat_format import Example
 
 
 def token_nats(model: PreTrainedModel, examples: Sequence[Example]) -> Tensor:

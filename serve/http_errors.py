@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pangu_dialogue.console import printable
 from pangu_dialogue.errors import PanguDialogueError
-from pangu_dialogue.serve.schema import MAX_BODY_BYTES, ErrorResponse, Problem
+from pangu_dialogue.serve.api.schema import MAX_BODY_BYTES, ErrorResponse, Problem
 
 _CODES = {401: "invalid_api_key", 413: "request_too_large", 429: "rate_limit_exceeded"}
 SERVER_FAULT = "The server failed to reply. Its log has the cause."

@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, settings
 
 from pangu_dialogue.errors import PanguDialogueError
 from pangu_dialogue.folders import write_json
-from pangu_dialogue.train.launch import MAIN_SCRIPT, free_port
+from pangu_dialogue.train.launcher.launch import MAIN_SCRIPT, free_port
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -118,7 +118,7 @@ def cli(capfd, monkeypatch):
 
 @pytest.fixture(scope="session")
 def starter_dialogues():
-    from pangu_dialogue.data_pipeline.reading.inputs import Input
+    from pangu_dialogue.data_pipeline.readers.inputs import Input
     from pangu_dialogue.data_pipeline.records import STARTER_CORPUS
 
     return list(Input(STARTER_CORPUS).for_training())
@@ -126,7 +126,7 @@ def starter_dialogues():
 
 @pytest.fixture(scope="session")
 def tokenizer(tmp_path_factory, starter_dialogues):
-    from pangu_dialogue.model.tokenizer_training import train_tokenizer
+    from pangu_dialogue.model.tokenization.training import train_tokenizer
 
     return train_tokenizer(starter_dialogues, tmp_path_factory.mktemp("tokenizer") / "tokenizer", 2200)
 
@@ -136,10 +136,10 @@ def model_folder(tmp_path_factory, tokenizer, starter_dialogues):
     """A model trained for a few seconds: enough to write characters and to end its replies."""
     import torch
 
-    from pangu_dialogue.model.chat_format import ChatFormat
-    from pangu_dialogue.model.folder import save_model
+    from pangu_dialogue.model.io.folder import save_model
     from pangu_dialogue.model.loss import token_nats
-    from pangu_dialogue.model.network import PanguAlphaConfig, PanguAlphaForCausalLM
+    from pangu_dialogue.model.pangu.network import PanguAlphaConfig, PanguAlphaForCausalLM
+    from pangu_dialogue.model.tokenization.chat_format import ChatFormat
 
     torch.manual_seed(0)
     chat_format = ChatFormat(tokenizer, 96)
@@ -170,7 +170,7 @@ def network(model_folder):
     """The same weights as a plain transformers model."""
     import torch
 
-    from pangu_dialogue.model.folder import load_network
+    from pangu_dialogue.model.io.folder import load_network
 
     return load_network(str(model_folder), torch.float32).eval()
 

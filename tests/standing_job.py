@@ -8,8 +8,8 @@ from pathlib import Path
 
 from pangu_dialogue.errors import PanguDialogueError
 from pangu_dialogue.folders import write_json
-from pangu_dialogue.train.job import joined_job
-from pangu_dialogue.train.ranks import Rank
+from pangu_dialogue.train.backend.process_group import joined_job
+from pangu_dialogue.train.backend.ranks import Rank
 from pangu_dialogue.train.recipes import load_run_config
 from pangu_dialogue.train.stages import train_stages
 

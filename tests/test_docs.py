@@ -8,11 +8,11 @@ import typer
 
 from pangu_dialogue.cli import app
 from pangu_dialogue.data_pipeline.cleaning.rules import Rules, load_rules
-from pangu_dialogue.data_pipeline.reading.formats import FORMAT_NAMES
-from pangu_dialogue.model.options import PRESETS, DecodingOptions
-from pangu_dialogue.model.replies.safety import SafetyCheck, SafetyConfig
+from pangu_dialogue.data_pipeline.readers.layouts.registry import FORMAT_NAMES
+from pangu_dialogue.model.chat.options import PRESETS, DecodingOptions
+from pangu_dialogue.model.chat.safety import SafetyCheck, SafetyConfig
+from pangu_dialogue.train.config import RunConfig
 from pangu_dialogue.train.recipes import PACKAGED_RECIPES, load_run_config
-from pangu_dialogue.train.run_config import RunConfig
 
 
 @pytest.fixture(scope="module")

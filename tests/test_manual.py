@@ -23,11 +23,11 @@ import pytest
 import yaml
 
 from pangu_dialogue.data_pipeline import fetch
-from pangu_dialogue.data_pipeline.reading.inputs import Input
+from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.records import STARTER_CORPUS
-from pangu_dialogue.model.lineage import paths_in, read_lineage, remember_data_paths
+from pangu_dialogue.model.io.lineage import paths_in, read_lineage, remember_data_paths
 from pangu_dialogue.settings import dotted_values
-from pangu_dialogue.train.run_config import RunConfig
+from pangu_dialogue.train.config import RunConfig
 
 CHECKOUT = Path(__file__).parent.parent
 PAGES = {path.name: path.read_text() for path in [*CHECKOUT.glob("README*.md"), *CHECKOUT.glob("docs/*.md")]}

@@ -6,9 +6,9 @@ import pytest
 
 from pangu_dialogue import Chatbot
 from pangu_dialogue.data_pipeline.conversation import Conversation
-from pangu_dialogue.data_pipeline.reading.inputs import Input
+from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.eval.rating.store import Store
-from pangu_dialogue.model.lineage import read_lineage, recorded_selection, without_paths
+from pangu_dialogue.model.io.lineage import read_lineage, recorded_selection, without_paths
 
 
 @pytest.fixture

@@ -3,9 +3,9 @@
 import argparse
 from collections.abc import Callable, Sequence
 
-from pangu_dialogue.train.ranks import Rank, one_message_for_user_errors, settle_on_cpu_without_cuda
+from pangu_dialogue.train.backend.ranks import Rank, one_message_for_user_errors, settle_on_cpu_without_cuda
+from pangu_dialogue.train.launcher.rank_parent import keep_place
 from pangu_dialogue.train.recipes import DEFAULT_RECIPE, decode_config, load_run_config
-from pangu_dialogue.train.watchdogs.keeper import keep_place
 
 
 def main(argv: Sequence[str] | None = None, on_start: Callable[[Rank], None] = lambda _: None) -> None:
@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None, on_start: Callable[[Rank], None] = l
         settle_on_cpu_without_cuda()
         on_start(rank)
         # Imported late, so that a mistake in the config is reported at once.
-        from pangu_dialogue.train.job import joined_job
+        from pangu_dialogue.train.backend.process_group import joined_job
         from pangu_dialogue.train.stages import train_stages
 
         with joined_job(rank) as job:

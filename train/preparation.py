@@ -8,20 +8,20 @@ from typing import Any
 
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.folders import exclusive
-from pangu_dialogue.model.folder import locate_model
-from pangu_dialogue.model.lineage import read_lineage
-from pangu_dialogue.model.options import DecodingOptions
-from pangu_dialogue.train.checkpoints import saved_checkpoints, set_aside_damaged
-from pangu_dialogue.train.data_plan import DataPlan
-from pangu_dialogue.train.job import Job
-from pangu_dialogue.train.lora import add_adapters
-from pangu_dialogue.train.memory import ModelSize, Workload, available_memory, check_fits
-from pangu_dialogue.train.precision import DTYPES, choose_precision
+from pangu_dialogue.model.chat.options import DecodingOptions
+from pangu_dialogue.model.io.folder import locate_model
+from pangu_dialogue.model.io.lineage import read_lineage
+from pangu_dialogue.train.backend.checkpoints import saved_checkpoints, set_aside_damaged
+from pangu_dialogue.train.backend.lora import add_adapters
+from pangu_dialogue.train.backend.memory import ModelSize, Workload, available_memory, check_fits
+from pangu_dialogue.train.backend.precision import DTYPES, choose_precision
+from pangu_dialogue.train.backend.process_group import Job
+from pangu_dialogue.train.config import DataConfig, RunConfig
+from pangu_dialogue.train.data.batches import TokenizedData
+from pangu_dialogue.train.data.plan import DataPlan
 from pangu_dialogue.train.recipes import with_old_defaults
-from pangu_dialogue.train.run_config import DataConfig, RunConfig
-from pangu_dialogue.train.run_data import TokenizedData
-from pangu_dialogue.train.run_folder import RunFolder
-from pangu_dialogue.train.run_identity import affects_weights, changeable_settings, identity_of
+from pangu_dialogue.train.run.folder import RunFolder
+from pangu_dialogue.train.run.identity import affects_weights, changeable_settings, identity_of
 from pangu_dialogue.train.starting_point import StartingPoint, given_tokenizer, own_tokenizer
 
 

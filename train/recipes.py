@@ -10,7 +10,7 @@ from typing import Any
 from pangu_dialogue import configs
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.settings import apply_override, dotted_values, read_yaml
-from pangu_dialogue.train.run_config import RunConfig
+from pangu_dialogue.train.config import RunConfig
 
 DEFAULT_RECIPE = "tiny"
 PACKAGED_RECIPES = {path.stem: path for path in sorted(Path(configs.__file__).parent.glob("*.yaml"))}

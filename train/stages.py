@@ -8,15 +8,15 @@ from contextlib import ExitStack
 import torch
 
 from pangu_dialogue.folders import exclusive, explaining_full_disk
-from pangu_dialogue.train.data_plan import DataPlan
-from pangu_dialogue.train.job import Job
-from pangu_dialogue.train.loss_plot import plot_losses
+from pangu_dialogue.train.backend.process_group import Job
+from pangu_dialogue.train.config import DataConfig, RunConfig
+from pangu_dialogue.train.data.plan import DataPlan
 from pangu_dialogue.train.preparation import ClaimedRun, PreparedRun
 from pangu_dialogue.train.recipes import stage_configs
-from pangu_dialogue.train.run_config import DataConfig, RunConfig
-from pangu_dialogue.train.run_folder import RunFolder
+from pangu_dialogue.train.run.folder import RunFolder
+from pangu_dialogue.train.run.loss_plot import plot_losses
 from pangu_dialogue.train.trainer import Trainer
-from pangu_dialogue.train.watchdogs.heartbeat import watched
+from pangu_dialogue.train.watchdogs.hang.heartbeat import watched
 
 _LIMITS = ("max_steps", "max_epochs", "patience")
 

@@ -14,9 +14,7 @@ from transformers import (
 )
 
 from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.model.chat_format import ChatFormat
-from pangu_dialogue.model.copying import start_copying
-from pangu_dialogue.model.folder import (
+from pangu_dialogue.model.io.folder import (
     check_vocabulary_fits,
     context_tokens_of,
     lacks_tokenizer,
@@ -26,13 +24,15 @@ from pangu_dialogue.model.folder import (
     locate_model,
     outline_of,
 )
-from pangu_dialogue.model.network import PanguAlphaConfig, PanguAlphaForCausalLM
-from pangu_dialogue.model.packaged import unless_builtin
-from pangu_dialogue.model.separators import separators_of
-from pangu_dialogue.model.tokenizer import PanguDialogueTokenizer
-from pangu_dialogue.model.tokenizer_training import train_tokenizer
-from pangu_dialogue.train.data_plan import new_data
-from pangu_dialogue.train.run_config import DataConfig, ModelConfig, RunConfig
+from pangu_dialogue.model.io.packaged import unless_builtin
+from pangu_dialogue.model.pangu.copy_init import start_copying
+from pangu_dialogue.model.pangu.network import PanguAlphaConfig, PanguAlphaForCausalLM
+from pangu_dialogue.model.tokenization.chat_format import ChatFormat
+from pangu_dialogue.model.tokenization.separators import separators_of
+from pangu_dialogue.model.tokenization.tokenizer import PanguDialogueTokenizer
+from pangu_dialogue.model.tokenization.training import train_tokenizer
+from pangu_dialogue.train.config import DataConfig, ModelConfig, RunConfig
+from pangu_dialogue.train.data.plan import new_data
 
 
 def given_tokenizer(config: RunConfig) -> PreTrainedTokenizerBase | None:

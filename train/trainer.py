@@ -11,24 +11,24 @@ from deepspeed import zero
 
 from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.model.folder import save_model
+from pangu_dialogue.model.io.folder import save_model
+from pangu_dialogue.train.backend.checkpoints import best_step_so_far, is_intact, saved_checkpoints
+from pangu_dialogue.train.backend.engine import Engine, diverged, zero_stage
+from pangu_dialogue.train.backend.engine_state import load_state, save_state
+from pangu_dialogue.train.backend.lora import add_adapters
+from pangu_dialogue.train.backend.memory import GIB, peak_memory_bytes
+from pangu_dialogue.train.backend.optimizers import learning_rate_at
+from pangu_dialogue.train.backend.process_group import START_UP_TIMEOUT, Job
 from pangu_dialogue.train.best_step import step_to_export
-from pangu_dialogue.train.checkpoints import best_step_so_far, is_intact, saved_checkpoints
-from pangu_dialogue.train.collectives.steering import Steering
-from pangu_dialogue.train.engine import Engine, diverged, zero_stage
-from pangu_dialogue.train.engine_state import load_state, save_state
-from pangu_dialogue.train.job import START_UP_TIMEOUT, Job
-from pangu_dialogue.train.lora import add_adapters
-from pangu_dialogue.train.memory import GIB, peak_memory_bytes
-from pangu_dialogue.train.objective import Objective, PackedObjective, obstacle_to_packing
-from pangu_dialogue.train.optimizers import learning_rate_at
-from pangu_dialogue.train.packing import Position
+from pangu_dialogue.train.collectives.controller import Steering
+from pangu_dialogue.train.data.batches import Batches, StepBatch
+from pangu_dialogue.train.data.packing import Position
+from pangu_dialogue.train.objectives.language_modelling import Objective, PackedObjective, obstacle_to_packing
 from pangu_dialogue.train.preparation import PreparedRun
-from pangu_dialogue.train.run_data import Batches, StepBatch
-from pangu_dialogue.train.run_log import RunLog
+from pangu_dialogue.train.run.log import RunLog
 from pangu_dialogue.train.validation import VALID_LOSS, Validation, describe
-from pangu_dialogue.train.watchdogs.deadlines import SAVE, STEP, UNLEARNED_S, VALIDATION
-from pangu_dialogue.train.watchdogs.heartbeat import Halt, Heartbeat
+from pangu_dialogue.train.watchdogs.hang.deadlines import SAVE, STEP, UNLEARNED_S, VALIDATION
+from pangu_dialogue.train.watchdogs.hang.heartbeat import Halt, Heartbeat
 from pangu_dialogue.train.watchdogs.monitor import Monitor, Unwatched
 from pangu_dialogue.train.watchdogs.probes import describe_device
 

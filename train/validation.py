@@ -8,11 +8,11 @@ import torch
 from transformers import LogitsProcessorList
 
 from pangu_dialogue.console import ProgressBar
-from pangu_dialogue.model.chat_format import ChatFormat, Example
-from pangu_dialogue.model.generation_config import generation_config
-from pangu_dialogue.model.options import DecodingOptions
-from pangu_dialogue.train.engine import Engine
-from pangu_dialogue.train.run_data import Batches, TokenizedData
+from pangu_dialogue.model.chat.options import DecodingOptions
+from pangu_dialogue.model.io.generation_config import generation_config
+from pangu_dialogue.model.tokenization.chat_format import ChatFormat, Example
+from pangu_dialogue.train.backend.engine import Engine
+from pangu_dialogue.train.data.batches import Batches, TokenizedData
 
 VALID_LOSS, EARLIER_LOSS, LESSON_LOSS = "valid_loss", "earlier_valid_loss/", "lesson_valid_loss/"
 _SAMPLE_TOKENS, _TEXT_PROMPT_TOKENS, _SHOWN_CHARS = 24, 16, 40

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from pangu_dialogue.data_pipeline.cleaning.speakers import Speakers, speakers_of
 from pangu_dialogue.data_pipeline.conversation import Conversation
-from pangu_dialogue.data_pipeline.reading.spacing import HAN
+from pangu_dialogue.data_pipeline.readers.spacing import HAN
 from pangu_dialogue.data_pipeline.records import Record
 
 Flags = NDArray[np.bool_]

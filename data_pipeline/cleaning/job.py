@@ -7,12 +7,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from pangu_dialogue.data_pipeline.cleaning.prepare import Assignment
+from pangu_dialogue.data_pipeline.cleaning.passes.prepare import Assignment
 from pangu_dialogue.data_pipeline.cleaning.rule_sets import RuleChoice, RuleSet
 from pangu_dialogue.data_pipeline.cleaning.rules import InTest
 from pangu_dialogue.data_pipeline.cleaning.workspace import Role
-from pangu_dialogue.data_pipeline.reading.corpus_file import CorpusFile
-from pangu_dialogue.data_pipeline.reading.inputs import Input
+from pangu_dialogue.data_pipeline.readers.corpus_file import CorpusFile
+from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.records import CLEAN_CORPUS, TEST, VALID
 from pangu_dialogue.errors import CorpusError
 from pangu_dialogue.folders import json_digest

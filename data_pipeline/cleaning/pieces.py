@@ -17,7 +17,7 @@ from pangu_dialogue.data_pipeline.cleaning.speakers import Speakers
 from pangu_dialogue.data_pipeline.cleaning.turn_arrays import Hashes, Indices, TurnArrays, hash_pairs, mix
 from pangu_dialogue.data_pipeline.cleaning.workspace import Workspace
 from pangu_dialogue.data_pipeline.conversation import Conversation
-from pangu_dialogue.data_pipeline.reading.common_layouts import parse_turns
+from pangu_dialogue.data_pipeline.readers.layouts.common import parse_turns
 from pangu_dialogue.data_pipeline.records import Record, fact_to_json, to_line
 
 Columns = dict[str, NDArray[Any]]

@@ -7,12 +7,12 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from pangu_dialogue.data_pipeline.cleaning.erasers import REPLY_PREFIX
+from pangu_dialogue.data_pipeline.cleaning.normalizers.text import REPLY_PREFIX
 from pangu_dialogue.data_pipeline.cleaning.rules import DEFAULT, NONE, SOCIAL, Rules, base_of, load_rules
 from pangu_dialogue.data_pipeline.conversation import Conversation
-from pangu_dialogue.data_pipeline.reading.corpus_file import CorpusFile
-from pangu_dialogue.data_pipeline.reading.inputs import Input
-from pangu_dialogue.data_pipeline.reading.layouts import BadRecord, Unwanted
+from pangu_dialogue.data_pipeline.readers.corpus_file import CorpusFile
+from pangu_dialogue.data_pipeline.readers.inputs import Input
+from pangu_dialogue.data_pipeline.readers.layouts.base import BadRecord, Unwanted
 from pangu_dialogue.data_pipeline.records import CLEAN_CORPUS, TEST, VALID
 
 _SAMPLE_RECORDS = 2000

@@ -6,12 +6,18 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from pangu_dialogue.data_pipeline.conversation import Conversation, new_message
-from pangu_dialogue.data_pipeline.reading.encoding import detect_encoding, open_text
-from pangu_dialogue.data_pipeline.reading.frames import Frame, Framer, keyed_frames, line_frames, paired_frames
-from pangu_dialogue.data_pipeline.reading.layouts import Layout, Unwanted
-from pangu_dialogue.data_pipeline.reading.sources import Source
-from pangu_dialogue.data_pipeline.reading.spacing import Spacing, undo_spacing
-from pangu_dialogue.data_pipeline.reading.split_names import split_in_name
+from pangu_dialogue.data_pipeline.readers.containers.frames import (
+    Frame,
+    Framer,
+    keyed_frames,
+    line_frames,
+    paired_frames,
+)
+from pangu_dialogue.data_pipeline.readers.containers.text import detect_encoding, open_text
+from pangu_dialogue.data_pipeline.readers.layouts.base import Layout, Unwanted
+from pangu_dialogue.data_pipeline.readers.sources import Source
+from pangu_dialogue.data_pipeline.readers.spacing import Spacing, undo_spacing
+from pangu_dialogue.data_pipeline.readers.split_names import split_in_name
 from pangu_dialogue.data_pipeline.records import Record
 
 _DIALOGUE_ID = re.compile(r'"dialog_id"\s*:\s*"([^"]*)"')

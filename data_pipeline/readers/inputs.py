@@ -7,14 +7,14 @@ from functools import cached_property
 from pathlib import Path
 
 from pangu_dialogue.console import warn_once
-from pangu_dialogue.data_pipeline.reading.bad_records import BadRecords
-from pangu_dialogue.data_pipeline.reading.corpus_file import CorpusFile
-from pangu_dialogue.data_pipeline.reading.detection import detect
-from pangu_dialogue.data_pipeline.reading.fingerprints import PREFIX, fingerprint_of, version_1_fingerprint
-from pangu_dialogue.data_pipeline.reading.layouts import BadRecord, Unwanted
-from pangu_dialogue.data_pipeline.reading.options import DETECT, ReadOptions
-from pangu_dialogue.data_pipeline.reading.sources import Source, find_sources
-from pangu_dialogue.data_pipeline.reading.split_names import SPLIT_NAMES
+from pangu_dialogue.data_pipeline.readers.bad_records import BadRecords
+from pangu_dialogue.data_pipeline.readers.corpus_file import CorpusFile
+from pangu_dialogue.data_pipeline.readers.detection.detect import detect
+from pangu_dialogue.data_pipeline.readers.fingerprints import PREFIX, fingerprint_of, version_1_fingerprint
+from pangu_dialogue.data_pipeline.readers.layouts.base import BadRecord, Unwanted
+from pangu_dialogue.data_pipeline.readers.options import DETECT, ReadOptions
+from pangu_dialogue.data_pipeline.readers.sources import Source, find_sources
+from pangu_dialogue.data_pipeline.readers.split_names import SPLIT_NAMES
 from pangu_dialogue.data_pipeline.records import TEST, TRAIN, VALID, Record
 from pangu_dialogue.errors import CorpusError, OutputError
 from pangu_dialogue.folders import check_outside

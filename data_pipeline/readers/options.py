@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from pangu_dialogue.data_pipeline.reading.common_layouts import Columns
-from pangu_dialogue.data_pipeline.reading.encoding import check_encoding
-from pangu_dialogue.data_pipeline.reading.formats import FORMAT_NAMES
-from pangu_dialogue.data_pipeline.reading.spacing import Spacing
+from pangu_dialogue.data_pipeline.readers.containers.text import check_encoding
+from pangu_dialogue.data_pipeline.readers.layouts.common import Columns
+from pangu_dialogue.data_pipeline.readers.layouts.registry import FORMAT_NAMES
+from pangu_dialogue.data_pipeline.readers.spacing import Spacing
 from pangu_dialogue.errors import ConfigError
 
 

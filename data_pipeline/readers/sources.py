@@ -18,13 +18,13 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, cast
 
 from pangu_dialogue.console import naming_path
-from pangu_dialogue.data_pipeline.reading.limits import (
+from pangu_dialogue.data_pipeline.readers.limits import (
     EXPANSION_FLOOR_BYTES,
     MAX_ARCHIVE_MEMBERS,
     MAX_EXPANSION_RATIO,
     expansion_limit,
 )
-from pangu_dialogue.data_pipeline.reading.split_names import SPLIT_NAMES, decoded_name, split_in_name, splits_in_names
+from pangu_dialogue.data_pipeline.readers.split_names import SPLIT_NAMES, decoded_name, split_in_name, splits_in_names
 from pangu_dialogue.data_pipeline.records import CLEAN_CORPUS, EXPORT_MANIFEST, FETCH_MANIFEST
 from pangu_dialogue.errors import CorpusError, first_line
 from pangu_dialogue.folders import explaining_full_disk

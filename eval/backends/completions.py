@@ -3,10 +3,10 @@
 import re
 from typing import Any, get_args
 
-from pangu_dialogue.eval.reasoning import ONLY_REASONING
-from pangu_dialogue.eval.systems.questions import Answer
-from pangu_dialogue.eval.systems.whole_replies import RAISE_THE_LIMIT
-from pangu_dialogue.model.replies.ranking import Source
+from pangu_dialogue.eval.backends.questions import Answer
+from pangu_dialogue.eval.backends.reasoning import ONLY_REASONING
+from pangu_dialogue.eval.backends.whole_replies import RAISE_THE_LIMIT
+from pangu_dialogue.model.chat.ranking import Source
 
 _CUT_OFF = ("length", "max_tokens", "model_length", "model_context_window_exceeded")
 _BROKEN_OFF = ("error", "abort", "network_error", "insufficient_system_resource")

@@ -7,20 +7,20 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from pangu_dialogue.data_pipeline.conversation import Conversation
-from pangu_dialogue.data_pipeline.reading.inputs import Input
-from pangu_dialogue.data_pipeline.reading.knowledge_file import read_knowledge
+from pangu_dialogue.data_pipeline.readers.inputs import Input
+from pangu_dialogue.data_pipeline.readers.knowledge_file import read_knowledge
 from pangu_dialogue.data_pipeline.records import fact_to_json
 from pangu_dialogue.errors import ModelError
-from pangu_dialogue.eval.systems.questions import Answer, Question
-from pangu_dialogue.eval.systems.whole_replies import reported, whole_answers
-from pangu_dialogue.model.chatbot import Chatbot, bank_path
+from pangu_dialogue.eval.backends.questions import Answer, Question
+from pangu_dialogue.eval.backends.whole_replies import reported, whole_answers
+from pangu_dialogue.model.chat.chatbot import Chatbot, bank_path
+from pangu_dialogue.model.chat.options import DecodingOptions
+from pangu_dialogue.model.chat.own_preset import presets_of
+from pangu_dialogue.model.chat.replying import Replying
+from pangu_dialogue.model.chat.safety import SafetyCheck
 from pangu_dialogue.model.engine.jobs import Job, Scoring
-from pangu_dialogue.model.folder import load_tokenizer, locate_model, weights_fingerprint
-from pangu_dialogue.model.options import DecodingOptions
-from pangu_dialogue.model.replies.own_preset import presets_of
-from pangu_dialogue.model.replies.replying import Replying
-from pangu_dialogue.model.replies.safety import SafetyCheck
-from pangu_dialogue.model.separators import separators_of
+from pangu_dialogue.model.io.folder import load_tokenizer, locate_model, weights_fingerprint
+from pangu_dialogue.model.tokenization.separators import separators_of
 
 
 def in_cache_order(questions: Sequence[Question]) -> list[int]:

@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from pangu_dialogue.eval.protocols import Units
+from pangu_dialogue.eval.metrics.protocols import Units
 
 Ints = NDArray[np.int64]
 ORDERS = (1, 2, 3, 4)

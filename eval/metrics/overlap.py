@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from pangu_dialogue.eval.intervals import LARGEST_EXPONENT, Estimate, Floats
-from pangu_dialogue.eval.ngrams import ORDERS, Ints, clipped_matches, common_subsequence, lengths_of, ngrams_of
-from pangu_dialogue.eval.protocols import Protocol, Units
+from pangu_dialogue.eval.metrics.intervals import LARGEST_EXPONENT, Estimate, Floats
+from pangu_dialogue.eval.metrics.ngrams import ORDERS, Ints, clipped_matches, common_subsequence, lengths_of, ngrams_of
+from pangu_dialogue.eval.metrics.protocols import Protocol, Units
 
 # A reference, or several, and the hypothesis.
 Pair = tuple[str | Sequence[str], str]

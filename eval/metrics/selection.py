@@ -6,12 +6,12 @@ from statistics import fmean
 from typing import Any
 
 from pangu_dialogue.console import ProgressBar
-from pangu_dialogue.data_pipeline.overlap import skeleton
-from pangu_dialogue.eval.intervals import groups_of
-from pangu_dialogue.eval.items import Item
-from pangu_dialogue.eval.metrics import mean
-from pangu_dialogue.model.chatbot import Chatbot
-from pangu_dialogue.model.replies.replying import rating_job
+from pangu_dialogue.data_pipeline.similarity import skeleton
+from pangu_dialogue.eval.metrics.intervals import groups_of
+from pangu_dialogue.eval.metrics.overlap import mean
+from pangu_dialogue.eval.tasks.items import Item
+from pangu_dialogue.model.chat.chatbot import Chatbot
+from pangu_dialogue.model.chat.replying import rating_job
 
 WRONG_REPLIES = 9
 

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from pangu_dialogue.console import printable, warn
 from pangu_dialogue.data_pipeline.conversation import Conversation, LossTurns
-from pangu_dialogue.data_pipeline.reading.inputs import Input
+from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.errors import CorpusError
-from pangu_dialogue.eval.formats import DIALOGUES_FILE, SELF_CHAT, STATIC_EVALUATION, Chat, complete_report
-from pangu_dialogue.eval.items import seeded_hash
 from pangu_dialogue.eval.json_records import read_records
 from pangu_dialogue.eval.rating.form import Task, Transcript
-from pangu_dialogue.eval.replies import read_replies
+from pangu_dialogue.eval.reports.formats import DIALOGUES_FILE, SELF_CHAT, STATIC_EVALUATION, Chat, complete_report
+from pangu_dialogue.eval.tasks.items import seeded_hash
+from pangu_dialogue.eval.tasks.replies import read_replies
 
 
 def holds_dialogues(name: str) -> bool:

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pangu_dialogue.console import printable
-from pangu_dialogue.eval.ngrams import ORDERS
+from pangu_dialogue.eval.metrics.ngrams import ORDERS
 from pangu_dialogue.folders import FolderKind
 from pangu_dialogue.pages import write_page
 

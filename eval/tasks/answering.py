@@ -9,9 +9,9 @@ from typing import IO, Any
 
 from pangu_dialogue.console import ProgressBar, notice
 from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.eval.systems.questions import Answer, Question, System
+from pangu_dialogue.eval.backends.questions import Answer, Question, System
 from pangu_dialogue.folders import FolderKind, beside, json_digest
-from pangu_dialogue.model.options import DecodingOptions
+from pangu_dialogue.model.chat.options import DecodingOptions
 
 
 class Answering:

@@ -10,10 +10,10 @@ import xxhash
 
 from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.data_pipeline.conversation import Conversation
-from pangu_dialogue.data_pipeline.reading.inputs import Input
+from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.records import Record, content_hash
 from pangu_dialogue.errors import CorpusError
-from pangu_dialogue.eval.reasoning import true_reply
+from pangu_dialogue.eval.backends.reasoning import true_reply
 
 
 class Item(NamedTuple):

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pangu_dialogue.console import warn
-from pangu_dialogue.data_pipeline.reading.sources import Source
-from pangu_dialogue.data_pipeline.reading.tables import HEADER_WITHIN_ROWS, Row, readings_as_table
+from pangu_dialogue.data_pipeline.readers.sources import Source
+from pangu_dialogue.data_pipeline.readers.tables import HEADER_WITHIN_ROWS, Row, readings_as_table
 from pangu_dialogue.errors import CorpusError
-from pangu_dialogue.eval.items import seeded_hash
+from pangu_dialogue.eval.tasks.items import seeded_hash
 
-BUILT_IN = Path(__file__).with_name("prompts.tsv")
+BUILT_IN = Path(__file__).parents[1] / "prompts.tsv"
 DEFAULT_TURNS, MOST_TURNS, _MOST_OPENERS = 8, 100, 100_000
 _HEADERS = {
     "text": ("首轮提示", "提示", "开场白", "prompt", "opener", "openingprompt", "firstprompt", "firstturn", "opening"),

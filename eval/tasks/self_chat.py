@@ -7,23 +7,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pangu_dialogue.data_pipeline.conversation import Conversation
-from pangu_dialogue.data_pipeline.overlap import repeats_any, skeleton
-from pangu_dialogue.eval.answering import Answering, resumable
-from pangu_dialogue.eval.coherence import Coherence
-from pangu_dialogue.eval.failures import Failure, write_incomplete
-from pangu_dialogue.eval.formats import DIALOGUES_FILE, SELF_CHAT, Chat
-from pangu_dialogue.eval.intervals import groups_of
-from pangu_dialogue.eval.items import seeded_hash
+from pangu_dialogue.data_pipeline.similarity import repeats_any, skeleton
+from pangu_dialogue.eval.backends.questions import Question, System
 from pangu_dialogue.eval.json_records import write_records
-from pangu_dialogue.eval.metrics import distinct, mean
-from pangu_dialogue.eval.openers import Opener, sample_openers
-from pangu_dialogue.eval.protocols import Protocol
-from pangu_dialogue.eval.replies import warn_of_cut_off
-from pangu_dialogue.eval.report import write_report
-from pangu_dialogue.eval.systems.questions import Question, System
+from pangu_dialogue.eval.metrics.coherence import Coherence
+from pangu_dialogue.eval.metrics.intervals import groups_of
+from pangu_dialogue.eval.metrics.overlap import distinct, mean
+from pangu_dialogue.eval.metrics.protocols import Protocol
+from pangu_dialogue.eval.reports.formats import DIALOGUES_FILE, SELF_CHAT, Chat
+from pangu_dialogue.eval.reports.render import write_report
+from pangu_dialogue.eval.tasks.answering import Answering, resumable
+from pangu_dialogue.eval.tasks.failures import Failure, write_incomplete
+from pangu_dialogue.eval.tasks.items import seeded_hash
+from pangu_dialogue.eval.tasks.openers import Opener, sample_openers
+from pangu_dialogue.eval.tasks.replies import warn_of_cut_off
 from pangu_dialogue.folders import json_digest
-from pangu_dialogue.model.options import DecodingOptions
-from pangu_dialogue.model.replies.safety import default_check
+from pangu_dialogue.model.chat.options import DecodingOptions
+from pangu_dialogue.model.chat.safety import default_check
 
 _SHOWN_DIALOGUES = 30
 

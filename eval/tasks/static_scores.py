@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from pangu_dialogue.data_pipeline.overlap import repeats_any, skeleton
-from pangu_dialogue.eval.items import Item
-from pangu_dialogue.eval.protocols import Protocol
-from pangu_dialogue.eval.published import published_for
-from pangu_dialogue.eval.replies import ScoredReply, cut_off_share, estimate_replies, intervals_of, values_of
-from pangu_dialogue.eval.training_data import Source, overlap_with
+from pangu_dialogue.data_pipeline.similarity import repeats_any, skeleton
+from pangu_dialogue.eval.metrics.protocols import Protocol
+from pangu_dialogue.eval.reports.published import published_for
+from pangu_dialogue.eval.tasks.items import Item
+from pangu_dialogue.eval.tasks.replies import ScoredReply, cut_off_share, estimate_replies, intervals_of, values_of
+from pangu_dialogue.eval.tasks.training_data import Source, overlap_with
 
 _MOST_DOMAINS = 30
 _CONTEXT_TURNS = {"1": 1, "2-3": 3, "4-7": 7, "8-15": 15, "16+": float("inf")}

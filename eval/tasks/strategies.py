@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.eval.answering import resumable
-from pangu_dialogue.eval.failures import write_incomplete
-from pangu_dialogue.eval.formats import DECODING_STUDY
-from pangu_dialogue.eval.items import Item, TestSet, sample_fingerprint, sample_items
-from pangu_dialogue.eval.protocols import Protocol
-from pangu_dialogue.eval.replies import (
+from pangu_dialogue.eval.backends.questions import System
+from pangu_dialogue.eval.metrics.protocols import Protocol
+from pangu_dialogue.eval.reports.formats import DECODING_STUDY
+from pangu_dialogue.eval.reports.render import LABELS, write_report
+from pangu_dialogue.eval.tasks.answering import resumable
+from pangu_dialogue.eval.tasks.failures import write_incomplete
+from pangu_dialogue.eval.tasks.items import Item, TestSet, sample_fingerprint, sample_items
+from pangu_dialogue.eval.tasks.replies import (
     ScoredReply,
     cut_off_share,
     estimate_replies,
@@ -21,11 +23,9 @@ from pangu_dialogue.eval.replies import (
     values_of,
     warn_of_cut_off,
 )
-from pangu_dialogue.eval.report import LABELS, write_report
-from pangu_dialogue.eval.static import Answered, answer_items, describe_run, scored
-from pangu_dialogue.eval.static_scores import reply_habits
-from pangu_dialogue.eval.systems.questions import System
-from pangu_dialogue.model.options import PRESETS, DecodingOptions
+from pangu_dialogue.eval.tasks.static import Answered, answer_items, describe_run, scored
+from pangu_dialogue.eval.tasks.static_scores import reply_habits
+from pangu_dialogue.model.chat.options import PRESETS, DecodingOptions
 
 PLOT = "quality_diversity.png"
 

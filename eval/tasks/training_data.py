@@ -9,16 +9,16 @@ import numpy as np
 
 from pangu_dialogue.console import ProgressBar, warn
 from pangu_dialogue.data_pipeline.conversation import Conversation
-from pangu_dialogue.data_pipeline.holdout import validation_hashes
-from pangu_dialogue.data_pipeline.overlap import skeleton
-from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection
+from pangu_dialogue.data_pipeline.readers.inputs import Input, Selection
 from pangu_dialogue.data_pipeline.records import content_hash
-from pangu_dialogue.data_pipeline.retrieval import TextIndex
+from pangu_dialogue.data_pipeline.similarity import skeleton
+from pangu_dialogue.data_pipeline.splits import validation_hashes
 from pangu_dialogue.errors import CorpusError
-from pangu_dialogue.eval.items import Item, seeded_hash
-from pangu_dialogue.eval.systems.local import LocalModel
-from pangu_dialogue.eval.systems.questions import System
-from pangu_dialogue.model.lineage import read_lineage, recorded_selection
+from pangu_dialogue.eval.backends.local import LocalModel
+from pangu_dialogue.eval.backends.questions import System
+from pangu_dialogue.eval.tasks.items import Item, seeded_hash
+from pangu_dialogue.model.io.lineage import read_lineage, recorded_selection
+from pangu_dialogue.model.retrieval.tfidf import TextIndex
 
 _MOST_INDEXED_PAIRS = 200_000
 

@@ -10,22 +10,22 @@ from numpy.typing import NDArray
 
 from pangu_dialogue.console import ProgressBar, warn
 from pangu_dialogue.data_pipeline.conversation import Conversation
-from pangu_dialogue.data_pipeline.reading.inputs import Input
+from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.records import content_hash
 from pangu_dialogue.errors import ConfigError, CorpusError
-from pangu_dialogue.eval.items import Item, items_of, sample_fingerprint, sample_items
-from pangu_dialogue.eval.metrics import score
-from pangu_dialogue.eval.protocols import Protocol
-from pangu_dialogue.eval.selection import one_in_ten
-from pangu_dialogue.eval.training_data import validation_dialogues
-from pangu_dialogue.model.chatbot import Chatbot
-from pangu_dialogue.model.folder import locate_model
-from pangu_dialogue.model.lineage import MODEL_FOLDER
-from pangu_dialogue.model.options import DecodingOptions
-from pangu_dialogue.model.packaged import BUILTIN_FOLDER
-from pangu_dialogue.model.replies.bank import ReplyBank
-from pangu_dialogue.model.replies.own_preset import save_preset
-from pangu_dialogue.model.replies.ranking import SIGNALS, Candidate, signals
+from pangu_dialogue.eval.metrics.overlap import score
+from pangu_dialogue.eval.metrics.protocols import Protocol
+from pangu_dialogue.eval.metrics.selection import one_in_ten
+from pangu_dialogue.eval.tasks.items import Item, items_of, sample_fingerprint, sample_items
+from pangu_dialogue.eval.tasks.training_data import validation_dialogues
+from pangu_dialogue.model.chat.bank import ReplyBank
+from pangu_dialogue.model.chat.chatbot import Chatbot
+from pangu_dialogue.model.chat.options import DecodingOptions
+from pangu_dialogue.model.chat.own_preset import save_preset
+from pangu_dialogue.model.chat.ranking import SIGNALS, Candidate, signals
+from pangu_dialogue.model.io.folder import locate_model
+from pangu_dialogue.model.io.lineage import MODEL_FOLDER
+from pangu_dialogue.model.io.packaged import BUILTIN_FOLDER
 
 _LEAST_ITEMS = 20
 # Only their ratios matter, so consensus stays put. Weights below 0 could win here, and would make no sense in a chat.

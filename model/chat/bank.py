@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from pangu_dialogue.data_pipeline.conversation import Conversation, Fact
-from pangu_dialogue.data_pipeline.overlap import skeleton
 from pangu_dialogue.data_pipeline.records import Record
-from pangu_dialogue.data_pipeline.retrieval import TextIndex
+from pangu_dialogue.data_pipeline.similarity import skeleton
 from pangu_dialogue.errors import CorpusError
-from pangu_dialogue.model.replies.knowledge import KnowledgeBase
+from pangu_dialogue.model.chat.knowledge import KnowledgeBase
+from pangu_dialogue.model.retrieval.tfidf import TextIndex
 
 MOST_REPLIES = 500_000
 _TURN_CHARS, _EARLIER_TURN_WEIGHT, _MOST_TO_RESTATE = 200, 0.25, 100

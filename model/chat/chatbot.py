@@ -9,27 +9,27 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pangu_dialogue.data_pipeline.conversation import Conversation
-from pangu_dialogue.data_pipeline.reading.knowledge_file import read_knowledge
+from pangu_dialogue.data_pipeline.readers.knowledge_file import read_knowledge
 from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.model.chat_format import ChatFormat, split_off_begun_reply
+from pangu_dialogue.model.chat.bank import ReplyBank
+from pangu_dialogue.model.chat.calculator import calculate
+from pangu_dialogue.model.chat.input_check import Checked, InputCheck
+from pangu_dialogue.model.chat.knowledge import KnowledgeBase, fact_text
+from pangu_dialogue.model.chat.messages import Turns, conversation_of, count_dropped
+from pangu_dialogue.model.chat.offers import offered_replies, within_limits
+from pangu_dialogue.model.chat.options import DEFAULT_PRESET, PRESETS, DecodingOptions, decoding_options
+from pangu_dialogue.model.chat.own_preset import bank_in, own_corpus, presets_of
+from pangu_dialogue.model.chat.ranking import Candidate
+from pangu_dialogue.model.chat.replying import Reply, Replying, Request
+from pangu_dialogue.model.chat.safety import SafetyCheck
 from pangu_dialogue.model.engine.core import Engine
 from pangu_dialogue.model.engine.jobs import Scoring
 from pangu_dialogue.model.engine.search import Prompted
-from pangu_dialogue.model.folder import check_vocabulary_fits, load_network, load_tokenizer, locate_model
-from pangu_dialogue.model.lineage import folder_name, read_lineage
-from pangu_dialogue.model.messages import Turns, conversation_of, count_dropped
-from pangu_dialogue.model.options import DEFAULT_PRESET, PRESETS, DecodingOptions, decoding_options
-from pangu_dialogue.model.packaged import BUILTIN_FOLDER
-from pangu_dialogue.model.replies.bank import ReplyBank
-from pangu_dialogue.model.replies.calculator import calculate
-from pangu_dialogue.model.replies.input_check import Checked, InputCheck
-from pangu_dialogue.model.replies.knowledge import KnowledgeBase, fact_text
-from pangu_dialogue.model.replies.offers import offered_replies, within_limits
-from pangu_dialogue.model.replies.own_preset import bank_in, own_corpus, presets_of
-from pangu_dialogue.model.replies.ranking import Candidate
-from pangu_dialogue.model.replies.replying import Reply, Replying, Request
-from pangu_dialogue.model.replies.safety import SafetyCheck
-from pangu_dialogue.model.separators import separators_of
+from pangu_dialogue.model.io.folder import check_vocabulary_fits, load_network, load_tokenizer, locate_model
+from pangu_dialogue.model.io.lineage import folder_name, read_lineage
+from pangu_dialogue.model.io.packaged import BUILTIN_FOLDER
+from pangu_dialogue.model.tokenization.chat_format import ChatFormat, split_off_begun_reply
+from pangu_dialogue.model.tokenization.separators import separators_of
 
 # Of a turn that outgrows the context, no-repeat too sees only the end.
 _MOST_TURN_CHARS = 2**14

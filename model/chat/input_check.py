@@ -11,10 +11,10 @@ from itertools import chain
 from typing import NamedTuple
 
 from pangu_dialogue.data_pipeline.conversation import Conversation, Fact, Message
-from pangu_dialogue.model.chat_format import ChatFormat
-from pangu_dialogue.model.messages import runs_of
-from pangu_dialogue.model.replies.knowledge import fact_text
-from pangu_dialogue.model.replies.safety import SafetyCheck
+from pangu_dialogue.model.chat.knowledge import fact_text
+from pangu_dialogue.model.chat.messages import runs_of
+from pangu_dialogue.model.chat.safety import SafetyCheck
+from pangu_dialogue.model.tokenization.chat_format import ChatFormat
 
 # A shorter text is read whole, even where the model's context is smaller still.
 _ALWAYS_READ = 2**13

@@ -11,9 +11,9 @@ import ahocorasick
 import numpy as np
 
 from pangu_dialogue.data_pipeline.conversation import Fact
-from pangu_dialogue.data_pipeline.overlap import skeleton
-from pangu_dialogue.data_pipeline.retrieval import KeywordIndex
+from pangu_dialogue.data_pipeline.similarity import skeleton
 from pangu_dialogue.data_pipeline.words import cuts_latin_word, read_word_list
+from pangu_dialogue.model.retrieval.tfidf import KeywordIndex
 
 # A longer value is a passage, and is looked up a piece at a time.
 WHOLE_VALUE_CHARS, _PIECE_CHARS = 100, 50

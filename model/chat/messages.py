@@ -6,7 +6,7 @@ from itertools import accumulate, groupby
 
 from pangu_dialogue.data_pipeline.conversation import ASSISTANT, SYSTEM, USER, Conversation, Fact, Message
 from pangu_dialogue.errors import PanguDialogueError
-from pangu_dialogue.model.chat_format import ChatFormat, Prompt
+from pangu_dialogue.model.tokenization.chat_format import ChatFormat, Prompt
 
 Turns = Sequence[str] | Sequence[Mapping[str, str]]
 _SYSTEM_ROLES = (SYSTEM, "developer")

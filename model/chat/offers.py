@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from pangu_dialogue.data_pipeline.conversation import Fact
-from pangu_dialogue.model.chat_format import ChatFormat
+from pangu_dialogue.model.chat.bank import ReplyBank, Retrieved
+from pangu_dialogue.model.chat.knowledge import KnowledgeBase, fact_text, is_asked_for
+from pangu_dialogue.model.chat.ranking import Candidate
 from pangu_dialogue.model.engine.search import Prompted
-from pangu_dialogue.model.replies.bank import ReplyBank, Retrieved
-from pangu_dialogue.model.replies.knowledge import KnowledgeBase, fact_text, is_asked_for
-from pangu_dialogue.model.replies.ranking import Candidate
+from pangu_dialogue.model.tokenization.chat_format import ChatFormat
 
 
 def _as_sentence(value: str) -> str:

@@ -9,8 +9,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from pangu_dialogue.model.chat.options import DecodingOptions
 from pangu_dialogue.model.engine.hypotheses import Hypothesis
-from pangu_dialogue.model.options import DecodingOptions
 
 Source = Literal["generated", "retrieved", "calculated", "fallback"]
 # Each is multiplied by the option of its name and "_weight".

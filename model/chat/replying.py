@@ -6,16 +6,16 @@ from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
 from pangu_dialogue.data_pipeline.conversation import Conversation
-from pangu_dialogue.data_pipeline.overlap import repeats_any, skeleton
-from pangu_dialogue.model.chat_format import ChatFormat
+from pangu_dialogue.data_pipeline.similarity import repeats_any, skeleton
+from pangu_dialogue.model.chat.knowledge import share_stated
+from pangu_dialogue.model.chat.ranking import Candidate, Source, best_of
+from pangu_dialogue.model.chat.safety import SafetyCheck
 from pangu_dialogue.model.engine.chain import Chain
 from pangu_dialogue.model.engine.core import Engine
 from pangu_dialogue.model.engine.hypotheses import Hypothesis
 from pangu_dialogue.model.engine.jobs import Generation, Job, Scoring
 from pangu_dialogue.model.engine.search import Prompted
-from pangu_dialogue.model.replies.knowledge import share_stated
-from pangu_dialogue.model.replies.ranking import Candidate, Source, best_of
-from pangu_dialogue.model.replies.safety import SafetyCheck
+from pangu_dialogue.model.tokenization.chat_format import ChatFormat
 
 FinishReason = Literal["stop", "length", "content_filter"]
 _SECOND_DRAW: dict[str, Any] = {"temperature": 1.0, "top_p": 0.95, "top_k": None, "num_beams": 1, "candidates": 8}

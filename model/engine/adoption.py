@@ -9,11 +9,11 @@ from transformers import PreTrainedModel
 
 from pangu_dialogue.console import warn
 from pangu_dialogue.errors import ConfigError, ModelError, first_line
-from pangu_dialogue.model.compiling import SWITCH
 from pangu_dialogue.model.engine.attention import NO_WINDOW, PAGED_ATTENTION, Span
 from pangu_dialogue.model.engine.kernels import compiled_kernels
 from pangu_dialogue.model.engine.runner import MOST_SLOTS, PagedRunner, PlainRunner, attention_kernels
 from pangu_dialogue.model.engine.speed_up import speed_up
+from pangu_dialogue.model.ops.compiling import SWITCH
 
 _GIB, _LEAST_SLOTS, _PROBE_TOKENS = 2**30, 16, 6
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface
 
-from pangu_dialogue.model.packed_attention import refuse_unsupported
+from pangu_dialogue.model.ops.packed_attention import refuse_unsupported
 
 PAGED_ATTENTION, NO_WINDOW = "pangu_paged", 2**31 - 1
 

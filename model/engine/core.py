@@ -13,11 +13,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from pangu_dialogue.errors import ModelError, first_line
 from pangu_dialogue.model.engine.adoption import runner_for
 from pangu_dialogue.model.engine.chain import Chain
+from pangu_dialogue.model.engine.detokenizer import Spelling
 from pangu_dialogue.model.engine.jobs import Generation, Job, Outputs
 from pangu_dialogue.model.engine.scheduler import Scheduler
 from pangu_dialogue.model.engine.search import Prompted, Search
-from pangu_dialogue.model.engine.spelling import Spelling
-from pangu_dialogue.model.folder import context_tokens_of
+from pangu_dialogue.model.io.folder import context_tokens_of
 
 MOST_ROWS, MOST_REPLY_TOKENS = 128, 4096
 Work = TypeVar("Work", bound=Job | Chain)

@@ -4,7 +4,7 @@ import ctypes
 from ctypes import c_float, c_int, c_int64, c_void_p
 from pathlib import Path
 
-from pangu_dialogue.model.compiling import compiled
+from pangu_dialogue.model.ops.compiling import compiled
 
 
 def compiled_kernels() -> ctypes.CDLL | None:

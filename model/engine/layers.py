@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pangu_dialogue.model.memory import Arena
+from pangu_dialogue.model.ops.memory import Arena
 
 _PANEL, INPUT_MULTIPLE, _ROUNDED_AT_ONCE = 16, 16, 2**21
 

@@ -18,7 +18,7 @@ from pangu_dialogue.model.engine.attention import (
 )
 from pangu_dialogue.model.engine.graphs import StepGraphs
 from pangu_dialogue.model.engine.kernels import compiled_kernels
-from pangu_dialogue.model.memory import Arena
+from pangu_dialogue.model.ops.memory import Arena
 
 MOST_SLOTS = 2**18
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from pangu_dialogue.errors import ModelError
+from pangu_dialogue.model.chat.options import DecodingOptions
+from pangu_dialogue.model.engine.detokenizer import Spelling
 from pangu_dialogue.model.engine.hypotheses import Hypothesis, NoRepeat
 from pangu_dialogue.model.engine.scores import LIKELY_TOKENS, Floats, descending, highest, nucleus, penalised
-from pangu_dialogue.model.engine.spelling import Spelling
-from pangu_dialogue.model.options import DecodingOptions
 
 # Continuations, best first, each with its parent's row.
 Chosen = list[tuple[int, Hypothesis]]

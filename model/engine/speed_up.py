@@ -13,8 +13,8 @@ from transformers.pytorch_utils import Conv1D
 
 from pangu_dialogue.model.engine.attention import NO_WINDOW, Attention
 from pangu_dialogue.model.engine.layers import INPUT_MULTIPLE, Int8Linear, LayerNorm, PackedLinear, StandIn, TanhGelu
-from pangu_dialogue.model.memory import Arena, give_back_freed_memory, keep_freed_memory
-from pangu_dialogue.model.network import Block
+from pangu_dialogue.model.ops.memory import Arena, give_back_freed_memory, keep_freed_memory
+from pangu_dialogue.model.pangu.network import Block
 
 Layer = Callable[[Tensor], Tensor]
 

@@ -25,12 +25,19 @@ from transformers.utils.hub import cached_file
 
 from pangu_dialogue.errors import ModelError, first_line
 from pangu_dialogue.folders import file_checksum, write_text
-from pangu_dialogue.model.chat_format import ChatFormat
-from pangu_dialogue.model.generation_config import generation_config
-from pangu_dialogue.model.lineage import MODEL_FOLDER, Stage, own_decoding, paths_in, remember_data_paths, without_paths
-from pangu_dialogue.model.options import DEFAULT_PRESET, PRESETS, stored_options
-from pangu_dialogue.model.packaged import unless_builtin
-from pangu_dialogue.model.tokenizer_training import TOKENIZER_FOLDER
+from pangu_dialogue.model.chat.options import DEFAULT_PRESET, PRESETS, stored_options
+from pangu_dialogue.model.io.generation_config import generation_config
+from pangu_dialogue.model.io.lineage import (
+    MODEL_FOLDER,
+    Stage,
+    own_decoding,
+    paths_in,
+    remember_data_paths,
+    without_paths,
+)
+from pangu_dialogue.model.io.packaged import unless_builtin
+from pangu_dialogue.model.tokenization.chat_format import ChatFormat
+from pangu_dialogue.model.tokenization.training import TOKENIZER_FOLDER
 
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?", re.ASCII)
 # For a network whose positions have no limit of their own.

@@ -4,8 +4,8 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from pangu_dialogue.model.chat_format import ChatFormat
-from pangu_dialogue.model.options import DecodingOptions
+from pangu_dialogue.model.chat.options import DecodingOptions
+from pangu_dialogue.model.tokenization.chat_format import ChatFormat
 
 
 def generation_config(options: DecodingOptions, chat_format: ChatFormat) -> GenerationConfig:

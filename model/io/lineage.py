@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection
+from pangu_dialogue.data_pipeline.readers.inputs import Input, Selection
 from pangu_dialogue.data_pipeline.records import EVERYDAY_CORPUS
 from pangu_dialogue.errors import CorpusError
 from pangu_dialogue.folders import FolderKind, Manifest, beside
-from pangu_dialogue.model.packaged import BUILTIN_FOLDER
-from pangu_dialogue.model.tokenizer_training import TOKENIZER_FOLDER
+from pangu_dialogue.model.io.packaged import BUILTIN_FOLDER
+from pangu_dialogue.model.tokenization.training import TOKENIZER_FOLDER
 
 Stage = dict[str, Any]
 _INPUT_KEYS = ("data", "valid")

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 BUILTIN = "builtin"
-BUILTIN_FOLDER = Path(__file__).resolve().with_name(BUILTIN)
+BUILTIN_FOLDER = Path(__file__).resolve().parents[1] / BUILTIN
 
 
 def unless_builtin(name: str | Path) -> str | Path:

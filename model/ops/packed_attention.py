@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
-from pangu_dialogue.model.training_kernels import HEAD_WIDTH_MULTIPLE, CausalAttention, has_kernels_for
+from pangu_dialogue.model.ops.training_kernels import HEAD_WIDTH_MULTIPLE, CausalAttention, has_kernels_for
 
 PACKED_ATTENTION = "pangu_packed"
 BLOCK_TOKENS = 48

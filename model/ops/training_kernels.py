@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pangu_dialogue.model.compiling import compiled
+from pangu_dialogue.model.ops.compiling import compiled
 
 HEAD_WIDTH_MULTIPLE = 32
 _SOURCE = Path(__file__).with_suffix(".c")

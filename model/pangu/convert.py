@@ -14,12 +14,12 @@ from torch import Tensor
 from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.errors import ModelError, first_line
 from pangu_dialogue.folders import write_json
-from pangu_dialogue.model.alpha_tokenizer import PanguAlphaTokenizer
-from pangu_dialogue.model.chat_format import ChatFormat
-from pangu_dialogue.model.folder import check_vocabulary_fits, complete_model_folder, writing_weights
-from pangu_dialogue.model.lineage import MODEL_FOLDER
-from pangu_dialogue.model.network import PanguAlphaConfig, PanguAlphaForCausalLM
-from pangu_dialogue.model.weight_files import Inert, read_weight_file
+from pangu_dialogue.model.io.folder import check_vocabulary_fits, complete_model_folder, writing_weights
+from pangu_dialogue.model.io.lineage import MODEL_FOLDER
+from pangu_dialogue.model.pangu.network import PanguAlphaConfig, PanguAlphaForCausalLM
+from pangu_dialogue.model.pangu.weight_files import Inert, read_weight_file
+from pangu_dialogue.model.tokenization.alpha_tokenizer import PanguAlphaTokenizer
+from pangu_dialogue.model.tokenization.chat_format import ChatFormat
 
 _WORDS, _POSITIONS, _HEAD = "transformer.wte.weight", "transformer.wpe.weight", "lm_head.weight"
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "mp_rank_*/*.pt", "iter_*/mp_rank_*/*.pt")

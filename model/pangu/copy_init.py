@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pangu_dialogue.model.network import PanguAlphaForCausalLM
+from pangu_dialogue.model.pangu.network import PanguAlphaForCausalLM
 
 _EMBEDDING_SCALE, _NEIGHBOUR_GAIN, _MATCH_GAIN, _COPY_SCALE, _FINAL_NORM = 0.25, 1.5, 1.4, 0.5, 0.35
 

@@ -14,8 +14,8 @@ from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils.generic import can_return_tuple, merge_with_config_defaults
 from transformers.utils.output_capturing import capture_outputs
 
-from pangu_dialogue.model.dropout import Dropout
-from pangu_dialogue.model.training_kernels import Gelu, has_kernels_for
+from pangu_dialogue.model.ops.dropout import Dropout
+from pangu_dialogue.model.ops.training_kernels import Gelu, has_kernels_for
 
 
 class PanguAlphaConfig(PreTrainedConfig):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pangu_dialogue.data_pipeline.words import cut_words
-from pangu_dialogue.model.tokenizer import PADDING, SPACE_SIGN, TURN_END, PanguDialogueTokenizer
+from pangu_dialogue.model.tokenization.tokenizer import PADDING, SPACE_SIGN, TURN_END, PanguDialogueTokenizer
 
 _HIDE_SPACES, _SHOW_SPACES = str.maketrans(" \n", "▂▃"), str.maketrans("▂▃", " \n", SPACE_SIGN)
 

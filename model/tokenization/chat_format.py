@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 from pangu_dialogue.data_pipeline.conversation import ASSISTANT, USER, Conversation, LossTurns, Message
 from pangu_dialogue.data_pipeline.records import Record
-from pangu_dialogue.model.separators import Separators, separators_of, text_encoder
+from pangu_dialogue.model.tokenization.separators import Separators, separators_of, text_encoder
 
 # Part of the key of cached tokenised data. Raise it when the same record would give other examples.
 FORMAT_REVISION = 3

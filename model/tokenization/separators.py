@@ -9,7 +9,7 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from pangu_dialogue.errors import ModelError, first_line
-from pangu_dialogue.model.tokenizer import BAD, FACT, TURN_END, PanguDialogueTokenizer
+from pangu_dialogue.model.tokenization.tokenizer import BAD, FACT, TURN_END, PanguDialogueTokenizer
 
 Ids = tuple[int, ...]
 _PLACEHOLDER = "\ue000"

@@ -12,7 +12,7 @@ from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.data_pipeline.records import Record
 from pangu_dialogue.errors import ConfigError, CorpusError
 from pangu_dialogue.folders import FolderKind
-from pangu_dialogue.model.tokenizer import (
+from pangu_dialogue.model.tokenization.tokenizer import (
     CONTROL_TOKENS,
     PADDING,
     SPACE_SIGN,

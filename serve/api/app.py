@@ -11,15 +11,15 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from pangu_dialogue.model.options import DEFAULT_PRESET
-from pangu_dialogue.model.replies import replying
+from pangu_dialogue.model.chat import replying
+from pangu_dialogue.model.chat.options import DEFAULT_PRESET
 from pangu_dialogue.serve.access import AccessRules
-from pangu_dialogue.serve.cache_scopes import Caller
-from pangu_dialogue.serve.completions import Completion
-from pangu_dialogue.serve.metrics import CountResponses
-from pangu_dialogue.serve.schema import ChatCompletion, ChatRequest, ErrorResponse
-from pangu_dialogue.serve.service import ENGINE_DEAD, Replies, Service
-from pangu_dialogue.serve.web_site import new_site
+from pangu_dialogue.serve.api.cache_scopes import Caller
+from pangu_dialogue.serve.api.completions import Completion
+from pangu_dialogue.serve.api.metrics import CountResponses
+from pangu_dialogue.serve.api.schema import ChatCompletion, ChatRequest, ErrorResponse
+from pangu_dialogue.serve.api.service import ENGINE_DEAD, Replies, Service
+from pangu_dialogue.serve.pages.site import new_site
 
 _CHAT = "/v1/chat/completions"
 _ERRORS: dict[int | str, dict[str, Any]] = {kind: {"model": ErrorResponse} for kind in ("4XX", "5XX")}

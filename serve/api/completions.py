@@ -8,10 +8,9 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from pangu_dialogue.model.chatbot import Chatbot, last_piece
+from pangu_dialogue.model.chat.chatbot import Chatbot, last_piece
 from pangu_dialogue.model.engine.hypotheses import Hypothesis
-from pangu_dialogue.serve.http_errors import error_body
-from pangu_dialogue.serve.schema import (
+from pangu_dialogue.serve.api.schema import (
     Alternative,
     ChatCompletion,
     ChatRequest,
@@ -22,7 +21,8 @@ from pangu_dialogue.serve.schema import (
     TokenLogprob,
     Usage,
 )
-from pangu_dialogue.serve.service import Progress, Replies
+from pangu_dialogue.serve.api.service import Progress, Replies
+from pangu_dialogue.serve.http_errors import error_body
 
 
 class Completion:

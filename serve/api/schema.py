@@ -8,11 +8,11 @@ from pydantic.fields import FieldInfo
 
 from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.errors import ConfigError
+from pangu_dialogue.model.chat.messages import conversation_of
+from pangu_dialogue.model.chat.options import DEFAULT_PRESET, PRESETS, DecodingOptions
+from pangu_dialogue.model.chat.ranking import Source
+from pangu_dialogue.model.chat.replying import FinishReason
 from pangu_dialogue.model.engine.core import MOST_REPLY_TOKENS, MOST_ROWS
-from pangu_dialogue.model.messages import conversation_of
-from pangu_dialogue.model.options import DEFAULT_PRESET, PRESETS, DecodingOptions
-from pangu_dialogue.model.replies.ranking import Source
-from pangu_dialogue.model.replies.replying import FinishReason
 
 MAX_BODY_BYTES = 2**20
 MAX_MESSAGES = 2000

@@ -14,14 +14,14 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
 from pangu_dialogue.console import notice
-from pangu_dialogue.data_pipeline.cleaning.masking import mask_personal_data
+from pangu_dialogue.data_pipeline.cleaning.normalizers.masking import mask_personal_data
 from pangu_dialogue.errors import ModelError
-from pangu_dialogue.model.chatbot import Chatbot
+from pangu_dialogue.model.chat.chatbot import Chatbot
+from pangu_dialogue.model.chat.replying import Reply, Replying, Request
 from pangu_dialogue.model.engine.hypotheses import Hypothesis
-from pangu_dialogue.model.replies.replying import Reply, Replying, Request
-from pangu_dialogue.serve.cache_scopes import CacheScopes, Caller
+from pangu_dialogue.serve.api.cache_scopes import CacheScopes, Caller
+from pangu_dialogue.serve.api.metrics import Metrics
 from pangu_dialogue.serve.http_errors import SERVER_FAULT
-from pangu_dialogue.serve.metrics import Metrics
 
 ENGINE_DEAD = "The engine has died, and the server must be started again. Its log has the cause."
 _log = logging.getLogger("uvicorn.error")

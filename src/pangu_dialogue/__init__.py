@@ -6,14 +6,18 @@ from typing import TYPE_CHECKING, Any
 from pangu_dialogue.errors import PanguDialogueError
 
 if TYPE_CHECKING:
-    from pangu_dialogue.model.chatbot import Chatbot
-    from pangu_dialogue.model.options import DecodingOptions
-    from pangu_dialogue.model.replies.replying import Reply
+    from pangu_dialogue.model.chat.chatbot import Chatbot
+    from pangu_dialogue.model.chat.options import DecodingOptions
+    from pangu_dialogue.model.chat.replying import Reply
 
 __all__ = ["Chatbot", "DecodingOptions", "PanguDialogueError", "Reply"]
 
 # Loaded on first use, so that `--help` and the data pipeline never wait for torch.
-_LAZY_MODULES = {"Chatbot": "model.chatbot", "DecodingOptions": "model.options", "Reply": "model.replies.replying"}
+_LAZY_MODULES = {
+    "Chatbot": "model.chat.chatbot",
+    "DecodingOptions": "model.chat.options",
+    "Reply": "model.chat.replying",
+}
 
 
 def __getattr__(name: str) -> Any:

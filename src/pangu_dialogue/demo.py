@@ -13,16 +13,16 @@ import xxhash
 from pangu_dialogue.console import notice, printable, stdout
 from pangu_dialogue.data_pipeline.cleaning.job import CleaningJob
 from pangu_dialogue.data_pipeline.cleaning.pipeline import clean_corpus
-from pangu_dialogue.data_pipeline.cleaning.report import summary_line
+from pangu_dialogue.data_pipeline.cleaning.report.summary import summary_line
 from pangu_dialogue.data_pipeline.fetch import PUBLISHED, fetch
-from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection
+from pangu_dialogue.data_pipeline.readers.inputs import Input, Selection
 from pangu_dialogue.data_pipeline.records import SPLITS, STARTER_CORPUS, TEST, TRAIN, VALID
 from pangu_dialogue.errors import ConfigError, CorpusError
-from pangu_dialogue.eval.items import TestSet, items_of, sample_items
+from pangu_dialogue.eval.tasks.items import TestSet, items_of, sample_items
 from pangu_dialogue.folders import FolderKind, change_since_written, lacks_checksums, set_aside
-from pangu_dialogue.train.placement import Placement
+from pangu_dialogue.train.launcher.placement import Placement
+from pangu_dialogue.train.launcher.supervisor import Supervisor
 from pangu_dialogue.train.recipes import load_run_config
-from pangu_dialogue.train.watchdogs.supervisor import Supervisor
 
 DEMO = FolderKind("demo", "demo.json", migrations=[lambda version_1: version_1 | {"from_scratch": True}])
 _HOLDOUT = 0.05
@@ -143,11 +143,11 @@ def _clean(training: Selection, corpus: Path, overwrite: bool) -> None:
 
 def _evaluate(run: Path, corpus: Path, out: Path, overwrite: bool) -> None:
     # Imported here, so that a mistake in the data is reported without waiting for torch.
-    from pangu_dialogue.eval.report import score_table
-    from pangu_dialogue.eval.static import evaluate_static
-    from pangu_dialogue.eval.systems.local import LocalModel
-    from pangu_dialogue.eval.systems.whole_replies import without_default_limit
-    from pangu_dialogue.model.options import PRESETS
+    from pangu_dialogue.eval.backends.local import LocalModel
+    from pangu_dialogue.eval.backends.whole_replies import without_default_limit
+    from pangu_dialogue.eval.reports.render import score_table
+    from pangu_dialogue.eval.tasks.static import evaluate_static
+    from pangu_dialogue.model.chat.options import PRESETS
 
     model, options = LocalModel(str(run)), without_default_limit(PRESETS["greedy"])
     report = evaluate_static(model, TestSet([corpus]), out, options=options, samples=_SAMPLES, overwrite=overwrite)
@@ -160,7 +160,7 @@ def _evaluate(run: Path, corpus: Path, out: Path, overwrite: bool) -> None:
 
 def _answer(models: Mapping[str, Any], corpus: Path) -> None:
     """Each model answers the same dialogues' opening turns, which need no history to be understood."""
-    from pangu_dialogue.model.chatbot import Chatbot
+    from pangu_dialogue.model.chat.chatbot import Chatbot
 
     items = list(items_of(Input(corpus).for_evaluation()))
     shortest = min(len(item.context.messages) for item in items)

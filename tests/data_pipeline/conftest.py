@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection
-from pangu_dialogue.data_pipeline.reading.options import ReadOptions
+from pangu_dialogue.data_pipeline.readers.inputs import Input, Selection
+from pangu_dialogue.data_pipeline.readers.options import ReadOptions
 
 
 @pytest.fixture

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from openpyxl import Workbook
 
-from pangu_dialogue.data_pipeline.reading import frames, json_scanner
-from pangu_dialogue.data_pipeline.reading.formats import FORMAT_NAMES
-from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection
-from pangu_dialogue.data_pipeline.reading.options import ReadOptions
+from pangu_dialogue.data_pipeline.readers.containers import frames, json_scanner
+from pangu_dialogue.data_pipeline.readers.inputs import Input, Selection
+from pangu_dialogue.data_pipeline.readers.layouts.registry import FORMAT_NAMES
+from pangu_dialogue.data_pipeline.readers.options import ReadOptions
 from pangu_dialogue.data_pipeline.records import to_line
 from pangu_dialogue.errors import CorpusError
 

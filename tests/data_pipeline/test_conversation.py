@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pangu_dialogue.data_pipeline.conversation import Conversation, Fact
-from pangu_dialogue.data_pipeline.reading.common_layouts import parse_turns
+from pangu_dialogue.data_pipeline.readers.layouts.common import parse_turns
 from pangu_dialogue.data_pipeline.records import to_json
 
 LABELS = {"u": "user", "a": "assistant"}

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from pangu_dialogue.data_pipeline.cleaning import prepare
+from pangu_dialogue.data_pipeline.cleaning.passes import prepare
 
 STORY = ["我昨天和朋友去了城南新开的那家书店，里面特别安静", "听起来不错，周末我也想带孩子过去看一看"]
 ADVERT = "这款产品我已经用了三个月效果真的非常好大家都来试试吧"
@@ -15,7 +15,7 @@ ADVERT = "这款产品我已经用了三个月效果真的非常好大家都来�
 def small_shards(monkeypatch):
     """So that these few records span shards, as a real corpus's do."""
     monkeypatch.setattr(prepare, "SHARD_RECORDS", 7)
-    monkeypatch.setattr("pangu_dialogue.data_pipeline.cleaning.executors.available_cores", lambda: 1)
+    monkeypatch.setattr("pangu_dialogue.data_pipeline.cleaning.executors.pools.available_cores", lambda: 1)
 
 
 @pytest.fixture

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pangu_dialogue.data_pipeline.cleaning import erasers
 from pangu_dialogue.data_pipeline.cleaning.batch import Batch
-from pangu_dialogue.data_pipeline.cleaning.masking import mask_personal_data
+from pangu_dialogue.data_pipeline.cleaning.normalizers import text as erasers
+from pangu_dialogue.data_pipeline.cleaning.normalizers.masking import mask_personal_data
 from pangu_dialogue.data_pipeline.cleaning.speakers import speakers_of
-from pangu_dialogue.data_pipeline.reading.common_layouts import parse_turns
+from pangu_dialogue.data_pipeline.readers.layouts.common import parse_turns
 from pangu_dialogue.data_pipeline.records import Document
 
 KEPT = [

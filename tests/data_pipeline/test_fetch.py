@@ -9,7 +9,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from pangu_dialogue.data_pipeline import fetch
-from pangu_dialogue.data_pipeline.reading.inputs import Input
+from pangu_dialogue.data_pipeline.readers.inputs import Input
 
 FILES = {"film/train.json": '[["看过吗", "看过"]]', "film/test.json": '[["好看吗", "好看"]]'}
 

@@ -13,12 +13,12 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from pangu_dialogue.data_pipeline.reading.sources import Source
+from pangu_dialogue.data_pipeline.readers.sources import Source
 
 STUCK_SHARDS = """
 import sys, time
 from pathlib import Path
-from pangu_dialogue.data_pipeline.cleaning.executors import ExecutorKind, open_executor
+from pangu_dialogue.data_pipeline.cleaning.executors.pools import ExecutorKind, open_executor
 
 def shard(number):
     Path(sys.argv[1], f"{number}.started").touch()

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from pangu_dialogue.data_pipeline.conversation import Fact
-from pangu_dialogue.data_pipeline.reading.inputs import Input
+from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.records import CLEAN_CORPUS
 
 DIALOGUES = [["今天 天气 真 好", "是 啊 ， 出去 走走 吧"], ["你 看 过 Star Wars 吗", "看 过 3 遍"]]

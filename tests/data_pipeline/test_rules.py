@@ -7,13 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pangu_dialogue.data_pipeline.cleaning.batch import Batch
-from pangu_dialogue.data_pipeline.cleaning.filters import FILTERS, Filter
+from pangu_dialogue.data_pipeline.cleaning.filters.content import FILTERS, Filter
 from pangu_dialogue.data_pipeline.cleaning.record_cleaner import RecordCleaner
+from pangu_dialogue.data_pipeline.cleaning.report.counts import Tally
 from pangu_dialogue.data_pipeline.cleaning.rules import Rules, load_rules
-from pangu_dialogue.data_pipeline.cleaning.tally import Tally
 from pangu_dialogue.data_pipeline.conversation import Conversation, Fact
-from pangu_dialogue.data_pipeline.overlap import skeleton
 from pangu_dialogue.data_pipeline.records import Document
+from pangu_dialogue.data_pipeline.similarity import skeleton
 
 SOCIAL = load_rules("social")
 CLEANER = RecordCleaner(SOCIAL)

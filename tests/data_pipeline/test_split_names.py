@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from pangu_dialogue.data_pipeline.reading.inputs import Input
+from pangu_dialogue.data_pipeline.readers.inputs import Input
 
 PAIR = [["你好", "你好呀"]]
 

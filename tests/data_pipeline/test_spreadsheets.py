@@ -14,11 +14,11 @@ from openpyxl import Workbook
 from openpyxl.utils.datetime import MAC_EPOCH, from_excel
 
 from pangu_dialogue.data_pipeline.conversation import Fact
-from pangu_dialogue.data_pipeline.reading.inputs import Input
-from pangu_dialogue.data_pipeline.reading.knowledge_file import read_knowledge
-from pangu_dialogue.data_pipeline.reading.number_formats import NotShown, shown_number
+from pangu_dialogue.data_pipeline.readers.containers.number_formats import NotShown, shown_number
+from pangu_dialogue.data_pipeline.readers.inputs import Input
+from pangu_dialogue.data_pipeline.readers.knowledge_file import read_knowledge
 from pangu_dialogue.errors import CorpusError
-from pangu_dialogue.eval.openers import read_openers
+from pangu_dialogue.eval.tasks.openers import read_openers
 
 HEADER, PAIR = ["问题", "答案"], ["几点开门？", "早上九点。"]
 

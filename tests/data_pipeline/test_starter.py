@@ -1,7 +1,7 @@
 import re
 from collections import Counter
 
-from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection
+from pangu_dialogue.data_pipeline.readers.inputs import Input, Selection
 from pangu_dialogue.data_pipeline.records import STARTER_CORPUS
 
 

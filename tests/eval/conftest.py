@@ -5,7 +5,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from pangu_dialogue.eval.systems import client
+from pangu_dialogue.eval.backends import client
 
 
 @pytest.fixture

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from pangu_dialogue.eval.intervals import groups_of, holm
-from pangu_dialogue.eval.metrics import estimates, mean, perplexity, score
-from pangu_dialogue.eval.protocols import Protocol
+from pangu_dialogue.eval.metrics.intervals import groups_of, holm
+from pangu_dialogue.eval.metrics.overlap import estimates, mean, perplexity, score
+from pangu_dialogue.eval.metrics.protocols import Protocol
 
 texts = st.text("甲乙丙", max_size=7)
 

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from nltk.translate.bleu_score import SmoothingFunction, corpus_bleu
 
 from pangu_dialogue.data_pipeline.conversation import Conversation
-from pangu_dialogue.data_pipeline.reading.inputs import Input
-from pangu_dialogue.eval.items import items_of, sample_items
-from pangu_dialogue.eval.metrics import score
-from pangu_dialogue.eval.protocols import Protocol
+from pangu_dialogue.data_pipeline.readers.inputs import Input
+from pangu_dialogue.eval.metrics.overlap import score
+from pangu_dialogue.eval.metrics.protocols import Protocol
+from pangu_dialogue.eval.tasks.items import items_of, sample_items
 
 short_texts = st.text("甲乙丙丁", max_size=9)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pangu_dialogue.model.chatbot import Chatbot
+from pangu_dialogue.model.chat.chatbot import Chatbot
 
 
 @pytest.fixture

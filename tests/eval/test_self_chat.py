@@ -4,10 +4,10 @@ from collections import Counter
 import openpyxl
 import pytest
 
-from pangu_dialogue.data_pipeline.overlap import repeats_any
+from pangu_dialogue.data_pipeline.similarity import repeats_any
 from pangu_dialogue.data_pipeline.words import BLOCKLIST_FILE, read_word_list
 from pangu_dialogue.errors import CorpusError
-from pangu_dialogue.eval.openers import Opener, read_openers, sample_openers
+from pangu_dialogue.eval.tasks.openers import Opener, read_openers, sample_openers
 
 ROWS = [["闲聊", "早上好，在干嘛, 呢？", 4, "问候、早上"], ["体育", "你看球吗", 3, "足球 篮球"]]
 OPENERS = [Opener(ROWS[0][1], "闲聊", 4, ["问候", "早上"]), Opener("你看球吗", "体育", 3, ["足球", "篮球"])]
@@ -109,8 +109,8 @@ def test_failed_dialogue_leaves_no_score_until_a_rerun_has_finished_it(cli, outp
 
 
 def test_coherence_of_a_real_language_model_tells_true_replies_from_shuffled_ones(on_hub, write):
-    from pangu_dialogue.eval.coherence import Coherence
-    from pangu_dialogue.eval.systems.local import LocalModel
+    from pangu_dialogue.eval.backends.local import LocalModel
+    from pangu_dialogue.eval.metrics.coherence import Coherence
 
     things = ["tennis", "pasta", "Paris", "guitars", "physics", "rabbits", "coffee", "winter", "chess", "poetry"]
     things += ["trains", "gardening"]

@@ -6,9 +6,9 @@ from email.utils import formatdate
 
 import pytest
 
-from pangu_dialogue.eval.systems.completions import is_version_of
-from pangu_dialogue.eval.systems.endpoint import KEY_VARIABLE
-from pangu_dialogue.eval.systems.pacing import asked_wait_s
+from pangu_dialogue.eval.backends.completions import is_version_of
+from pangu_dialogue.eval.backends.endpoint import KEY_VARIABLE
+from pangu_dialogue.eval.backends.pacing import asked_wait_s
 
 
 def test_endpoint_that_echoes_scores_as_the_echo_baseline(output_of, endpoint, write, monkeypatch):

@@ -8,14 +8,14 @@ import sys
 import pytest
 
 from pangu_dialogue import Chatbot
-from pangu_dialogue.data_pipeline.overlap import skeleton
-from pangu_dialogue.data_pipeline.reading.inputs import Input
+from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.records import EVERYDAY_CORPUS, STARTER_CORPUS
-from pangu_dialogue.eval.openers import read_openers
-from pangu_dialogue.model.folder import locate_model
-from pangu_dialogue.model.packaged import BUILTIN_FOLDER
+from pangu_dialogue.data_pipeline.similarity import skeleton
+from pangu_dialogue.eval.tasks.openers import read_openers
+from pangu_dialogue.model.io.folder import locate_model
+from pangu_dialogue.model.io.packaged import BUILTIN_FOLDER
 from pangu_dialogue.serve.terminal import MODEL_LABEL, USER_LABEL
-from pangu_dialogue.train.data_plan import DataPlan
+from pangu_dialogue.train.data.plan import DataPlan
 from pangu_dialogue.train.recipes import load_run_config
 
 pytestmark = pytest.mark.xdist_group("builtin")
@@ -51,7 +51,7 @@ def test_chat_needs_no_model_and_a_folder_of_that_name_comes_first(cli, model_fo
 
 
 def test_finetuning_finds_the_everyday_corpus_and_misses_nothing():
-    from pangu_dialogue.model.lineage import read_lineage
+    from pangu_dialogue.model.io.lineage import read_lineage
 
     plan = DataPlan.of(
         load_run_config("base-finetune", ["data.replay_share=0.2"]).data, read_lineage(str(BUILTIN_FOLDER))

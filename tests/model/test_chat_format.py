@@ -5,7 +5,7 @@ from transformers import AutoTokenizer
 
 from pangu_dialogue.data_pipeline.conversation import Conversation, Message
 from pangu_dialogue.data_pipeline.records import Document
-from pangu_dialogue.model.chat_format import ChatFormat
+from pangu_dialogue.model.tokenization.chat_format import ChatFormat
 
 
 def turns_up_to(chars):

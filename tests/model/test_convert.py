@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pangu_dialogue import Chatbot
-from pangu_dialogue.model.network import PanguAlphaConfig, PanguAlphaForCausalLM
+from pangu_dialogue.model.pangu.network import PanguAlphaConfig, PanguAlphaForCausalLM
 
 IDS = torch.tensor([[5, 17, 2, 40, 33]])
 BLOCK_NAMES = {

@@ -3,8 +3,8 @@ import torch
 
 from pangu_dialogue import Chatbot, DecodingOptions, PanguDialogueError
 from pangu_dialogue.data_pipeline.conversation import Conversation
+from pangu_dialogue.model.chat.options import PRESETS
 from pangu_dialogue.model.engine.search import Prompted
-from pangu_dialogue.model.options import PRESETS
 
 CONTEXTS = [
     ["你好"],
@@ -117,7 +117,7 @@ def test_wrong_options_are_explained(chatbot):
 
 
 def test_rows_of_the_word_table_that_no_token_spells_are_never_generated(tokenizer):
-    from pangu_dialogue.model.network import PanguAlphaConfig, PanguAlphaForCausalLM
+    from pangu_dialogue.model.pangu.network import PanguAlphaConfig, PanguAlphaForCausalLM
 
     network = PanguAlphaForCausalLM(PanguAlphaConfig(hidden_size=32, num_hidden_layers=1))
     assert network.config.vocab_size > 10 * len(tokenizer)

@@ -14,17 +14,17 @@ from hypothesis import strategies as st
 
 from pangu_dialogue import Chatbot, DecodingOptions, PanguDialogueError
 from pangu_dialogue.data_pipeline.conversation import Conversation
-from pangu_dialogue.model import compiling
+from pangu_dialogue.model.chat.options import PRESETS
 from pangu_dialogue.model.engine import kernels, scheduler
 from pangu_dialogue.model.engine.jobs import Scoring
 from pangu_dialogue.model.engine.layers import Int8Linear, PackedLinear
 from pangu_dialogue.model.engine.prefix_cache import PrefixCache
 from pangu_dialogue.model.engine.runner import PagedRunner, PlainRunner
 from pangu_dialogue.model.engine.search import Prompted
-from pangu_dialogue.model.folder import load_network
-from pangu_dialogue.model.generation_config import generation_config
-from pangu_dialogue.model.memory import Arena
-from pangu_dialogue.model.options import PRESETS
+from pangu_dialogue.model.io.folder import load_network
+from pangu_dialogue.model.io.generation_config import generation_config
+from pangu_dialogue.model.ops import compiling
+from pangu_dialogue.model.ops.memory import Arena
 
 SEARCHES = [
     DecodingOptions(max_tokens=12),

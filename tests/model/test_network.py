@@ -4,9 +4,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from pangu_dialogue.model.chat_format import Example
 from pangu_dialogue.model.loss import token_nats
-from pangu_dialogue.model.network import PanguAlphaConfig, PanguAlphaForCausalLM
+from pangu_dialogue.model.pangu.network import PanguAlphaConfig, PanguAlphaForCausalLM
+from pangu_dialogue.model.tokenization.chat_format import Example
 
 TINY = {
     "vocab_size": 96,

@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 
 from pangu_dialogue import DecodingOptions, PanguDialogueError
 from pangu_dialogue.data_pipeline.conversation import Conversation, Fact
-from pangu_dialogue.data_pipeline.reading.inputs import Input
-from pangu_dialogue.data_pipeline.reading.knowledge_file import read_knowledge
-from pangu_dialogue.model.replies.bank import ReplyBank
-from pangu_dialogue.model.replies.calculator import calculate
-from pangu_dialogue.model.replies.knowledge import KnowledgeBase, fact_text
-from pangu_dialogue.model.replies.offers import offered_replies
-from pangu_dialogue.model.replies.ranking import Candidate, best_of, overlaps
-from pangu_dialogue.model.replies.safety import SafetyCheck, default_check
+from pangu_dialogue.data_pipeline.readers.inputs import Input
+from pangu_dialogue.data_pipeline.readers.knowledge_file import read_knowledge
+from pangu_dialogue.model.chat.bank import ReplyBank
+from pangu_dialogue.model.chat.calculator import calculate
+from pangu_dialogue.model.chat.knowledge import KnowledgeBase, fact_text
+from pangu_dialogue.model.chat.offers import offered_replies
+from pangu_dialogue.model.chat.ranking import Candidate, best_of, overlaps
+from pangu_dialogue.model.chat.safety import SafetyCheck, default_check
 
 
 @pytest.mark.parametrize(

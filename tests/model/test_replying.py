@@ -5,12 +5,12 @@ import torch
 
 from pangu_dialogue import Chatbot, DecodingOptions, PanguDialogueError
 from pangu_dialogue.data_pipeline.conversation import Conversation
-from pangu_dialogue.data_pipeline.overlap import repeats_any
-from pangu_dialogue.model.chat_format import ChatFormat, Example
-from pangu_dialogue.model.copying import start_copying
-from pangu_dialogue.model.folder import load_tokenizer
+from pangu_dialogue.data_pipeline.similarity import repeats_any
+from pangu_dialogue.model.io.folder import load_tokenizer
 from pangu_dialogue.model.loss import token_nats
-from pangu_dialogue.model.network import PanguAlphaConfig, PanguAlphaForCausalLM
+from pangu_dialogue.model.pangu.copy_init import start_copying
+from pangu_dialogue.model.pangu.network import PanguAlphaConfig, PanguAlphaForCausalLM
+from pangu_dialogue.model.tokenization.chat_format import ChatFormat, Example
 
 DRAWN = DecodingOptions(temperature=0.8, candidates=6, seed=1, max_tokens=40)
 TURNS = ["今天天气怎么样？", "挺好的。", "我们去公园吧"]

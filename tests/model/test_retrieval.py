@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pangu_dialogue.data_pipeline.retrieval import TextIndex
+from pangu_dialogue.model.retrieval.tfidf import TextIndex
 
 
 @given(st.lists(st.text("甲乙丙𠮷", min_size=1, max_size=6), min_size=1, max_size=8), st.text("甲乙丙丁", max_size=6))

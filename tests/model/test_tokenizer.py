@@ -5,8 +5,8 @@ from transformers import AutoTokenizer
 
 from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.records import STARTER_CORPUS
-from pangu_dialogue.model.chat_format import ChatFormat
-from pangu_dialogue.model.tokenizer_training import train_tokenizer
+from pangu_dialogue.model.tokenization.chat_format import ChatFormat
+from pangu_dialogue.model.tokenization.training import train_tokenizer
 
 AWKWARD = [
     "<sep>",

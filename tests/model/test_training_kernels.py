@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from pangu_dialogue.model import training_kernels
-from pangu_dialogue.model.training_kernels import CausalAttention, Gelu, cross_entropy_, has_kernels_for
+from pangu_dialogue.model.ops import training_kernels
+from pangu_dialogue.model.ops.training_kernels import CausalAttention, Gelu, cross_entropy_, has_kernels_for
 
 pytestmark = pytest.mark.skipif(not has_kernels_for(torch.zeros(1)), reason="needs an x86 processor and a C compiler")
 

@@ -9,7 +9,7 @@ import pytest
 from openai import OpenAI
 
 from pangu_dialogue.data_pipeline.conversation import Conversation
-from pangu_dialogue.serve.cache_scopes import CacheScopes, Caller
+from pangu_dialogue.serve.api.cache_scopes import CacheScopes, Caller
 
 # A real server that writes down how many tokens each step computes.
 COUNTING_SERVER = """

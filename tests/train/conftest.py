@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.train.pretend_hosts import pretend_hosts
+from pangu_dialogue.train.launcher.network_namespaces import pretend_hosts
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from pangu_dialogue.train.launch import free_port
+from pangu_dialogue.train.launcher.launch import free_port
 
 RANK = """
 import sys, torch

@@ -10,9 +10,9 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from pangu_dialogue import Chatbot, PanguDialogueError
-from pangu_dialogue.model.lineage import read_lineage
-from pangu_dialogue.train.launch import MAIN_SCRIPT, free_port
-from pangu_dialogue.train.placement import Placement
+from pangu_dialogue.model.io.lineage import read_lineage
+from pangu_dialogue.train.launcher.launch import MAIN_SCRIPT, free_port
+from pangu_dialogue.train.launcher.placement import Placement
 
 
 def test_run_learns_and_leaves_a_model_that_talks(finished_run):
@@ -144,12 +144,12 @@ def test_script_without_the_launcher_says_how_to_start_it(tmp_path):
 
 PROBE = """
 from deepspeed.comm import comm
-from pangu_dialogue.model.network import PanguAlphaConfig, PanguAlphaForCausalLM
-from pangu_dialogue.train.engine import Engine
-from pangu_dialogue.train.job import joined_job
-from pangu_dialogue.train.objective import Objective
-from pangu_dialogue.train.ranks import Rank
-from pangu_dialogue.train.run_config import TrainConfig
+from pangu_dialogue.model.pangu.network import PanguAlphaConfig, PanguAlphaForCausalLM
+from pangu_dialogue.train.backend.engine import Engine
+from pangu_dialogue.train.backend.process_group import joined_job
+from pangu_dialogue.train.objectives.language_modelling import Objective
+from pangu_dialogue.train.backend.ranks import Rank
+from pangu_dialogue.train.config import TrainConfig
 
 with joined_job(Rank(0, 1, 1)) as job:
     network = PanguAlphaForCausalLM(PanguAlphaConfig(hidden_size=32, num_hidden_layers=1, vocab_size=8))

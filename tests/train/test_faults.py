@@ -11,12 +11,12 @@ import pytest
 import torch
 
 from pangu_dialogue import PanguDialogueError
-from pangu_dialogue.train.journal import read_lines
-from pangu_dialogue.train.launch import is_alive
-from pangu_dialogue.train.placement import Placement
-from pangu_dialogue.train.precision import DTYPES, fastest_precision
-from pangu_dialogue.train.watchdogs.drill import run_drills
+from pangu_dialogue.train.backend.precision import DTYPES, fastest_precision
+from pangu_dialogue.train.launcher.launch import is_alive
+from pangu_dialogue.train.launcher.placement import Placement
+from pangu_dialogue.train.run.journal import read_lines
 from pangu_dialogue.train.watchdogs.probes import kind_of
+from pangu_dialogue.train.watchdogs.tools.drill import run_drills
 
 QUICK = ["model.width=32", "model.layers=2", "tokenizer.vocab_size=2000", "watchdog.timeout_s=4"]
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pangu_dialogue import Chatbot
-from pangu_dialogue.model.packed_attention import Segments, fits_flash_kernel, packed_attention
+from pangu_dialogue.model.ops.packed_attention import Segments, fits_flash_kernel, packed_attention
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from pangu_dialogue.train.launch import MAIN_SCRIPT
+from pangu_dialogue.train.launcher.launch import MAIN_SCRIPT
 
 
 def test_hostfile_run_follows_the_curve_of_one_host(hosts, finished_run, run):

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.train.lora import add_adapters
-from pangu_dialogue.train.memory import GIB, Memory, ModelSize, Workload, check_fits
+from pangu_dialogue.train.backend.lora import add_adapters
+from pangu_dialogue.train.backend.memory import GIB, Memory, ModelSize, Workload, check_fits
 from pangu_dialogue.train.recipes import PACKAGED_RECIPES, load_run_config
 from pangu_dialogue.train.starting_point import StartingPoint
 

@@ -5,15 +5,20 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from pangu_dialogue.model import packed_attention
-from pangu_dialogue.model.chat_format import ChatFormat, Example
-from pangu_dialogue.model.dropout import Dropout
-from pangu_dialogue.train import chunked_head
-from pangu_dialogue.train import objective as objective_module
-from pangu_dialogue.train.flops import FlopCounter
-from pangu_dialogue.train.lora import add_adapters
-from pangu_dialogue.train.objective import MicroBatch, Objective, PackedObjective, obstacle_to_packing
-from pangu_dialogue.train.run_config import LoraConfig
+from pangu_dialogue.model.ops import packed_attention
+from pangu_dialogue.model.ops.dropout import Dropout
+from pangu_dialogue.model.tokenization.chat_format import ChatFormat, Example
+from pangu_dialogue.train.backend.flops import FlopCounter
+from pangu_dialogue.train.backend.lora import add_adapters
+from pangu_dialogue.train.config import LoraConfig
+from pangu_dialogue.train.objectives import chunked_head
+from pangu_dialogue.train.objectives import language_modelling as objective_module
+from pangu_dialogue.train.objectives.language_modelling import (
+    MicroBatch,
+    Objective,
+    PackedObjective,
+    obstacle_to_packing,
+)
 
 SHAPE = {"vocab_size": 96, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 GROUPED = {"num_key_value_heads": 2, "intermediate_size": 48, "head_dim": 8}
@@ -113,7 +118,9 @@ def test_gpu_kernel_is_called_as_its_signature_asks(monkeypatch):
 @pytest.mark.parametrize("rank", [None, 2])
 @pytest.mark.parametrize("kind", ["pangu_alpha", "gpt2"])
 def test_counted_arithmetic_is_what_torch_counts_plus_attention(kind, rank, monkeypatch):
-    monkeypatch.setattr("pangu_dialogue.train.products._prefers_onednn", bool)  # torch does not count its products.
+    monkeypatch.setattr(
+        "pangu_dialogue.train.backend.products._prefers_onednn", bool
+    )  # torch does not count its products.
     add_adapters(network := network_of(kind), LoraConfig(rank=rank))
     objective, batch = PackedObjective(network), MicroBatch(examples_of(9, 4, 16))
     counter = FlopCounter(objective)

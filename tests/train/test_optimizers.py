@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.model.network import PanguAlphaConfig, PanguAlphaForCausalLM
-from pangu_dialogue.train import precision, products
-from pangu_dialogue.train.optimizers import build_optimizer, learning_rate_at
+from pangu_dialogue.model.pangu.network import PanguAlphaConfig, PanguAlphaForCausalLM
+from pangu_dialogue.train.backend import precision, products
+from pangu_dialogue.train.backend.optimizers import build_optimizer, learning_rate_at
+from pangu_dialogue.train.config import TrainConfig
 from pangu_dialogue.train.recipes import load_run_config
-from pangu_dialogue.train.run_config import TrainConfig
 
 MUON = ("train.optimizer=muon", "train.schedule=wsd", "train.max_steps=8", "train.sample_replies=0")
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pangu_dialogue.train.packing import Position, best_fit, deal, endless_rows, epoch_rows, passes_per_epoch
+from pangu_dialogue.train.data.packing import Position, best_fit, deal, endless_rows, epoch_rows, passes_per_epoch
 
 
 @given(lengths=st.lists(st.integers(1, 64), max_size=80))

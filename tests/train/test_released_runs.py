@@ -6,11 +6,11 @@ import shutil
 import pytest
 
 from pangu_dialogue import PanguDialogueError
-from pangu_dialogue.model.lineage import read_lineage
-from pangu_dialogue.train.data_plan import DataPlan
+from pangu_dialogue.model.io.lineage import read_lineage
+from pangu_dialogue.train.data.plan import DataPlan
 from pangu_dialogue.train.recipes import load_run_config
-from pangu_dialogue.train.run_folder import RUN
-from pangu_dialogue.train.run_identity import identity_of
+from pangu_dialogue.train.run.folder import RUN
+from pangu_dialogue.train.run.identity import identity_of
 
 # What was typed after --config small.yaml. None of these names a default that has changed since.
 COMMANDS = {

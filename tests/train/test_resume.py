@@ -12,8 +12,8 @@ import torch
 
 from pangu_dialogue import PanguDialogueError
 from pangu_dialogue.data_pipeline.records import STARTER_CORPUS
-from pangu_dialogue.model.lineage import read_lineage
-from pangu_dialogue.train.checkpoints import read_checkpoint, saved_checkpoints
+from pangu_dialogue.model.io.lineage import read_lineage
+from pangu_dialogue.train.backend.checkpoints import read_checkpoint, saved_checkpoints
 
 
 @pytest.fixture

@@ -5,12 +5,12 @@ from itertools import compress, islice
 import pytest
 
 from pangu_dialogue.errors import ConfigError, CorpusError
-from pangu_dialogue.model.chat_format import ChatFormat
-from pangu_dialogue.train.data_plan import DataPlan
-from pangu_dialogue.train.packing import Position
-from pangu_dialogue.train.ranks import Rank
+from pangu_dialogue.model.tokenization.chat_format import ChatFormat
+from pangu_dialogue.train.backend.ranks import Rank
+from pangu_dialogue.train.data.batches import Batches, TokenizedData
+from pangu_dialogue.train.data.packing import Position
+from pangu_dialogue.train.data.plan import DataPlan
 from pangu_dialogue.train.recipes import load_run_config
-from pangu_dialogue.train.run_data import Batches, TokenizedData
 
 BATCHES = Batches(load_run_config("tiny"), 64, Rank(0, 1, 1))
 

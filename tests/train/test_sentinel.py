@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from pangu_dialogue.train.journal import read_lines
+from pangu_dialogue.train.run.journal import read_lines
 
 RANK = """
 import ctypes, faulthandler, json, os, signal, subprocess, sys, threading, time

@@ -6,8 +6,8 @@ import pytest
 
 from pangu_dialogue import Chatbot, PanguDialogueError
 from pangu_dialogue.data_pipeline.conversation import Conversation
-from pangu_dialogue.model.lineage import read_lineage
-from pangu_dialogue.train.loss_plot import validation_curves
+from pangu_dialogue.model.io.lineage import read_lineage
+from pangu_dialogue.train.run.loss_plot import validation_curves
 
 
 @pytest.fixture

@@ -5,13 +5,13 @@ from transformers import Gemma3Config
 
 from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.model.tokenizer_training import train_tokenizer
-from pangu_dialogue.train.data_plan import DataPlan
-from pangu_dialogue.train.lora import add_adapters
-from pangu_dialogue.train.memory import ModelSize
+from pangu_dialogue.model.tokenization.training import train_tokenizer
+from pangu_dialogue.train.backend.lora import add_adapters
+from pangu_dialogue.train.backend.memory import ModelSize
+from pangu_dialogue.train.data.plan import DataPlan
 from pangu_dialogue.train.recipes import load_run_config
-from pangu_dialogue.train.run_folder import RunFolder
-from pangu_dialogue.train.run_identity import identity_of
+from pangu_dialogue.train.run.folder import RunFolder
+from pangu_dialogue.train.run.identity import identity_of
 from pangu_dialogue.train.starting_point import StartingPoint, given_tokenizer
 
 

@@ -10,14 +10,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pangu_dialogue.train.watchdogs import verdict as hangs
-from pangu_dialogue.train.watchdogs.check import problems_of
-from pangu_dialogue.train.watchdogs.deadlines import SAVE, START, STEP, Deadlines
-from pangu_dialogue.train.watchdogs.integrity import checksum
-from pangu_dialogue.train.watchdogs.nccl_log import diagnose_log
-from pangu_dialogue.train.watchdogs.retest import judge_retest
-from pangu_dialogue.train.watchdogs.stragglers import Timings, behind_slow_links, find_stragglers, link_slowdown
-from pangu_dialogue.train.watchdogs.suspicion import Habits, Reading, judge_replay, odd_ones_out
+from pangu_dialogue.train.launcher.retest import judge_retest
+from pangu_dialogue.train.watchdogs.corruption.verdict import Habits, Reading, judge_replay, odd_ones_out
+from pangu_dialogue.train.watchdogs.corruption.watch import checksum
+from pangu_dialogue.train.watchdogs.hang import verdict as hangs
+from pangu_dialogue.train.watchdogs.hang.deadlines import SAVE, START, STEP, Deadlines
+from pangu_dialogue.train.watchdogs.straggler.verdict import Timings, behind_slow_links, find_stragglers, link_slowdown
+from pangu_dialogue.train.watchdogs.tools.check import problems_of
+from pangu_dialogue.train.watchdogs.tools.nccl_log import diagnose_log
 
 REDUCE, BROADCAST = hangs.Collective("all_reduce", "1", 7, 100), hangs.Collective("broadcast", "1", 7, 3)
 

@@ -9,13 +9,13 @@ import torch
 from numpy.typing import NDArray
 
 from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.train import internals
-from pangu_dialogue.train.flops import FlopCounter
-from pangu_dialogue.train.job import START_UP_TIMEOUT, Job
-from pangu_dialogue.train.objective import MicroBatch, Objective
-from pangu_dialogue.train.optimizers import build_optimizer, muon_matrices
-from pangu_dialogue.train.products import use_fastest_products
-from pangu_dialogue.train.run_config import TrainConfig
+from pangu_dialogue.train.backend import internals
+from pangu_dialogue.train.backend.flops import FlopCounter
+from pangu_dialogue.train.backend.optimizers import build_optimizer, muon_matrices
+from pangu_dialogue.train.backend.process_group import START_UP_TIMEOUT, Job
+from pangu_dialogue.train.backend.products import use_fastest_products
+from pangu_dialogue.train.config import TrainConfig
+from pangu_dialogue.train.objectives.language_modelling import MicroBatch, Objective
 
 BUCKET_ELEMENTS = 50_000_000
 

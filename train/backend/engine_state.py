@@ -13,11 +13,11 @@ from deepspeed import DeepSpeedEngine, utils, zero
 from torch import Tensor, nn
 
 from pangu_dialogue.errors import ModelError
-from pangu_dialogue.train import internals
+from pangu_dialogue.train.backend import internals
+from pangu_dialogue.train.backend.checkpoints import read_checkpoint, write_checkpoint
+from pangu_dialogue.train.backend.engine import Engine, diverged
 from pangu_dialogue.train.best_step import BestStep
-from pangu_dialogue.train.checkpoints import read_checkpoint, write_checkpoint
-from pangu_dialogue.train.engine import Engine, diverged
-from pangu_dialogue.train.packing import Position
+from pangu_dialogue.train.data.packing import Position
 
 _WEIGHT = "weight"
 _ADAM_KINDS, _MUON_KINDS = (_WEIGHT, "exp_avg", "exp_avg_sq"), (_WEIGHT, "exp_avg")

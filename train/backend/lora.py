@@ -6,8 +6,8 @@ from collections.abc import Callable
 from transformers import PreTrainedModel
 
 from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.train.flops import LINEAR_LAYERS
-from pangu_dialogue.train.run_config import LoraConfig
+from pangu_dialogue.train.backend.flops import LINEAR_LAYERS
+from pangu_dialogue.train.config import LoraConfig
 
 
 def add_adapters(network: PreTrainedModel, config: LoraConfig) -> Callable[[], object]:

@@ -13,12 +13,12 @@ import torch
 from transformers import PreTrainedModel
 
 from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.train.chunked_head import chunk_tokens
-from pangu_dialogue.train.engine import BUCKET_ELEMENTS, zero_stage
-from pangu_dialogue.train.flops import LINEAR_LAYERS
-from pangu_dialogue.train.ranks import Rank
-from pangu_dialogue.train.run_config import TrainConfig
-from pangu_dialogue.train.run_data import BatchShape
+from pangu_dialogue.train.backend.engine import BUCKET_ELEMENTS, zero_stage
+from pangu_dialogue.train.backend.flops import LINEAR_LAYERS
+from pangu_dialogue.train.backend.ranks import Rank
+from pangu_dialogue.train.config import TrainConfig
+from pangu_dialogue.train.data.batches import BatchShape
+from pangu_dialogue.train.objectives.chunked_head import chunk_tokens
 
 GIB = 2**30
 # Python and its libraries on the host; the CUDA context and NCCL's buffers on a GPU.

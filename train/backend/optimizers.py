@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, distributed
 from transformers import PreTrainedModel
 
-from pangu_dialogue.train.flops import LINEAR_LAYERS
-from pangu_dialogue.train.products import product
-from pangu_dialogue.train.run_config import TrainConfig
+from pangu_dialogue.train.backend.flops import LINEAR_LAYERS
+from pangu_dialogue.train.backend.products import product
+from pangu_dialogue.train.config import TrainConfig
 
 _ADAM_BETAS, _MUON_MOMENTUM = (0.9, 0.95), 0.95
 _NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5

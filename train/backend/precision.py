@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 
 if TYPE_CHECKING:
-    from pangu_dialogue.train.job import Job
+    from pangu_dialogue.train.backend.process_group import Job
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # DeepSpeed says that every CPU supports bf16, but without one of these it is many times slower than fp32.

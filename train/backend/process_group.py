@@ -23,10 +23,10 @@ from torch import distributed
 
 from pangu_dialogue.console import notice, stderr
 from pangu_dialogue.errors import ConfigError, PanguDialogueError
-from pangu_dialogue.model.memory import keep_freed_memory
-from pangu_dialogue.train import internals
-from pangu_dialogue.train.ranks import Rank
-from pangu_dialogue.train.stopwatch import Stopwatch
+from pangu_dialogue.model.ops.memory import keep_freed_memory
+from pangu_dialogue.train.backend import internals
+from pangu_dialogue.train.backend.ranks import Rank
+from pangu_dialogue.train.backend.stopwatch import Stopwatch
 
 # The others wait while rank 0 tokenises, however long that takes. If it dies, the launcher ends them.
 START_UP_TIMEOUT = timedelta(days=7)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pangu_dialogue.train import internals
-from pangu_dialogue.train.precision import fastest_precision
+from pangu_dialogue.train.backend import internals
+from pangu_dialogue.train.backend.precision import fastest_precision
 
 
 @cache

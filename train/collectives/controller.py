@@ -9,15 +9,15 @@ from typing import Any
 import torch
 import xxhash
 
-from pangu_dialogue.train import internals
+from pangu_dialogue.train.backend import internals
+from pangu_dialogue.train.backend.process_group import Job
 from pangu_dialogue.train.collectives.choices import ALL_REDUCE
 from pangu_dialogue.train.collectives.router import LEAST_BYTES, Router
 from pangu_dialogue.train.collectives.tuner import Tuner
-from pangu_dialogue.train.job import Job
-from pangu_dialogue.train.run_config import CollectivesConfig
-from pangu_dialogue.train.run_log import RunLog
-from pangu_dialogue.train.watchdogs.links import LinkWatch
-from pangu_dialogue.train.watchdogs.pace import SlowPhase
+from pangu_dialogue.train.config import CollectivesConfig
+from pangu_dialogue.train.run.log import RunLog
+from pangu_dialogue.train.watchdogs.straggler.links import LinkWatch
+from pangu_dialogue.train.watchdogs.straggler.watch import SlowPhase
 
 _LEAST_SERVERS = 3
 

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, distributed
 
+from pangu_dialogue.train.backend.process_group import Job
 from pangu_dialogue.train.collectives.algorithms import ALGORITHMS
 from pangu_dialogue.train.collectives.choices import ALL_REDUCE, DEFAULT, Choice, Key
 from pangu_dialogue.train.collectives.executor import Program
 from pangu_dialogue.train.collectives.optcc import LEAST_SEGMENTS, MOST_SEGMENTS, optcc_on_servers
 from pangu_dialogue.train.collectives.schedule import in_chunks
-from pangu_dialogue.train.job import Job
 from pangu_dialogue.train.simulator.schedules import Links, schedule_seconds
-from pangu_dialogue.train.watchdogs.links import SlowLinks
+from pangu_dialogue.train.watchdogs.straggler.links import SlowLinks
 
 # Below this, a collective is all latency, and there is nothing to choose.
 LEAST_BYTES = 2**16

@@ -9,10 +9,10 @@ from typing import Any
 
 from pangu_dialogue.console import warn
 from pangu_dialogue.folders import FolderKind
+from pangu_dialogue.train.backend.process_group import Job
 from pangu_dialogue.train.collectives.choices import DEFAULT, Choice, Key, holds, space_of
 from pangu_dialogue.train.collectives.router import Router
 from pangu_dialogue.train.collectives.search import Search
-from pangu_dialogue.train.job import Job
 
 TUNING_TABLE = FolderKind("tuning table", "table.json")
 

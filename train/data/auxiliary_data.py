@@ -8,11 +8,16 @@ from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.records import content_hash
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.eval.rating.store import Store
-from pangu_dialogue.model.chat_format import ChatFormat, Example
-from pangu_dialogue.train.data_plan import Part, StageData
-from pangu_dialogue.train.lessons import RatedReply, grounded_examples, rated_replies, self_labelled_examples
-from pangu_dialogue.train.run_config import RatingConfig, RunConfig
-from pangu_dialogue.train.tokenized import Origin, TokenizedCorpus, cached_corpus, tokenize
+from pangu_dialogue.model.tokenization.chat_format import ChatFormat, Example
+from pangu_dialogue.train.config import RatingConfig, RunConfig
+from pangu_dialogue.train.data.auxiliary_examples import (
+    RatedReply,
+    grounded_examples,
+    rated_replies,
+    self_labelled_examples,
+)
+from pangu_dialogue.train.data.plan import Part, StageData
+from pangu_dialogue.train.data.tokenized import Origin, TokenizedCorpus, cached_corpus, tokenize
 
 Weighted = list[tuple[TokenizedCorpus, float | None]]
 

@@ -9,14 +9,14 @@ from itertools import chain, count, islice
 import numpy as np
 from numpy.typing import NDArray
 
-from pangu_dialogue.model.chat_format import ChatFormat, Example
-from pangu_dialogue.train.data_plan import DataPlan, Part, StageData
-from pangu_dialogue.train.lesson_data import tokenize_lessons
-from pangu_dialogue.train.objective import MicroBatch
-from pangu_dialogue.train.packing import Position, Row, deal, endless_rows, epoch_rows, passes_per_epoch
-from pangu_dialogue.train.ranks import Rank
-from pangu_dialogue.train.run_config import DataConfig, RunConfig, TrainConfig
-from pangu_dialogue.train.tokenized import TokenizedCorpus, tokenize
+from pangu_dialogue.model.tokenization.chat_format import ChatFormat, Example
+from pangu_dialogue.train.backend.ranks import Rank
+from pangu_dialogue.train.config import DataConfig, RunConfig, TrainConfig
+from pangu_dialogue.train.data.auxiliary_data import tokenize_lessons
+from pangu_dialogue.train.data.packing import Position, Row, deal, endless_rows, epoch_rows, passes_per_epoch
+from pangu_dialogue.train.data.plan import DataPlan, Part, StageData
+from pangu_dialogue.train.data.tokenized import TokenizedCorpus, tokenize
+from pangu_dialogue.train.objectives.language_modelling import MicroBatch
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from pangu_dialogue.console import ProgressBar
-from pangu_dialogue.data_pipeline.holdout import held_out, validation_hashes
-from pangu_dialogue.data_pipeline.reading.inputs import Selection
+from pangu_dialogue.data_pipeline.readers.inputs import Selection
 from pangu_dialogue.data_pipeline.records import VALID, content_hash
+from pangu_dialogue.data_pipeline.splits import held_out, validation_hashes
 from pangu_dialogue.errors import CorpusError, PanguDialogueError
 from pangu_dialogue.folders import explaining_full_disk, json_digest
-from pangu_dialogue.model.chat_format import FORMAT_REVISION, ChatFormat, Example
-from pangu_dialogue.model.separators import separators_of
-from pangu_dialogue.train.data_plan import StageData
+from pangu_dialogue.model.tokenization.chat_format import FORMAT_REVISION, ChatFormat, Example
+from pangu_dialogue.model.tokenization.separators import separators_of
+from pangu_dialogue.train.data.plan import StageData
 
 _FEATURES = datasets.Features(
     {

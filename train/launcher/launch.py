@@ -16,9 +16,9 @@ from typing import Any
 import psutil
 
 from pangu_dialogue.errors import PanguDialogueError
-from pangu_dialogue.train.placement import Placement
+from pangu_dialogue.train.launcher.placement import Placement
 
-MAIN_SCRIPT = Path(__file__).resolve().with_name("main.py")
+MAIN_SCRIPT = Path(__file__).resolve().parents[1] / "main.py"
 # The launcher passes a variable on to other hosts only if its name starts like this.
 JOB_VARIABLE = "PYTHON_PANGU_DIALOGUE_JOB"
 RESULT_MARK = "measured:"

@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 
-from pangu_dialogue.train.launch import JOB_VARIABLE, is_alive
-from pangu_dialogue.train.watchdogs.board import FAULT_STATUS, SUPERVISOR_VARIABLE, Board
+from pangu_dialogue.train.launcher.launch import JOB_VARIABLE, is_alive
+from pangu_dialogue.train.watchdogs.hang.board import FAULT_STATUS, SUPERVISOR_VARIABLE, Board
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _POLL_S, _FOR_SENTINEL_S, _FOR_HOLD_S, _FOR_ORDER_S, _FOR_KEEPERS_S = 0.1, 0.3, 5, 600, 3

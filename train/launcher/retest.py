@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 from typing import Any, NamedTuple
 
-from pangu_dialogue.train.journal import Entry
-from pangu_dialogue.train.launch import on_host
-from pangu_dialogue.train.placement import Slot
-from pangu_dialogue.train.watchdogs.observed import reaches
+from pangu_dialogue.train.launcher.launch import on_host
+from pangu_dialogue.train.launcher.placement import Slot
+from pangu_dialogue.train.run.journal import Entry
+from pangu_dialogue.train.watchdogs.hang.process_state import reaches
 
-RETEST_COMMAND = (sys.executable, "-P", "-m", "pangu_dialogue.train.watchdogs.retest")
+RETEST_COMMAND = (sys.executable, "-P", "-m", "pangu_dialogue.train.launcher.retest")
 SLOW_SHARE = 0.75
 # The launcher needs ssh on every host, so no firewall hides this port.
 _SSH_PORT = 22

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pangu_dialogue.model.training_kernels import cross_entropy_, has_kernels_for
-from pangu_dialogue.train.products import product
+from pangu_dialogue.model.ops.training_kernels import cross_entropy_, has_kernels_for
+from pangu_dialogue.train.backend.products import product
 
 # Multiples of what a row is padded to, so that no chunk is all padding.
 _CPU_CHUNK_TOKENS, _GPU_CHUNK_TOKENS = 1024, 2048

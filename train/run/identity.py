@@ -5,16 +5,16 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from pangu_dialogue.data_pipeline.reading.inputs import Selection
+from pangu_dialogue.data_pipeline.readers.inputs import Selection
 from pangu_dialogue.folders import json_digest
-from pangu_dialogue.model.folder import weights_fingerprint
-from pangu_dialogue.model.separators import separators_of
+from pangu_dialogue.model.io.folder import weights_fingerprint
+from pangu_dialogue.model.tokenization.separators import separators_of
 from pangu_dialogue.settings import dotted_values
-from pangu_dialogue.train.data_plan import DataPlan, StageData
-from pangu_dialogue.train.lesson_data import rated_replies_of
-from pangu_dialogue.train.migrations import version_1_ratings_hash, version_1_tokenizer_hash
-from pangu_dialogue.train.run_config import RunConfig
-from pangu_dialogue.train.tokenized import tokenizer_fingerprint
+from pangu_dialogue.train.config import RunConfig
+from pangu_dialogue.train.data.auxiliary_data import rated_replies_of
+from pangu_dialogue.train.data.plan import DataPlan, StageData
+from pangu_dialogue.train.data.tokenized import tokenizer_fingerprint
+from pangu_dialogue.train.run.migrations import version_1_ratings_hash, version_1_tokenizer_hash
 
 # run.json stores these names. Adding or renaming one needs a migration, as tests/train/test_released_runs.py checks.
 _FIXED_SETTINGS = (

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
-from pangu_dialogue.train.journal import (
+from pangu_dialogue.train.backend.ranks import Rank
+from pangu_dialogue.train.run.journal import (
     EVENTS,
     METRICS,
     RANKS,
@@ -18,7 +19,6 @@ from pangu_dialogue.train.journal import (
     record_event,
     write_lines,
 )
-from pangu_dialogue.train.ranks import Rank
 
 _RANK_READINGS_A_STEP = 8
 

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from pangu_dialogue.model.lineage import read_lineage
-from pangu_dialogue.train.journal import read_lines
+from pangu_dialogue.model.io.lineage import read_lineage
+from pangu_dialogue.train.run.journal import read_lines
 from pangu_dialogue.train.validation import EARLIER_LOSS, VALID_LOSS
 
 _MOST_POINTS = 2000

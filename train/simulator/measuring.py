@@ -12,11 +12,11 @@ import torch
 from torch import distributed
 
 from pangu_dialogue.console import ProgressBar
-from pangu_dialogue.train.launch import RESULT_MARK
+from pangu_dialogue.train.launcher.launch import RESULT_MARK
 from pangu_dialogue.train.simulator.astra_files import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, IMPLEMENTATION_KEYS
 
 if TYPE_CHECKING:
-    from pangu_dialogue.train.job import Job
+    from pangu_dialogue.train.backend.process_group import Job
 
 _TINY_RUNS, _LARGE_RUNS, _TINY_FLOATS = 20, 3, 2
 _LARGE_MIB = {"cpu": 16, "cuda": 1024}
@@ -82,10 +82,10 @@ def measure_timings(job: "Job", large_mib: float | None) -> dict[str, Any]:
 
 
 def _measure_this_rank() -> None:
-    from pangu_dialogue.train.ranks import Rank, settle_on_cpu_without_cuda
+    from pangu_dialogue.train.backend.ranks import Rank, settle_on_cpu_without_cuda
 
     settle_on_cpu_without_cuda()
-    from pangu_dialogue.train.job import joined_job
+    from pangu_dialogue.train.backend.process_group import joined_job
 
     with joined_job(Rank.from_environment()) as job:
         timings = measure_timings(job, float(sys.argv[-1]))

@@ -9,16 +9,16 @@ import torch
 
 from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.model.folder import context_tokens_of, load_config, locate_model, outline_of
+from pangu_dialogue.model.io.folder import context_tokens_of, load_config, locate_model, outline_of
+from pangu_dialogue.train.backend.engine import BUCKET_ELEMENTS, zero_stage
+from pangu_dialogue.train.backend.lora import add_adapters
+from pangu_dialogue.train.backend.memory import GIB, ModelSize, Workload
+from pangu_dialogue.train.backend.precision import DTYPES
+from pangu_dialogue.train.collectives.controller import optcc_obstacle
 from pangu_dialogue.train.collectives.optcc import optcc
 from pangu_dialogue.train.collectives.router import segments_for
-from pangu_dialogue.train.collectives.steering import optcc_obstacle
-from pangu_dialogue.train.engine import BUCKET_ELEMENTS, zero_stage
-from pangu_dialogue.train.lora import add_adapters
-from pangu_dialogue.train.memory import GIB, ModelSize, Workload
-from pangu_dialogue.train.precision import DTYPES
-from pangu_dialogue.train.run_config import RunConfig
-from pangu_dialogue.train.run_data import BatchShape
+from pangu_dialogue.train.config import RunConfig
+from pangu_dialogue.train.data.batches import BatchShape
 from pangu_dialogue.train.simulator import astra_files
 from pangu_dialogue.train.simulator.astra_files import (
     ALL_GATHER,

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from pangu_dialogue.train.engine import Engine, StepResult
-from pangu_dialogue.train.run_config import WatchdogConfig
-from pangu_dialogue.train.run_data import StepBatch
-from pangu_dialogue.train.run_log import RunLog
-from pangu_dialogue.train.watchdogs.heartbeat import Heartbeat
-from pangu_dialogue.train.watchdogs.integrity import IntegrityWatch
-from pangu_dialogue.train.watchdogs.pace import PaceWatch, SlowPhase
+from pangu_dialogue.train.backend.engine import Engine, StepResult
+from pangu_dialogue.train.config import WatchdogConfig
+from pangu_dialogue.train.data.batches import StepBatch
+from pangu_dialogue.train.run.log import RunLog
+from pangu_dialogue.train.watchdogs.corruption.watch import IntegrityWatch
+from pangu_dialogue.train.watchdogs.hang.heartbeat import Heartbeat
+from pangu_dialogue.train.watchdogs.straggler.watch import PaceWatch, SlowPhase
 
 
 class Unwatched:

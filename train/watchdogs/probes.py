@@ -12,7 +12,7 @@ import xxhash
 from torch import Tensor
 from torch.nn import functional
 
-from pangu_dialogue.train.products import product
+from pangu_dialogue.train.backend.products import product
 
 _LONG_ENOUGH_S, _LARGEST_SIDE = 0.005, 8192
 

@@ -91,7 +91,7 @@ def open_executor(kind: ExecutorKind, workers: int | None) -> Iterator[Executor]
 @contextmanager
 def _start(kind: ExecutorKind, workers: int) -> Iterator[Executor]:
     if kind is ExecutorKind.RAY:
-        from pangu_dialogue.data_pipeline.cleaning.ray_cluster import ray_cluster
+        from pangu_dialogue.data_pipeline.cleaning.executors.ray_cluster import ray_cluster
 
         with ray_cluster(workers) as (submit, cores):
             yield Executor(submit, cores)

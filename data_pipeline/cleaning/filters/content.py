@@ -15,8 +15,8 @@ from pangu_dialogue.data_pipeline.cleaning.batch import Batch, Flags
 from pangu_dialogue.data_pipeline.cleaning.rules import Listed, Rules
 from pangu_dialogue.data_pipeline.cleaning.speakers import has_reply, speakers_of
 from pangu_dialogue.data_pipeline.conversation import Conversation
-from pangu_dialogue.data_pipeline.overlap import skeleton
-from pangu_dialogue.data_pipeline.reading.spacing import HAN
+from pangu_dialogue.data_pipeline.readers.spacing import HAN
+from pangu_dialogue.data_pipeline.similarity import skeleton
 from pangu_dialogue.data_pipeline.words import BLOCKLIST_FILE, WordList, read_word_list
 
 _HAS_HAN = re.compile(f"[{HAN}]").search

@@ -8,7 +8,7 @@ import re
 import unicodedata
 from collections.abc import Callable
 
-from pangu_dialogue.data_pipeline.reading.spacing import HAN
+from pangu_dialogue.data_pipeline.readers.spacing import HAN
 
 EMAIL_MASK, IDENTITY_MASK, PHONE_MASK = "<邮箱>", "<证件号>", "<电话>"
 # No phone or identity number is shorter.

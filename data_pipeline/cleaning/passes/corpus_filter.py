@@ -8,8 +8,10 @@ import orjson
 from numpy.typing import NDArray
 
 from pangu_dialogue.data_pipeline.cleaning.batch import Flags
-from pangu_dialogue.data_pipeline.cleaning.copies import ShardFates
-from pangu_dialogue.data_pipeline.cleaning.near_duplicates import band_keys
+from pangu_dialogue.data_pipeline.cleaning.dedup.exact import ShardFates
+from pangu_dialogue.data_pipeline.cleaning.dedup.minhash import band_keys
+from pangu_dialogue.data_pipeline.cleaning.filters.scores import Scores, context_starts, fluency, overlap
+from pangu_dialogue.data_pipeline.cleaning.passes.count import counted_turns, long_replies
 from pangu_dialogue.data_pipeline.cleaning.pieces import (
     PREPARED,
     SIFTED,
@@ -19,9 +21,7 @@ from pangu_dialogue.data_pipeline.cleaning.pieces import (
     load_turns,
     texts_of,
 )
-from pangu_dialogue.data_pipeline.cleaning.removals import Removal, save_removals, whole_removals
-from pangu_dialogue.data_pipeline.cleaning.scores import Scores, context_starts, fluency, overlap
-from pangu_dialogue.data_pipeline.cleaning.survey import counted_turns, long_replies
+from pangu_dialogue.data_pipeline.cleaning.report.removals import Removal, save_removals, whole_removals
 from pangu_dialogue.data_pipeline.cleaning.turn_arrays import TurnArrays, is_in, places_in
 from pangu_dialogue.data_pipeline.cleaning.workspace import ALIVE, FATES, Fates, Role, Workspace
 from pangu_dialogue.data_pipeline.records import Record
@@ -67,7 +67,7 @@ def _rejected_by_counts(
 
 
 def _encoder_relevance(name: str, turns: TurnArrays, lines: Sequence[bytes], is_wanted: Flags) -> Scores:
-    from pangu_dialogue.data_pipeline.cleaning.encoder import encoder_named
+    from pangu_dialogue.data_pipeline.cleaning.filters.encoder import encoder_named
 
     texts = [text for line in lines for text in texts_of(orjson.loads(line))]
     pairs = [(reply, start) for reply, start in context_starts(turns) if is_wanted[reply]]

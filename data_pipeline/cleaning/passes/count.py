@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pangu_dialogue.data_pipeline.cleaning.filters.scores import counted_slots
 from pangu_dialogue.data_pipeline.cleaning.pieces import PREPARED, TURN_COLUMNS, Columns, Exchanges, load_turns
 from pangu_dialogue.data_pipeline.cleaning.rules import Rules
-from pangu_dialogue.data_pipeline.cleaning.scores import counted_slots
 from pangu_dialogue.data_pipeline.cleaning.turn_arrays import TABLE_BITS, Hashes, Indices, TurnArrays, hash_lines
 from pangu_dialogue.data_pipeline.cleaning.workspace import ALIVE, Fates, Role, Roles, Workspace
 

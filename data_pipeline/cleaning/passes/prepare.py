@@ -7,13 +7,13 @@ import numpy as np
 
 from pangu_dialogue.data_pipeline.cleaning.pieces import PREPARED, Pieces
 from pangu_dialogue.data_pipeline.cleaning.record_cleaner import Strike
-from pangu_dialogue.data_pipeline.cleaning.removals import Removal, save_removals
+from pangu_dialogue.data_pipeline.cleaning.report.counts import Tally
+from pangu_dialogue.data_pipeline.cleaning.report.removals import Removal, save_removals
 from pangu_dialogue.data_pipeline.cleaning.rule_sets import RuleSet
-from pangu_dialogue.data_pipeline.cleaning.tally import Tally
 from pangu_dialogue.data_pipeline.cleaning.workspace import Role, Workspace
-from pangu_dialogue.data_pipeline.reading.corpus_file import CorpusFile
-from pangu_dialogue.data_pipeline.reading.frames import Frame
-from pangu_dialogue.data_pipeline.reading.layouts import BadRecord, Unwanted
+from pangu_dialogue.data_pipeline.readers.containers.frames import Frame
+from pangu_dialogue.data_pipeline.readers.corpus_file import CorpusFile
+from pangu_dialogue.data_pipeline.readers.layouts.base import BadRecord, Unwanted
 from pangu_dialogue.data_pipeline.records import TEST, TRAIN, VALID, Record, content_hash, to_line
 
 SHARD_RECORDS = 20_000

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from pangu_dialogue.data_pipeline.cleaning.copies import ShardFates
-from pangu_dialogue.data_pipeline.cleaning.erasers import Change, report_masker
+from pangu_dialogue.data_pipeline.cleaning.dedup.exact import ShardFates
+from pangu_dialogue.data_pipeline.cleaning.normalizers.text import Change, report_masker
 from pangu_dialogue.data_pipeline.cleaning.pieces import PieceIndex, Pieces, StoredPiece, texts_of
 from pangu_dialogue.data_pipeline.cleaning.record_cleaner import Strike
-from pangu_dialogue.data_pipeline.cleaning.tally import Tally
+from pangu_dialogue.data_pipeline.cleaning.report.counts import Tally
 from pangu_dialogue.data_pipeline.cleaning.workspace import FATES, Workspace
 
 DROPPED_FILE, CUT_FILE = "dropped.jsonl", "cut.jsonl"

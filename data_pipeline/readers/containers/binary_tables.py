@@ -11,10 +11,8 @@ from typing import IO, TYPE_CHECKING, Any
 import orjson
 
 from pangu_dialogue.console import warn_once
-from pangu_dialogue.data_pipeline.reading.common_layouts import Columns, is_text_key
-from pangu_dialogue.data_pipeline.reading.encoding import record_too_large
-from pangu_dialogue.data_pipeline.reading.frames import Frame
-from pangu_dialogue.data_pipeline.reading.headers import (
+from pangu_dialogue.data_pipeline.readers.containers.frames import Frame
+from pangu_dialogue.data_pipeline.readers.containers.headers import (
     HEADER_WITHIN_ROWS,
     NAME_THE_COLUMNS,
     RowRecords,
@@ -22,14 +20,16 @@ from pangu_dialogue.data_pipeline.reading.headers import (
     is_header,
     text_columns,
 )
-from pangu_dialogue.data_pipeline.reading.layouts import faulty_record, unwanted_record
-from pangu_dialogue.data_pipeline.reading.limits import MAX_RECORD_CHARS, expansion_limit
-from pangu_dialogue.data_pipeline.reading.sources import Source, check_expansion, too_expansive
-from pangu_dialogue.data_pipeline.reading.split_names import splits_in_names
+from pangu_dialogue.data_pipeline.readers.containers.text import record_too_large
+from pangu_dialogue.data_pipeline.readers.layouts.base import faulty_record, unwanted_record
+from pangu_dialogue.data_pipeline.readers.layouts.common import Columns, is_text_key
+from pangu_dialogue.data_pipeline.readers.limits import MAX_RECORD_CHARS, expansion_limit
+from pangu_dialogue.data_pipeline.readers.sources import Source, check_expansion, too_expansive
+from pangu_dialogue.data_pipeline.readers.split_names import splits_in_names
 from pangu_dialogue.errors import CorpusError, first_line
 
 if TYPE_CHECKING:
-    from pangu_dialogue.data_pipeline.reading.sheets import Sheet, SheetRow
+    from pangu_dialogue.data_pipeline.readers.containers.sheets import Sheet, SheetRow
 
 _LIST_KEYS = ("turns", "dialog", "dialogue", "messages", "conversations", "conversation", "items", "history", "content")
 
@@ -62,7 +62,7 @@ def _reading(source: Source, kind: str) -> Iterator[None]:
 
 @contextmanager
 def open_workbook(source: Source) -> Iterator[tuple[Sequence["Sheet"], Allowance]]:
-    from pangu_dialogue.data_pipeline.reading.sheets import read_sheets  # openpyxl is slow to import.
+    from pangu_dialogue.data_pipeline.readers.containers.sheets import read_sheets  # openpyxl is slow to import.
 
     with source.open_seekable() as file, _reading(source, "xlsx"):
         check_expansion(zipfile.ZipFile(file), source)

@@ -9,13 +9,13 @@ from functools import partial
 from itertools import islice
 from typing import TextIO
 
-from pangu_dialogue.data_pipeline.reading.common_layouts import Columns
-from pangu_dialogue.data_pipeline.reading.encoding import numbered_lines, open_text
-from pangu_dialogue.data_pipeline.reading.frames import Frame
-from pangu_dialogue.data_pipeline.reading.headers import HEADER_WITHIN_ROWS, RowRecords, by_number, is_header
-from pangu_dialogue.data_pipeline.reading.layouts import faulty_record
-from pangu_dialogue.data_pipeline.reading.limits import MAX_RECORD_CHARS
-from pangu_dialogue.data_pipeline.reading.sources import Source
+from pangu_dialogue.data_pipeline.readers.containers.frames import Frame
+from pangu_dialogue.data_pipeline.readers.containers.headers import HEADER_WITHIN_ROWS, RowRecords, by_number, is_header
+from pangu_dialogue.data_pipeline.readers.containers.text import numbered_lines, open_text
+from pangu_dialogue.data_pipeline.readers.layouts.base import faulty_record
+from pangu_dialogue.data_pipeline.readers.layouts.common import Columns
+from pangu_dialogue.data_pipeline.readers.limits import MAX_RECORD_CHARS
+from pangu_dialogue.data_pipeline.readers.sources import Source
 
 DELIMITERS = ("\t", ",", ";", "|")
 

@@ -5,8 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from pangu_dialogue.data_pipeline.reading.common_layouts import Columns, qa_keys
-from pangu_dialogue.data_pipeline.reading.layouts import plain_name, unwanted_record
+from pangu_dialogue.data_pipeline.readers.layouts.base import plain_name, unwanted_record
+from pangu_dialogue.data_pipeline.readers.layouts.common import Columns, qa_keys
 
 # Titles and notes may stand above the header.
 HEADER_WITHIN_ROWS = 30

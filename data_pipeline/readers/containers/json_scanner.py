@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple, TextIO
 
-from pangu_dialogue.data_pipeline.reading.encoding import record_too_large
-from pangu_dialogue.data_pipeline.reading.limits import MAX_NESTING, MAX_RECORD_CHARS
+from pangu_dialogue.data_pipeline.readers.containers.text import record_too_large
+from pangu_dialogue.data_pipeline.readers.limits import MAX_NESTING, MAX_RECORD_CHARS
 from pangu_dialogue.errors import CorpusError
 
 _CHUNK_CHARS = 2**20

@@ -19,7 +19,12 @@ from openpyxl.styles.numbers import BUILTIN_FORMATS, is_date_format, is_timedelt
 from openpyxl.utils.cell import coordinate_to_tuple, get_column_letter, range_boundaries
 from openpyxl.utils.datetime import MAC_EPOCH, from_excel, from_ISO8601, to_excel
 
-from pangu_dialogue.data_pipeline.reading.number_formats import BUILT_IN_FORMATS, NotShown, shown_number, shown_text
+from pangu_dialogue.data_pipeline.readers.containers.number_formats import (
+    BUILT_IN_FORMATS,
+    NotShown,
+    shown_number,
+    shown_text,
+)
 
 _XML = "{http://schemas.openxmlformats.org/spreadsheetml/2006/main}"
 _ROW, _COLUMN, _VALUE, _FORMULA, _TEXT, _RUN = (_XML + tag for tag in ("row", "col", "v", "f", "t", "r"))

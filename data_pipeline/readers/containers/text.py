@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
-from pangu_dialogue.data_pipeline.reading.limits import MAX_RECORD_CHARS
-from pangu_dialogue.data_pipeline.reading.sources import Source
+from pangu_dialogue.data_pipeline.readers.limits import MAX_RECORD_CHARS
+from pangu_dialogue.data_pipeline.readers.sources import Source
 from pangu_dialogue.errors import ConfigError, CorpusError
 
 SAMPLE_BYTES = 2**18

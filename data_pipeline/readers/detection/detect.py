@@ -8,18 +8,9 @@ from dataclasses import replace
 from itertools import islice
 
 from pangu_dialogue.console import warn_once
-from pangu_dialogue.data_pipeline.reading import formats
-from pangu_dialogue.data_pipeline.reading.binary_tables import ParquetContainer, XlsxContainer
-from pangu_dialogue.data_pipeline.reading.corpus_file import (
-    Container,
-    CorpusFile,
-    ListedSplitsContainer,
-    PairedContainer,
-    TextContainer,
-)
-from pangu_dialogue.data_pipeline.reading.delimited import CsvContainer
-from pangu_dialogue.data_pipeline.reading.encoding import SAMPLE_BYTES, detect_encoding, open_text
-from pangu_dialogue.data_pipeline.reading.frames import (
+from pangu_dialogue.data_pipeline.readers.containers.binary_tables import ParquetContainer, XlsxContainer
+from pangu_dialogue.data_pipeline.readers.containers.delimited import CsvContainer
+from pangu_dialogue.data_pipeline.readers.containers.frames import (
     Frame,
     array_frames,
     id_keyed_frames,
@@ -27,15 +18,30 @@ from pangu_dialogue.data_pipeline.reading.frames import (
     line_frames,
     value_frames,
 )
-from pangu_dialogue.data_pipeline.reading.headers import NAME_THE_COLUMNS
-from pangu_dialogue.data_pipeline.reading.layouts import BadRecord, Layout, Unwanted, decode_json, is_unwanted
-from pangu_dialogue.data_pipeline.reading.limits import MAX_RECORD_CHARS
-from pangu_dialogue.data_pipeline.reading.options import ReadOptions
-from pangu_dialogue.data_pipeline.reading.plain_detection import detect_plain, find_delimiter, read_as
-from pangu_dialogue.data_pipeline.reading.provenance import is_published, is_social
-from pangu_dialogue.data_pipeline.reading.readings import SAMPLE_RECORDS, Reading, fault_of, take_sample, try_layout
-from pangu_dialogue.data_pipeline.reading.sources import GZIP_MAGIC, ZIP_MAGIC, Source
-from pangu_dialogue.data_pipeline.reading.spacing import Spacing, detect_spacing
+from pangu_dialogue.data_pipeline.readers.containers.headers import NAME_THE_COLUMNS
+from pangu_dialogue.data_pipeline.readers.containers.text import SAMPLE_BYTES, detect_encoding, open_text
+from pangu_dialogue.data_pipeline.readers.corpus_file import (
+    Container,
+    CorpusFile,
+    ListedSplitsContainer,
+    PairedContainer,
+    TextContainer,
+)
+from pangu_dialogue.data_pipeline.readers.detection.plain_text import detect_plain, find_delimiter, read_as
+from pangu_dialogue.data_pipeline.readers.detection.provenance import is_published, is_social
+from pangu_dialogue.data_pipeline.readers.detection.trials import (
+    SAMPLE_RECORDS,
+    Reading,
+    fault_of,
+    take_sample,
+    try_layout,
+)
+from pangu_dialogue.data_pipeline.readers.layouts import registry as formats
+from pangu_dialogue.data_pipeline.readers.layouts.base import BadRecord, Layout, Unwanted, decode_json, is_unwanted
+from pangu_dialogue.data_pipeline.readers.limits import MAX_RECORD_CHARS
+from pangu_dialogue.data_pipeline.readers.options import ReadOptions
+from pangu_dialogue.data_pipeline.readers.sources import GZIP_MAGIC, ZIP_MAGIC, Source
+from pangu_dialogue.data_pipeline.readers.spacing import Spacing, detect_spacing
 from pangu_dialogue.errors import CorpusError
 
 _STARTS_AS_JSON = re.compile(r"""\s*(\{\s*["}']|\[\s*([\[{"'\]]|$))""")

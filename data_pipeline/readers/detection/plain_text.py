@@ -7,29 +7,29 @@ from itertools import islice, zip_longest
 from statistics import fmean
 
 from pangu_dialogue.console import warn
-from pangu_dialogue.data_pipeline.reading import formats
-from pangu_dialogue.data_pipeline.reading.common_layouts import Columns
-from pangu_dialogue.data_pipeline.reading.corpus_file import TextContainer
-from pangu_dialogue.data_pipeline.reading.delimited import (
+from pangu_dialogue.data_pipeline.readers.containers.delimited import (
     DELIMITERS,
     csv_rows,
     escapes_with_backslash,
     unquoted_line_frames,
 )
-from pangu_dialogue.data_pipeline.reading.encoding import numbered_lines
-from pangu_dialogue.data_pipeline.reading.frames import block_frames, line_frames
-from pangu_dialogue.data_pipeline.reading.headers import (
+from pangu_dialogue.data_pipeline.readers.containers.frames import block_frames, line_frames
+from pangu_dialogue.data_pipeline.readers.containers.headers import (
     HEADER_WITHIN_ROWS,
     NAME_THE_COLUMNS,
     by_number,
     is_header,
     is_unknown_header,
 )
-from pangu_dialogue.data_pipeline.reading.layouts import Layout, cells_of
-from pangu_dialogue.data_pipeline.reading.readings import SAMPLE_RECORDS, Reading, take_sample, try_layout
-from pangu_dialogue.data_pipeline.reading.roles import PERSON
-from pangu_dialogue.data_pipeline.reading.sources import Source
-from pangu_dialogue.data_pipeline.reading.speaker_labels import labelled_turns
+from pangu_dialogue.data_pipeline.readers.containers.text import numbered_lines
+from pangu_dialogue.data_pipeline.readers.corpus_file import TextContainer
+from pangu_dialogue.data_pipeline.readers.detection.trials import SAMPLE_RECORDS, Reading, take_sample, try_layout
+from pangu_dialogue.data_pipeline.readers.layouts import registry as formats
+from pangu_dialogue.data_pipeline.readers.layouts.base import Layout, cells_of
+from pangu_dialogue.data_pipeline.readers.layouts.common import Columns
+from pangu_dialogue.data_pipeline.readers.layouts.roles import PERSON
+from pangu_dialogue.data_pipeline.readers.layouts.speaker_labels import labelled_turns
+from pangu_dialogue.data_pipeline.readers.sources import Source
 from pangu_dialogue.errors import CorpusError
 
 # Turns of chat average under half of this, and paragraphs of prose over it.

@@ -2,9 +2,9 @@
 
 import re
 
-from pangu_dialogue.data_pipeline.reading.readings import Reading
-from pangu_dialogue.data_pipeline.reading.sources import Source
-from pangu_dialogue.data_pipeline.reading.spacing import Spacing
+from pangu_dialogue.data_pipeline.readers.detection.trials import Reading
+from pangu_dialogue.data_pipeline.readers.sources import Source
+from pangu_dialogue.data_pipeline.readers.spacing import Spacing
 from pangu_dialogue.data_pipeline.records import CLEAN_CORPUS, TEST
 
 # The keys that a publisher's records have, and a user's records of the same shape do not.

@@ -5,9 +5,9 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
-from pangu_dialogue.data_pipeline.reading.corpus_file import Container
-from pangu_dialogue.data_pipeline.reading.frames import Frame
-from pangu_dialogue.data_pipeline.reading.layouts import BadRecord, Layout, Unwanted
+from pangu_dialogue.data_pipeline.readers.containers.frames import Frame
+from pangu_dialogue.data_pipeline.readers.corpus_file import Container
+from pangu_dialogue.data_pipeline.readers.layouts.base import BadRecord, Layout, Unwanted
 from pangu_dialogue.errors import CorpusError
 
 SAMPLE_RECORDS = 200

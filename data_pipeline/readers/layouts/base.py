@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import orjson
 
 from pangu_dialogue.data_pipeline.conversation import Conversation, Fact
-from pangu_dialogue.data_pipeline.reading.limits import MAX_NESTING
+from pangu_dialogue.data_pipeline.readers.limits import MAX_NESTING
 from pangu_dialogue.data_pipeline.records import Record
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from pangu_dialogue.data_pipeline.conversation import ASSISTANT, USER, Conversation
-from pangu_dialogue.data_pipeline.reading.layouts import (
+from pangu_dialogue.data_pipeline.readers.layouts.base import (
     BadRecord,
     Unwanted,
     cells_of,
@@ -17,8 +17,8 @@ from pangu_dialogue.data_pipeline.reading.layouts import (
     plain_name,
     turns_of,
 )
-from pangu_dialogue.data_pipeline.reading.roles import TOOL, labelled_conversation, role_of
-from pangu_dialogue.data_pipeline.reading.speaker_labels import labelled_turns
+from pangu_dialogue.data_pipeline.readers.layouts.roles import TOOL, labelled_conversation, role_of
+from pangu_dialogue.data_pipeline.readers.layouts.speaker_labels import labelled_turns
 from pangu_dialogue.data_pipeline.records import Document, Record
 
 Columns = tuple[str, str]

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from pangu_dialogue.data_pipeline.conversation import ASSISTANT, USER, Conversation, Fact
-from pangu_dialogue.data_pipeline.reading.layouts import (
+from pangu_dialogue.data_pipeline.readers.layouts.base import (
     BadRecord,
     Unwanted,
     cells_of,
@@ -14,7 +14,7 @@ from pangu_dialogue.data_pipeline.reading.layouts import (
     optional,
     turns_of,
 )
-from pangu_dialogue.data_pipeline.reading.roles import labelled_conversation
+from pangu_dialogue.data_pipeline.readers.layouts.roles import labelled_conversation
 from pangu_dialogue.data_pipeline.records import Record
 
 

@@ -2,9 +2,8 @@
 
 from functools import partial
 
-from pangu_dialogue.data_pipeline.reading import common_layouts as common
-from pangu_dialogue.data_pipeline.reading import published_layouts as published
-from pangu_dialogue.data_pipeline.reading.layouts import Layout
+from pangu_dialogue.data_pipeline.readers.layouts import common, published
+from pangu_dialogue.data_pipeline.readers.layouts.base import Layout
 
 JSON_LAYOUTS = (
     Layout("kdconv", published.parse_kdconv, corpus="kdconv"),

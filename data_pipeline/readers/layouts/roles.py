@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from pangu_dialogue.data_pipeline.conversation import ASSISTANT, SYSTEM, USER, Conversation, Fact
-from pangu_dialogue.data_pipeline.reading.layouts import Unwanted, turns_of
+from pangu_dialogue.data_pipeline.readers.layouts.base import Unwanted, turns_of
 
 TOOL = "tool"
 _USERS = (

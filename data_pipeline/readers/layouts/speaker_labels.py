@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pangu_dialogue.data_pipeline.conversation import ASSISTANT, SYSTEM, USER
-from pangu_dialogue.data_pipeline.reading.roles import NOTICE, PERSON, ROLES, role_of
+from pangu_dialogue.data_pipeline.readers.layouts.roles import NOTICE, PERSON, ROLES, role_of
 
 # The colon of 下午3:00 ends no label.
 _LABEL = re.compile(r"(([^\W\d][\w ]{0,11}?) ?\d*)(?!(?<=\d)[:：]\d\d)( ?[:：]|\t)\s*(?=\S)")

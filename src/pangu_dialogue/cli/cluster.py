@@ -25,8 +25,8 @@ def check(
     overwrite: Overwrite = False,
 ) -> None:
     """Measure each rank's speed, link and canary. Exits with 1 if one stands out."""
-    from pangu_dialogue.train.placement import Placement
-    from pangu_dialogue.train.watchdogs.check import check_cluster, device_table
+    from pangu_dialogue.train.launcher.placement import Placement
+    from pangu_dialogue.train.watchdogs.tools.check import check_cluster, device_table
 
     devices = check_cluster(Placement.of(ranks, hostfile), baseline, out, overwrite=overwrite)
     print(json.dumps({"devices": devices})) if as_json else stdout.print(device_table(devices))
@@ -42,7 +42,7 @@ def diagnose(
     as_json: Json = False,
 ) -> None:
     """Explain a run folder, and write its report.html, or explain a raw NCCL log."""
-    from pangu_dialogue.train.watchdogs.diagnosis import diagnose_path
+    from pangu_dialogue.train.watchdogs.tools.diagnosis import diagnose_path
 
     rank, findings = diagnose_path(path, ranks)
     print(json.dumps({"rank": rank, "findings": findings}) if as_json else printable("\n".join(findings)))
@@ -60,9 +60,9 @@ def drill(
     as_json: Json = False,
 ) -> None:
     """Inject faults into a real small run. Exits with 1 unless each is named and survived."""
-    from pangu_dialogue.train.placement import Placement
-    from pangu_dialogue.train.watchdogs.drill import drill_table, run_drills
-    from pangu_dialogue.train.watchdogs.injection import FAULTS
+    from pangu_dialogue.train.launcher.placement import Placement
+    from pangu_dialogue.train.watchdogs.tools.drill import drill_table, run_drills
+    from pangu_dialogue.train.watchdogs.tools.injection import FAULTS
 
     if not faults:
         raise ConfigError(

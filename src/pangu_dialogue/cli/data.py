@@ -10,11 +10,11 @@ from typer import Argument, Option, Typer
 
 from pangu_dialogue.cli.arguments import Inputs, Json, Out, Overwrite
 from pangu_dialogue.console import ProgressBar, notice, printable, stdout, warn
-from pangu_dialogue.data_pipeline.cleaning.executors import ExecutorKind
+from pangu_dialogue.data_pipeline.cleaning.executors.pools import ExecutorKind
 from pangu_dialogue.data_pipeline.export import export_messages
-from pangu_dialogue.data_pipeline.reading.inputs import Input, Selection
-from pangu_dialogue.data_pipeline.reading.options import DETECT, ReadOptions, parse_columns
-from pangu_dialogue.data_pipeline.reading.spacing import Spacing
+from pangu_dialogue.data_pipeline.readers.inputs import Input, Selection
+from pangu_dialogue.data_pipeline.readers.options import DETECT, ReadOptions, parse_columns
+from pangu_dialogue.data_pipeline.readers.spacing import Spacing
 from pangu_dialogue.data_pipeline.records import TEST, VALID, to_json
 from pangu_dialogue.data_pipeline.stats import CorpusStats
 
@@ -78,7 +78,7 @@ def clean(
     """Turn raw corpora into a clean corpus, with a report of what was changed and dropped."""
     from pangu_dialogue.data_pipeline.cleaning.job import CleaningJob
     from pangu_dialogue.data_pipeline.cleaning.pipeline import clean_corpus
-    from pangu_dialogue.data_pipeline.cleaning.report import summary_line
+    from pangu_dialogue.data_pipeline.cleaning.report.summary import summary_line
     from pangu_dialogue.data_pipeline.cleaning.rule_sets import RuleChoice
 
     options = ReadOptions(layout, encoding, spacing, max_bad_share, parse_columns(columns))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.model.options import PRESETS, DecodingOptions, decoding_options
+from pangu_dialogue.model.chat.options import PRESETS, DecodingOptions, decoding_options
 
 
 def chosen_options(
@@ -28,7 +28,7 @@ def evaluated_options(
     retrieve_from: str | None = None,
 ) -> DecodingOptions:
     """For replies that are judged. They end by themselves, unless --set or the model's own preset limits them."""
-    from pangu_dialogue.eval.systems.whole_replies import without_default_limit
+    from pangu_dialogue.eval.backends.whole_replies import without_default_limit
 
     unlimited = {name: without_default_limit(options) for name, options in presets.items()}
     return chosen_options(preset, changes, unlimited, retrieve_from)

@@ -45,10 +45,10 @@ def tokenizer(
     overwrite: Overwrite = False,
 ) -> None:
     """Train a SentencePiece tokenizer on the inputs' training data."""
-    from pangu_dialogue.data_pipeline.reading.inputs import Input
+    from pangu_dialogue.data_pipeline.readers.inputs import Input
 
     selections = [Input(path).for_training() for path in inputs]
-    from pangu_dialogue.model.tokenizer_training import train_tokenizer
+    from pangu_dialogue.model.tokenization.training import train_tokenizer
 
     trained = train_tokenizer(chain(*selections), out, vocab_size, inputs=inputs, overwrite=overwrite)
     notice(f"A tokenizer of {trained.vocab_size:,} tokens, from {', '.join(map(str, selections))}, is in {out}")
@@ -65,9 +65,9 @@ def train(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a model/ folder that has been changed.")] = False,
 ) -> None:
     """Train with DeepSpeed, and restart after faults. Running the same command again resumes."""
-    from pangu_dialogue.train.placement import Placement
+    from pangu_dialogue.train.launcher.placement import Placement
+    from pangu_dialogue.train.launcher.supervisor import Supervisor
     from pangu_dialogue.train.recipes import load_run_config
-    from pangu_dialogue.train.watchdogs.supervisor import Supervisor
 
     supervisor = Supervisor(load_run_config(config, overrides or ()), arguments=["--overwrite"] if overwrite else [])
     raise Exit(supervisor.run(Placement.of(ranks, hostfile)))
@@ -88,7 +88,7 @@ def convert(
     overwrite: Overwrite = False,
 ) -> None:
     """Turn a published PanGu-α checkpoint into a model folder."""
-    from pangu_dialogue.model.convert import convert_checkpoint
+    from pangu_dialogue.model.pangu.convert import convert_checkpoint
 
     parameters = convert_checkpoint(checkpoint, out, vocab=vocab, heads=heads, overwrite=overwrite)
     notice(f"A model of {parameters:,} parameters{'' if vocab else ', without a tokenizer,'} is in {out}")

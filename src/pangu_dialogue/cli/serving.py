@@ -37,7 +37,7 @@ def chat(
 ) -> None:
     """Talk to a model in the terminal."""
     from pangu_dialogue.cli.decoding import chosen_options
-    from pangu_dialogue.model.chatbot import Chatbot
+    from pangu_dialogue.model.chat.chatbot import Chatbot
     from pangu_dialogue.serve import terminal
 
     chosen_options(decoding, changes)
@@ -72,10 +72,10 @@ def serve(
     # The port is taken first, so that a clash is reported before a long load.
     with listen(host, port) as listener:
         rules = access_rules(listener, host, api_key, allow_host or ())
-        from pangu_dialogue.model.chatbot import Chatbot
-        from pangu_dialogue.serve.app import create_app
+        from pangu_dialogue.model.chat.chatbot import Chatbot
+        from pangu_dialogue.serve.api.app import create_app
+        from pangu_dialogue.serve.api.service import Service
         from pangu_dialogue.serve.server import run_site
-        from pangu_dialogue.serve.service import Service
 
         chatbot = Chatbot.load(
             model,

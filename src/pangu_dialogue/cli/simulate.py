@@ -60,8 +60,8 @@ def calibrate(
     if timings:
         values = astra_files.read_json_object(timings)
     else:
-        from pangu_dialogue.train.launch import result_of
-        from pangu_dialogue.train.placement import Placement
+        from pangu_dialogue.train.launcher.launch import result_of
+        from pangu_dialogue.train.launcher.placement import Placement
 
         if len((placement := Placement.of(ranks, hostfile)).slots) < 2:
             raise ConfigError("One rank has no links to measure. Pass --ranks, --hostfile or --timings.")
@@ -105,7 +105,7 @@ def plan(
     if later:
         notice(f"This plans the recipe's first stage, {stage}.")
     with redirect_stdout(sys.stderr):  # DeepSpeed talks when it is imported.
-        from pangu_dialogue.train.ranks import settle_on_cpu_without_cuda
+        from pangu_dialogue.train.backend.ranks import settle_on_cpu_without_cuda
 
         settle_on_cpu_without_cuda()
         from pangu_dialogue.train.simulator import planner

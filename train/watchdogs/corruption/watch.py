@@ -8,16 +8,16 @@ from typing import NoReturn
 import torch
 from torch import Tensor, nn
 
-from pangu_dialogue.train import internals
-from pangu_dialogue.train.engine import Engine, StepResult, diverged
-from pangu_dialogue.train.run_config import WatchdogConfig
-from pangu_dialogue.train.run_data import StepBatch
-from pangu_dialogue.train.run_log import RunLog
-from pangu_dialogue.train.watchdogs.board import FAULT_STATUS
-from pangu_dialogue.train.watchdogs.deadlines import CHECK
-from pangu_dialogue.train.watchdogs.heartbeat import Halt, Heartbeat
+from pangu_dialogue.train.backend import internals
+from pangu_dialogue.train.backend.engine import Engine, StepResult, diverged
+from pangu_dialogue.train.config import WatchdogConfig
+from pangu_dialogue.train.data.batches import StepBatch
+from pangu_dialogue.train.run.log import RunLog
+from pangu_dialogue.train.watchdogs.corruption.verdict import Habits, Reading, judge_replay, odd_ones_out
+from pangu_dialogue.train.watchdogs.hang.board import FAULT_STATUS
+from pangu_dialogue.train.watchdogs.hang.deadlines import CHECK
+from pangu_dialogue.train.watchdogs.hang.heartbeat import Halt, Heartbeat
 from pangu_dialogue.train.watchdogs.probes import canary
-from pangu_dialogue.train.watchdogs.suspicion import Habits, Reading, judge_replay, odd_ones_out
 
 _SAMPLED_MATRICES, _SAMPLED_WEIGHTS = 8, 4096
 _SUSPECT_OVERFLOWS, _RECENT_UPDATES, _UPDATE_SPIKE = 8, 10, 10

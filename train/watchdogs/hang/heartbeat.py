@@ -23,13 +23,13 @@ from torch import distributed
 
 from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.errors import ConfigError, PanguDialogueError, first_line
-from pangu_dialogue.train import internals
-from pangu_dialogue.train.job import Job
-from pangu_dialogue.train.run_config import WatchdogConfig
-from pangu_dialogue.train.watchdogs import sentinel
-from pangu_dialogue.train.watchdogs.board import BOARDS, FAULT_STATUS, SUPERVISOR_VARIABLE
-from pangu_dialogue.train.watchdogs.deadlines import STEP
-from pangu_dialogue.train.watchdogs.verdict import waiting_in
+from pangu_dialogue.train.backend import internals
+from pangu_dialogue.train.backend.process_group import Job
+from pangu_dialogue.train.config import WatchdogConfig
+from pangu_dialogue.train.watchdogs.hang import sentinel
+from pangu_dialogue.train.watchdogs.hang.board import BOARDS, FAULT_STATUS, SUPERVISOR_VARIABLE
+from pangu_dialogue.train.watchdogs.hang.deadlines import STEP
+from pangu_dialogue.train.watchdogs.hang.verdict import waiting_in
 
 _TICK_EVERY_S, _FAREWELL_S = 0.2, 15
 # A shared disk recovers from these, so they count as faults that a restart may mend.

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from pangu_dialogue.console import notice
-from pangu_dialogue.train.journal import record_event
-from pangu_dialogue.train.launch import is_alive
-from pangu_dialogue.train.watchdogs.board import INQUIRY, STOP, VERDICT, Board
-from pangu_dialogue.train.watchdogs.deadlines import START, STEP, Deadlines
-from pangu_dialogue.train.watchdogs.observed import ObservedRank, manner_of_death, reaches
-from pangu_dialogue.train.watchdogs.verdict import Collective, Testimony, explain, judge
+from pangu_dialogue.train.launcher.launch import is_alive
+from pangu_dialogue.train.run.journal import record_event
+from pangu_dialogue.train.watchdogs.hang.board import INQUIRY, STOP, VERDICT, Board
+from pangu_dialogue.train.watchdogs.hang.deadlines import START, STEP, Deadlines
+from pangu_dialogue.train.watchdogs.hang.process_state import ObservedRank, manner_of_death, reaches
+from pangu_dialogue.train.watchdogs.hang.verdict import Collective, Testimony, explain, judge
 
 _POLL_S, _BEAT_S = 0.25, 1.0
 _ANSWER_S, _HEARING_S, _LOST_PEER_S, _TO_REFUSE_S = 1.0, 3.5, 2.0, 10.0

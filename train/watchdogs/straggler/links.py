@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import distributed
 
-from pangu_dialogue.train.job import Job
+from pangu_dialogue.train.backend.process_group import Job
 
 _CPU_BYTES, _GPU_BYTES, _REPEATS = 2**20, 2**26, 3
 _SLOW, _SUSPECT_STEPS = 1.3, 3

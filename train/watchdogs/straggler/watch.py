@@ -8,12 +8,12 @@ from itertools import chain
 
 import numpy as np
 
-from pangu_dialogue.train.job import Job
-from pangu_dialogue.train.run_log import RunLog
-from pangu_dialogue.train.stopwatch import StepTimes
-from pangu_dialogue.train.watchdogs.links import link_speeds
+from pangu_dialogue.train.backend.process_group import Job
+from pangu_dialogue.train.backend.stopwatch import StepTimes
+from pangu_dialogue.train.run.log import RunLog
 from pangu_dialogue.train.watchdogs.probes import sensors
-from pangu_dialogue.train.watchdogs.stragglers import (
+from pangu_dialogue.train.watchdogs.straggler.links import link_speeds
+from pangu_dialogue.train.watchdogs.straggler.verdict import (
     JITTER,
     WINDOW_STEPS,
     Array,

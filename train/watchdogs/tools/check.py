@@ -11,11 +11,11 @@ from rich.table import Table
 from pangu_dialogue.console import warn_once
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.folders import FolderKind
-from pangu_dialogue.train.launch import RESULT_MARK, result_of
-from pangu_dialogue.train.placement import Placement
-from pangu_dialogue.train.watchdogs.retest import SLOW_SHARE
-from pangu_dialogue.train.watchdogs.stragglers import behind_slow_links
-from pangu_dialogue.train.watchdogs.suspicion import odd_ones_out
+from pangu_dialogue.train.launcher.launch import RESULT_MARK, result_of
+from pangu_dialogue.train.launcher.placement import Placement
+from pangu_dialogue.train.launcher.retest import SLOW_SHARE
+from pangu_dialogue.train.watchdogs.corruption.verdict import odd_ones_out
+from pangu_dialogue.train.watchdogs.straggler.verdict import behind_slow_links
 
 CLUSTER_CHECK = FolderKind("cluster check", "report.json")
 Device = Mapping[str, Any]
@@ -80,13 +80,13 @@ def device_table(devices: Sequence[Device]) -> Table:
 
 
 def _measure_this_rank() -> None:
-    from pangu_dialogue.train.ranks import Rank, settle_on_cpu_without_cuda
+    from pangu_dialogue.train.backend.ranks import Rank, settle_on_cpu_without_cuda
 
     settle_on_cpu_without_cuda()
-    from pangu_dialogue.train.job import joined_job
-    from pangu_dialogue.train.precision import DTYPES, fastest_precision
-    from pangu_dialogue.train.watchdogs.links import link_speeds
+    from pangu_dialogue.train.backend.precision import DTYPES, fastest_precision
+    from pangu_dialogue.train.backend.process_group import joined_job
     from pangu_dialogue.train.watchdogs.probes import describe_device, sensors
+    from pangu_dialogue.train.watchdogs.straggler.links import link_speeds
 
     with joined_job(Rank.from_environment()) as job:
         # The best of several rounds, so that a passing disturbance does not condemn a device.

@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from pangu_dialogue.errors import ConfigError, first_line
-from pangu_dialogue.train.journal import FAULT_KINDS
-from pangu_dialogue.train.watchdogs.history import histories_in
-from pangu_dialogue.train.watchdogs.nccl_log import Diagnosis, diagnose_log
+from pangu_dialogue.train.run.journal import FAULT_KINDS
+from pangu_dialogue.train.watchdogs.tools.history import histories_in
+from pangu_dialogue.train.watchdogs.tools.nccl_log import Diagnosis, diagnose_log
 
 _LINE_CHARS = 2000
 _WHAT_TO_GIVE = "Give a run folder, or a log with NCCL's timeouts."

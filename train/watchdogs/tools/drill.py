@@ -12,15 +12,15 @@ from rich.table import Table
 from pangu_dialogue.console import USER_ERROR_STATUS, notice
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.folders import FolderKind, write_json
-from pangu_dialogue.train.journal import EVENTS, METRICS, Entry, read_lines
-from pangu_dialogue.train.placement import Placement
-from pangu_dialogue.train.pretend_hosts import pretend_hosts
+from pangu_dialogue.train.config import RunConfig
+from pangu_dialogue.train.launcher.network_namespaces import pretend_hosts
+from pangu_dialogue.train.launcher.placement import Placement
+from pangu_dialogue.train.launcher.supervisor import Supervisor
 from pangu_dialogue.train.recipes import load_run_config
-from pangu_dialogue.train.run_config import RunConfig
-from pangu_dialogue.train.watchdogs import injection
-from pangu_dialogue.train.watchdogs.injection import FAULTS, LAG_STEPS, PLAN_OPTION, RETEST_OPTION
-from pangu_dialogue.train.watchdogs.stragglers import WINDOW_STEPS
-from pangu_dialogue.train.watchdogs.supervisor import Supervisor
+from pangu_dialogue.train.run.journal import EVENTS, METRICS, Entry, read_lines
+from pangu_dialogue.train.watchdogs.straggler.verdict import WINDOW_STEPS
+from pangu_dialogue.train.watchdogs.tools import injection
+from pangu_dialogue.train.watchdogs.tools.injection import FAULTS, LAG_STEPS, PLAN_OPTION, RETEST_OPTION
 
 DRILL = FolderKind("drill", "drill.json")
 DEADLINE_S = 5

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from pangu_dialogue.pages import write_page
-from pangu_dialogue.train.journal import EVENTS, FAULT_KINDS, METRICS, RANKS, Entry, read_lines
-from pangu_dialogue.train.watchdogs.stragglers import JITTER, WINDOW_STEPS, Timings, find_stragglers
+from pangu_dialogue.train.run.journal import EVENTS, FAULT_KINDS, METRICS, RANKS, Entry, read_lines
+from pangu_dialogue.train.watchdogs.straggler.verdict import JITTER, WINDOW_STEPS, Timings, find_stragglers
 
 _TEMPLATE = Path(__file__).with_name("report.html")
 _MOST_POINTS, _MOST_NAMED_RANKS = 1000, 8

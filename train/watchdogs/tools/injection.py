@@ -13,10 +13,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pangu_dialogue.train.backend.ranks import Rank
+from pangu_dialogue.train.launcher.network_namespaces import CABLE, limit_arguments
+from pangu_dialogue.train.launcher.retest import measure
 from pangu_dialogue.train.main import main as train
-from pangu_dialogue.train.pretend_hosts import CABLE, limit_arguments
-from pangu_dialogue.train.ranks import Rank
-from pangu_dialogue.train.watchdogs.retest import measure
 
 LAG_STEPS = 60
 PLAN_OPTION, RETEST_OPTION = "--plan=", "--retest"
@@ -72,9 +72,9 @@ class Saboteur:
     """Each fault of the plan strikes once, at its step, and leaves a file with the time."""
 
     def __init__(self, plan: Path) -> None:
-        from pangu_dialogue.train.engine import Engine
-        from pangu_dialogue.train.stopwatch import Stopwatch
-        from pangu_dialogue.train.watchdogs.heartbeat import Heartbeat
+        from pangu_dialogue.train.backend.engine import Engine
+        from pangu_dialogue.train.backend.stopwatch import Stopwatch
+        from pangu_dialogue.train.watchdogs.hang.heartbeat import Heartbeat
 
         self._folder, self._faults = (
             plan.parent,
@@ -106,7 +106,7 @@ class Saboteur:
     def _strike(self, name: str, engine: Any) -> None:
         import torch
 
-        from pangu_dialogue.train import internals
+        from pangu_dialogue.train.backend import internals
 
         weight = max(engine.objective.parameters(), key=lambda each: getattr(each, "ds_numel", each.numel()))
         match name:

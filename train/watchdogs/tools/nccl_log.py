@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from pangu_dialogue.train.watchdogs.verdict import spell_ranks
+from pangu_dialogue.train.watchdogs.hang.verdict import spell_ranks
 
 # The prefix `[rank3]:` is the rank in the job. Without it, as in old logs, there is only the rank in the group.
 _JOB_RANK, _GROUP_RANK = re.compile(r"\[rank(\d{1,6})\]:"), re.compile(r"Rank (\d{1,6})\]")

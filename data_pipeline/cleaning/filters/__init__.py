@@ -1,0 +1,1 @@
+"""Rules that drop a turn or a conversation, with a reason."""

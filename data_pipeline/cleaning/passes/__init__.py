@@ -1,0 +1,1 @@
+"""The passes over the shards, which pipeline.py runs in order."""

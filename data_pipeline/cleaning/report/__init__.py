@@ -1,0 +1,1 @@
+"""What a cleaning run tells its user."""

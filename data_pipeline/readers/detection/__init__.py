@@ -1,0 +1,1 @@
+"""Work out a file's container, layout and spacing from its content."""

@@ -1,0 +1,1 @@
+"""The ways in which a record can hold a conversation."""

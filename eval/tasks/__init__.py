@@ -1,0 +1,1 @@
+"""The evaluations: static, self-chat, decoding strategies and tuning."""

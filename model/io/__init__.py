@@ -1,0 +1,1 @@
+"""Model folders: find, load and save them."""

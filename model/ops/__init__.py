@@ -1,0 +1,1 @@
+"""Tensor operations, C kernels and memory settings that make a network fast."""

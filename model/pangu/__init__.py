@@ -1,0 +1,1 @@
+"""The PanGu-α network, and the conversion of its published weights."""

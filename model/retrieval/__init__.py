@@ -1,0 +1,1 @@
+"""Find the stored texts that are most like a query."""

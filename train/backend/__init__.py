@@ -1,0 +1,1 @@
+"""DeepSpeed and torch.distributed: precision, optimizers, checkpoints and memory."""

@@ -1,0 +1,1 @@
+"""Start the ranks on their hosts, and restart them after a fault."""

@@ -1,0 +1,1 @@
+"""Detect silent data corruption."""

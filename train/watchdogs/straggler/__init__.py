@@ -1,0 +1,1 @@
+"""Detect a slow rank or a slow link."""

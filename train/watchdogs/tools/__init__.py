@@ -1,0 +1,1 @@
+"""The commands `cluster check`, `cluster diagnose` and `cluster drill`."""
