@@ -15,7 +15,7 @@ TRAIN, VALID, TEST = SPLITS = ("train", "valid", "test")
 CLEAN_CORPUS = FolderKind("clean corpus", "report.json", migrations=[unchanged])
 FETCH_MANIFEST, EXPORT_MANIFEST = "fetched.json", "exported.json"
 STARTER_CORPUS = Path(__file__).resolve().parent / "starter"
-EVERYDAY_CORPUS = STARTER_CORPUS.with_name("everyday")
+EVERYDAY_CORPUS, CONTRASTS_CORPUS = STARTER_CORPUS.with_name("everyday"), STARTER_CORPUS.with_name("contrasts")
 
 
 @dataclass(slots=True)
