@@ -12,7 +12,7 @@ from pangu_dialogue.data_pipeline.cleaning.filters.encoder import SentenceEncode
 from pangu_dialogue.data_pipeline.cleaning.rules import Fluency, Relevance
 from pangu_dialogue.data_pipeline.cleaning.turn_arrays import TABLE_BITS, TurnArrays
 from pangu_dialogue.data_pipeline.readers.inputs import Input
-from pangu_dialogue.data_pipeline.similarity import skeleton
+from pangu_dialogue.data_pipeline.similarity import match_key
 from pangu_dialogue.data_pipeline.words import cut_words
 
 ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -27,7 +27,7 @@ def separation(real: np.ndarray, shuffled: np.ndarray, threshold: float) -> dict
 
 def arrays_of(dialogues: list[list[str]]) -> TurnArrays:
     is_reply = np.array([at > 0 for turns in dialogues for at in range(len(turns))])
-    return TurnArrays("".join("\t".join(map(skeleton, turns)) + "\n" for turns in dialogues), is_reply)
+    return TurnArrays("".join("\t".join(map(match_key, turns)) + "\n" for turns in dialogues), is_reply)
 
 
 def measure(dialogues: list[list[str]], encoder: SentenceEncoder) -> dict[str, dict[str, float]]:
@@ -38,9 +38,9 @@ def measure(dialogues: list[list[str]], encoder: SentenceEncoder) -> dict[str, d
     ]
     real = rng.sample(exchanges, PAIRS)
     mismatched = [[*ours[:-1], theirs[-1]] for ours, theirs in zip(real, real[1:] + real[:1], strict=True)]
-    replies = [turns[-1] for turns in real if len(skeleton(turns[-1])) >= Fluency().min_chars]
+    replies = [turns[-1] for turns in real if len(match_key(turns[-1])) >= Fluency().min_chars]
     scrambled = {
-        unit: ["".join(rng.sample(parts, len(parts))) for parts in map(cut, map(skeleton, replies))]
+        unit: ["".join(rng.sample(parts, len(parts))) for parts in map(cut, map(match_key, replies))]
         for unit, cut in (("characters", list), ("words", cut_words))
     }
 

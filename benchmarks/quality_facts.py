@@ -9,7 +9,7 @@ from typing import Any
 from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.readers.knowledge_file import read_knowledge
-from pangu_dialogue.data_pipeline.similarity import skeleton
+from pangu_dialogue.data_pipeline.similarity import match_key
 from pangu_dialogue.eval.backends.local import Aids, LocalModel
 from pangu_dialogue.eval.backends.questions import Question
 
@@ -24,8 +24,8 @@ PLACES_EACH = 50
 
 def states(reply: str, value: str) -> bool:
     """Its whole first clause, digit for digit. Many values go on to list further prices or numbers."""
-    wanted = skeleton(next(filter(str.strip, re.split("[,，;；。]", value)), value))
-    return bool(re.search(r"(?<!\d)" * wanted[0].isdigit() + re.escape(wanted), skeleton(reply)))
+    wanted = match_key(next(filter(str.strip, re.split("[,，;；。]", value)), value))
+    return bool(re.search(r"(?<!\d)" * wanted[0].isdigit() + re.escape(wanted), match_key(reply)))
 
 
 def percent(hits: Sequence[bool]) -> float:

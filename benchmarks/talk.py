@@ -26,7 +26,7 @@ from pangu_dialogue import Chatbot
 from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.records import STARTER_CORPUS
-from pangu_dialogue.data_pipeline.similarity import skeleton
+from pangu_dialogue.data_pipeline.similarity import match_key
 from pangu_dialogue.eval.tasks.openers import read_openers
 
 LABELS = Path(__file__).with_name("talk_labels.tsv")
@@ -102,7 +102,7 @@ def everyday_talk(model: str, corpora: Path, out: Path, label_file: Path) -> dic
         (out / f"{name}.jsonl").write_text("".join(json.dumps(each, ensure_ascii=False) + "\n" for each in records))
     with label_file.open() as file:
         labels = {row["key"]: row for row in csv.DictReader(file, delimiter="\t")}
-    [(_, commonest)] = Counter(skeleton(turns[1]) for turns in talkers["model"]).most_common(1)
+    [(_, commonest)] = Counter(match_key(turns[1]) for turns in talkers["model"]).most_common(1)
     return {name: shares(own, labels) for name, own in groups.items()} | {"commonest_reply": 100 * commonest / OPENERS}
 
 

@@ -124,18 +124,18 @@ class Batch:
         return self.matching(r"^\W_")
 
     @cached_property
-    def in_skeleton(self) -> Flags:
-        """The characters that `overlap.skeleton` keeps."""
+    def in_match_key(self) -> Flags:
+        """The characters that `similarity.match_key` keeps."""
         return self._or_all_visible(self.is_letter.copy())
 
     @cached_property
-    def skeleton_lines(self) -> str:
-        """A line for each dialogue, with tabs between its turns' skeletons."""
-        return self._joined(self.in_skeleton).lower()
+    def match_key_lines(self) -> str:
+        """A line for each dialogue, with tabs between its turns' match_keys."""
+        return self._joined(self.in_match_key).lower()
 
     @cached_property
-    def skeletons(self) -> list[str]:
-        return self.skeleton_lines.replace("\n", "\t").split("\t")[:-1]
+    def match_keys(self) -> list[str]:
+        return self.match_key_lines.replace("\n", "\t").split("\t")[:-1]
 
     def comparison_keys(self) -> str:
         """A line for each turn, with what must be equal for it to be a copy: all but a sentence's punctuation.

@@ -47,7 +47,7 @@ class Pieces:
     """`columns` has a value for each piece, or for each turn if it is one of `TURN_COLUMNS`."""
 
     lines: list[bytes]
-    skeletons: list[bytes]
+    match_keys: list[bytes]
     columns: Columns
 
     @classmethod
@@ -73,7 +73,7 @@ class Pieces:
             "key": mix(text_key, setting),
             "context_key": text_key - last,
             "turn_hash": hashes,
-            "turn_length": batch.count_by_turn(batch.in_skeleton).astype(np.int32),
+            "turn_length": batch.count_by_turn(batch.in_match_key).astype(np.int32),
             "is_reply": batch.is_reply,
             "is_new_speaker": batch.is_new_speaker,
         }
@@ -81,19 +81,19 @@ class Pieces:
         lines = io.BytesIO()
         lines.writelines(map(to_line, batch.records))
         lines.seek(0)
-        return cls(lines.readlines(), batch.skeleton_lines.encode().splitlines(keepends=True), columns)
+        return cls(lines.readlines(), batch.match_key_lines.encode().splitlines(keepends=True), columns)
 
     @classmethod
     def load(cls, workspace: Workspace, step: str, shard: int, only: Sequence[str] = ()) -> "Pieces":
-        """With `only`, it holds just those columns and no skeletons."""
-        skeletons = [] if only else workspace.read_lines(f"{step}.skeletons", shard)
-        return cls(workspace.read_lines(f"{step}.jsonl", shard), skeletons, workspace.read_arrays(step, shard, only))
+        """With `only`, it holds just those columns and no match_keys."""
+        match_keys = [] if only else workspace.read_lines(f"{step}.match_keys", shard)
+        return cls(workspace.read_lines(f"{step}.jsonl", shard), match_keys, workspace.read_arrays(step, shard, only))
 
     def save(self, workspace: Workspace, step: str, shard: int) -> None:
         workspace.write_lines(f"{step}.jsonl", shard, self.lines)
-        workspace.write_lines(f"{step}.skeletons", shard, self.skeletons)
+        workspace.write_lines(f"{step}.match_keys", shard, self.match_keys)
         workspace.write_arrays(step, shard, **self.columns)
-        sizes = [np.fromiter(map(len, lines), np.int64, len(lines)) for lines in (self.lines, self.skeletons)]
+        sizes = [np.fromiter(map(len, lines), np.int64, len(lines)) for lines in (self.lines, self.match_keys)]
         index = [
             *(column for size in sizes for column in (size, size.cumsum() - size)),
             *(self.columns[name] for name in _LISTED),
@@ -114,8 +114,8 @@ class Pieces:
     def take(self, rows: Indices) -> "Pieces":
         turns = concatenated_ranges(self.first_turns[rows], self.columns["turn_count"][rows])
         columns = {name: column[turns if name in TURN_COLUMNS else rows] for name, column in self.columns.items()}
-        lines, skeletons = (list(map(each.__getitem__, rows.tolist())) for each in (self.lines, self.skeletons))
-        return Pieces(lines, skeletons, columns)
+        lines, match_keys = (list(map(each.__getitem__, rows.tolist())) for each in (self.lines, self.match_keys))
+        return Pieces(lines, match_keys, columns)
 
     def replacing(self, replacements: dict[int, Sequence[Record]]) -> "Pieces":
         """Each of these rows gives way to its records, which may be none."""
@@ -127,12 +127,12 @@ class Pieces:
         columns = {name: np.concatenate([column, new.columns[name]]) for name, column in self.columns.items()}
         order = np.argsort(np.append(np.arange(len(is_kept)), rows), kind="stable")
         order = order[np.append(is_kept, np.ones(len(rows), dtype=bool))[order]]
-        return Pieces(self.lines + new.lines, self.skeletons + new.skeletons, columns).take(order)
+        return Pieces(self.lines + new.lines, self.match_keys + new.match_keys, columns).take(order)
 
 
 def load_turns(workspace: Workspace, step: str, shard: int) -> TurnArrays:
-    skeletons = workspace.path(f"{step}.skeletons", shard).read_bytes().decode()
-    return TurnArrays(skeletons, workspace.read_array(step, shard, "is_reply"))
+    match_keys = workspace.path(f"{step}.match_keys", shard).read_bytes().decode()
+    return TurnArrays(match_keys, workspace.read_array(step, shard, "is_reply"))
 
 
 def _setting_hash(dialogue: Conversation, speakers: Speakers) -> int:
@@ -153,8 +153,8 @@ class _Entry(NamedTuple):
 
     line_size: int
     line_offset: int
-    skeleton_size: int
-    skeleton_offset: int
+    match_key_size: int
+    match_key_offset: int
     file_index: int
     line: int
     setting: int
@@ -179,10 +179,10 @@ class PieceIndex:
     step: str
     starts: Indices
 
-    def skeletons(self, pieces: Iterable[int]) -> dict[int, str]:
+    def match_keys(self, pieces: Iterable[int]) -> dict[int, str]:
         return {
-            piece: os.pread(file, entry.skeleton_size - 1, entry.skeleton_offset).decode()
-            for piece, entry, file in self._entries(pieces, "skeletons")
+            piece: os.pread(file, entry.match_key_size - 1, entry.match_key_offset).decode()
+            for piece, entry, file in self._entries(pieces, "match_keys")
         }
 
     def stored(self, pieces: Iterable[int]) -> dict[int, StoredPiece]:

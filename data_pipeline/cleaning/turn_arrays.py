@@ -45,7 +45,7 @@ def is_in(values: Hashes, sorted_table: Hashes) -> NDArray[np.bool_]:
 
 
 class TurnArrays:
-    """Built from a line of tab-separated skeletons for each piece, and which of all their turns are replies."""
+    """Built from a line of tab-separated match_keys for each piece, and which of all their turns are replies."""
 
     def __init__(self, lines: str, is_reply: NDArray[np.bool_]) -> None:
         self.is_reply, self._lines = is_reply, lines

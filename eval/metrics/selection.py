@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from pangu_dialogue.console import ProgressBar
-from pangu_dialogue.data_pipeline.similarity import skeleton
+from pangu_dialogue.data_pipeline.similarity import match_key
 from pangu_dialogue.eval.metrics.intervals import groups_of
 from pangu_dialogue.eval.metrics.overlap import mean
 from pangu_dialogue.eval.tasks.items import Item
@@ -19,7 +19,7 @@ WRONG_REPLIES = 9
 def one_in_ten(chatbot: Chatbot, items: Sequence[Item], seed: int) -> dict[str, Any] | None:
     """The nine are true replies of other dialogues. Chance is 10. None if there are too few of them."""
     rng, hits = random.Random(seed), dict[str, list[float]]()
-    bare = [skeleton(item.reference) for item in items]
+    bare = [match_key(item.reference) for item in items]
     with ProgressBar("Picking one reply in ten", len(items), "contexts") as progress:
         for item, own in progress.counting(zip(items, bare, strict=True)):
             others = [

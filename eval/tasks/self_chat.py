@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pangu_dialogue.data_pipeline.conversation import Conversation
-from pangu_dialogue.data_pipeline.similarity import repeats_any, skeleton
+from pangu_dialogue.data_pipeline.similarity import match_key, repeats_any
 from pangu_dialogue.eval.backends.questions import Question, System
 from pangu_dialogue.eval.json_records import write_records
 from pangu_dialogue.eval.metrics.coherence import Coherence
@@ -135,7 +135,7 @@ def _judge(chats: Sequence[Chat], coherence: Coherence | None) -> list[Judged]:
 
 
 def _mentions(turns: Sequence[str], keyword: str) -> bool:
-    return any(skeleton(spelling) in skeleton(turn) for spelling in keyword.split("|") if spelling for turn in turns)
+    return any(match_key(spelling) in match_key(turn) for spelling in keyword.split("|") if spelling for turn in turns)
 
 
 def _loops(repeats: Sequence[bool]) -> list[bool]:

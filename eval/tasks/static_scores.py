@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from pangu_dialogue.data_pipeline.similarity import repeats_any, skeleton
+from pangu_dialogue.data_pipeline.similarity import match_key, repeats_any
 from pangu_dialogue.eval.metrics.protocols import Protocol
 from pangu_dialogue.eval.reports.published import published_for
 from pangu_dialogue.eval.tasks.items import Item
@@ -36,7 +36,7 @@ def static_scores(
         habits["model"][source] = 100 * count / len(replies)
     if overlap:
         for name, texts in said.items():
-            copies = (name == "retrieval" or skeleton(text) in overlap.turns for text in texts)
+            copies = (name == "retrieval" or match_key(text) in overlap.turns for text in texts)
             habits[name]["copies_training"] = 100 * fmean(copies)
     baselines = [name for name in systems if name != "model"]
     in_training = [overlap.holds(item) if overlap else None for item in items]

@@ -11,7 +11,7 @@ from pangu_dialogue.console import ProgressBar, warn
 from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.readers.inputs import Input, Selection
 from pangu_dialogue.data_pipeline.records import content_hash
-from pangu_dialogue.data_pipeline.similarity import skeleton
+from pangu_dialogue.data_pipeline.similarity import match_key
 from pangu_dialogue.data_pipeline.splits import validation_hashes
 from pangu_dialogue.errors import CorpusError
 from pangu_dialogue.eval.backends.local import LocalModel
@@ -71,7 +71,7 @@ def training_sources(system: System, named: Sequence[Path]) -> list[Source]:
 
 
 class TrainingOverlap(NamedTuple):
-    """`turns` and `pairs` hold the skeletons that were both asked about and found."""
+    """`turns` and `pairs` hold the match_keys that were both asked about and found."""
 
     turns: set[str]
     pairs: set[tuple[str, str]]
@@ -83,12 +83,12 @@ class TrainingOverlap(NamedTuple):
 
 
 def _pairs_of(item: Item) -> list[tuple[str, str]]:
-    return [(skeleton(item.context.turns[-1]), skeleton(reply)) for reply in (item.reference, *item.other_references)]
+    return [(match_key(item.context.turns[-1]), match_key(reply)) for reply in (item.reference, *item.other_references)]
 
 
 def overlap_with(sources: Sequence[Source], items: Sequence[Item], replies: Iterable[str]) -> TrainingOverlap | None:
     """In one pass, and in bounded memory. None if there are no dialogues."""
-    asked_turns, asked_pairs = set(map(skeleton, replies)), {pair for item in items for pair in _pairs_of(item)}
+    asked_turns, asked_pairs = set(map(match_key, replies)), {pair for item in items for pair in _pairs_of(item)}
     turns, pairs = set[str](), set[tuple[str, str]]()
     counts = {"all": 0}
 
@@ -96,9 +96,9 @@ def overlap_with(sources: Sequence[Source], items: Sequence[Item], replies: Iter
         for dialogue in progress.counting(each for source in sources for each in source.dialogues()):
             merged = dialogue.merged()
             said, replies = merged.turns, merged.replies()
-            skeletons = list(map(skeleton, said))
-            turns.update(asked_turns.intersection(skeletons))
-            pairs.update(asked_pairs.intersection((skeletons[at - 1], skeletons[at]) for at in replies))
+            match_keys = list(map(match_key, said))
+            turns.update(asked_turns.intersection(match_keys))
+            pairs.update(asked_pairs.intersection((match_keys[at - 1], match_keys[at]) for at in replies))
             counts["all"] += len(replies)
             yield from ((said[at - 1], said[at]) for at in replies if said[at - 1])
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from pangu_dialogue.data_pipeline.conversation import Conversation, Fact
 from pangu_dialogue.data_pipeline.records import Record
-from pangu_dialogue.data_pipeline.similarity import skeleton
+from pangu_dialogue.data_pipeline.similarity import match_key
 from pangu_dialogue.errors import CorpusError
 from pangu_dialogue.model.chat.knowledge import KnowledgeBase
 from pangu_dialogue.model.retrieval.tfidf import TextIndex
@@ -60,7 +60,7 @@ class ReplyBank:
     def true_to(self, knowledge: KnowledgeBase, turns: Sequence[str]) -> Iterator[Retrieved]:
         """With the present subject's values in place of their own. Without a subject, none could be trusted."""
         if self._is_annotated and (subject := knowledge.subject_of(turns)):
-            said = skeleton("".join(turns))
+            said = match_key("".join(turns))
             for text, similarity, facts in self.retrieve(turns, _MOST_TO_RESTATE):
                 if restated := knowledge.restated(text, facts, subject, said):
                     yield Retrieved(restated[0], similarity, restated[1])

@@ -11,7 +11,7 @@ import ahocorasick
 import numpy as np
 
 from pangu_dialogue.data_pipeline.conversation import Fact
-from pangu_dialogue.data_pipeline.similarity import skeleton
+from pangu_dialogue.data_pipeline.similarity import match_key
 from pangu_dialogue.data_pipeline.words import cuts_latin_word, read_word_list
 from pangu_dialogue.model.retrieval.tfidf import KeywordIndex
 
@@ -57,8 +57,8 @@ def pieces_of(fact: Fact) -> Iterator[Fact]:
 
 
 def share_stated(value: str, text: str) -> float:
-    """How much of a value stands in a text that `skeleton` has made."""
-    bare = skeleton(value)
+    """How much of a value stands in a text that `match_key` has made."""
+    bare = match_key(value)
     pairs = list(map("".join, pairwise(bare))) or [bare]
     return sum(pair in text for pair in pairs) / len(pairs)
 
@@ -120,7 +120,7 @@ class KnowledgeBase:
         closeness = self._index.scores(question)
         passages = self._closest_passages(turns, 4 * count)
         rows = list(dict.fromkeys(passages + (self._rows_of[subject] if subject else [])))
-        last, said = skeleton(turns[-1]), skeleton("".join(turns))
+        last, said = match_key(turns[-1]), match_key("".join(turns))
 
         def merit(place: int) -> tuple[float, ...]:
             fact = self.facts[row := rows[place]]
@@ -134,7 +134,7 @@ class KnowledgeBase:
     def restated(self, text: str, stated: Sequence[Fact], subject: str, said: str) -> tuple[str, list[Fact]] | None:
         """A reply about anything, made true of `subject`, and the facts that it then has. None if that cannot be done.
 
-        `said` is the skeleton of the conversation so far.
+        `said` is the match_key of the conversation so far.
         """
         own, used = [self.facts[row] for row in self._rows_of[subject]], list[Fact]()
         for fact in stated:
@@ -145,9 +145,9 @@ class KnowledgeBase:
             if short_name(fact.subject or "").lower() == subject and (
                 same := [each for each in alike if each.value in fact.value]
             ):
-                used.append(max(same, key=lambda each: share_stated(each.value, skeleton(text))))
+                used.append(max(same, key=lambda each: share_stated(each.value, match_key(text))))
             elif alike and old and text.count(old) == 1 and fact.relation != _KDCONV_PASSAGE:
-                used.append(new := min(alike, key=lambda each: skeleton(each.value) in said))
+                used.append(new := min(alike, key=lambda each: match_key(each.value) in said))
                 text = text.replace(old, new.value.rstrip("。"))
                 text = text.replace(fact.subject, short_name(new.subject or "")) if fact.subject else text
             else:

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
 from pangu_dialogue.data_pipeline.conversation import Conversation
-from pangu_dialogue.data_pipeline.similarity import repeats_any, skeleton
+from pangu_dialogue.data_pipeline.similarity import match_key, repeats_any
 from pangu_dialogue.model.chat.knowledge import share_stated
 from pangu_dialogue.model.chat.ranking import Candidate, Source, best_of
 from pangu_dialogue.model.chat.safety import SafetyCheck
@@ -161,7 +161,7 @@ class Replying(Chain):
         yield [*as_good.values(), *as_bad.values()]
         for each in candidates:
             if request.first_value:
-                each.grounding = share_stated(request.first_value, skeleton(self._begun + each.text))
+                each.grounding = share_stated(request.first_value, match_key(self._begun + each.text))
             if each.source == "retrieved" and as_good:
                 each.likelihood = fmean(as_good[each.text].log_probabilities)
             if as_bad:

@@ -13,7 +13,7 @@ from pangu_dialogue.data_pipeline.cleaning.report.counts import Tally
 from pangu_dialogue.data_pipeline.cleaning.rules import Rules, load_rules
 from pangu_dialogue.data_pipeline.conversation import Conversation, Fact
 from pangu_dialogue.data_pipeline.records import Document
-from pangu_dialogue.data_pipeline.similarity import skeleton
+from pangu_dialogue.data_pipeline.similarity import match_key
 
 SOCIAL = load_rules("social")
 CLEANER = RecordCleaner(SOCIAL)
@@ -259,7 +259,7 @@ def quiet_dialogues(draw):
 @given(dialogues=st.lists(quiet_dialogues(), min_size=1, max_size=8))
 def test_fast_checks_pass_only_what_the_rules_would_leave(dialogues):
     batch = Batch([*dialogues, Conversation.from_turns([OPENER, "在看书，你呢？"])])
-    assert batch.skeletons == [skeleton(turn) for dialogue in batch.records for turn in dialogue.turns]
+    assert batch.match_keys == [match_key(turn) for dialogue in batch.records for turn in dialogue.turns]
     for cleaner in (CLEANER, DEFAULT, TUNED, EVERY_TURN):
         suspects, untidy = cleaner.suspects(batch), cleaner._untidy_turns(batch)
         assert len(dialogues) not in suspects and len(dialogues) not in untidy

@@ -10,7 +10,7 @@ import pytest
 from pangu_dialogue import Chatbot
 from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.records import EVERYDAY_CORPUS, STARTER_CORPUS
-from pangu_dialogue.data_pipeline.similarity import skeleton
+from pangu_dialogue.data_pipeline.similarity import match_key
 from pangu_dialogue.eval.tasks.openers import read_openers
 from pangu_dialogue.model.io.folder import locate_model
 from pangu_dialogue.model.io.packaged import BUILTIN_FOLDER
@@ -65,8 +65,8 @@ def test_everyday_corpus_holds_no_opener_of_a_benchmark():
         *(each.text for each in read_openers(None)),
         *(each.turns[0] for each in Input(STARTER_CORPUS).for_evaluation()),
     ]
-    turns = {skeleton(turn) for dialogue in Input(EVERYDAY_CORPUS).for_training() for turn in dialogue.turns}
-    assert len(turns) > 100_000 and not turns.intersection(map(skeleton, openers))
+    turns = {match_key(turn) for dialogue in Input(EVERYDAY_CORPUS).for_training() for turn in dialogue.turns}
+    assert len(turns) > 100_000 and not turns.intersection(map(match_key, openers))
 
 
 def test_finetuning_learns_characters_that_the_model_never_saw(one_rank, run, write, builtin):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pangu_dialogue.data_pipeline.conversation import Conversation, Fact, LossTurns
 from pangu_dialogue.data_pipeline.records import content_hash
-from pangu_dialogue.data_pipeline.similarity import skeleton
+from pangu_dialogue.data_pipeline.similarity import match_key
 from pangu_dialogue.eval.rating.form import Field
 from pangu_dialogue.eval.rating.store import Store
 from pangu_dialogue.model.chat.knowledge import KnowledgeBase, fact_text, pieces_of, share_stated
@@ -67,7 +67,7 @@ def _grounded(dialogue: Conversation, turns: LossTurns) -> Iterator[_Grounded]:
 
 def _fact_used(dialogue: Conversation, reply: int) -> Fact | None:
     """KdConv names each turn's facts, and DuConv only the dialogue's. Of a passage, a turn uses one piece."""
-    said, merits = skeleton(dialogue.turns[reply]), []
+    said, merits = match_key(dialogue.turns[reply]), []
     for fact in dialogue.knowledge or ():
         for piece in pieces_of(fact) if fact.turn in (None, reply) else ():
             if (share := share_stated(piece.value, said)) > (0.6 if fact.turn is None else 0):
@@ -83,7 +83,7 @@ def self_labelled_examples(dialogues: Iterable[Conversation], chat_format: ChatF
             rng, turns = random.Random(content_hash(dialogue)), dialogue.turns
             for reply in dialogue.replies():
                 drawn = (_wrong_reply(turns[reply], turns[:reply], strangers, rng) for _ in range(_WRONG_REPLIES))
-                if wrong := [each for each in drawn if skeleton(each) != skeleton(turns[reply])]:
+                if wrong := [each for each in drawn if match_key(each) != match_key(turns[reply])]:
                     yield chat_format.bad_reply_example(chat_format.rating_history(dialogue.before(reply)), wrong)
 
 

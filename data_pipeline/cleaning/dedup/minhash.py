@@ -74,7 +74,7 @@ def jaccard(first: str, second: str) -> float:
 
 
 def are_near(first: str, second: str, rule: NearDuplicate) -> bool:
-    """Of two pieces' skeletons. Another reply to the same context is not a duplicate, however long the context."""
+    """Of two pieces' match_keys. Another reply to the same context is not a duplicate, however long the context."""
     replies = first.rpartition("\t")[2], second.rpartition("\t")[2]
     return jaccard(*replies) >= rule.reply_similarity and jaccard(first, second) >= rule.similarity
 
@@ -88,8 +88,8 @@ def _decisive_words(dialogues: Sequence[list[str]]) -> list[list[str]]:
 def confirm_pairs(index: PieceIndex, followers: Indices, leaders: Indices, is_leak: Flags) -> Flags:
     """Test text is a leak under any system prompt. A duplicate must also have the same one, and the same roles."""
     pairs, rule = list(zip(followers.tolist(), leaders.tolist(), strict=True)), index.workspace.rules.near_duplicate
-    skeletons = index.skeletons(piece for pair in pairs for piece in pair)
-    near = [at for at, (one, other) in enumerate(pairs) if are_near(skeletons[one], skeletons[other], rule)]
+    match_keys = index.match_keys(piece for pair in pairs for piece in pair)
+    near = [at for at, (one, other) in enumerate(pairs) if are_near(match_keys[one], match_keys[other], rule)]
     pieces = index.stored(piece for at in near for piece in pairs[at])
     words = dict(zip(pieces, _decisive_words([texts_of(piece.stored) for piece in pieces.values()]), strict=True))
     is_confirmed = np.zeros(len(pairs), dtype=bool)

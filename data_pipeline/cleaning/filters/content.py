@@ -16,7 +16,7 @@ from pangu_dialogue.data_pipeline.cleaning.rules import Listed, Rules
 from pangu_dialogue.data_pipeline.cleaning.speakers import has_reply, speakers_of
 from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.readers.spacing import HAN
-from pangu_dialogue.data_pipeline.similarity import skeleton
+from pangu_dialogue.data_pipeline.similarity import match_key
 from pangu_dialogue.data_pipeline.words import BLOCKLIST_FILE, WordList, read_word_list
 
 _HAS_HAN = re.compile(f"[{HAN}]").search
@@ -121,13 +121,13 @@ class StockReply(Filter):
 
     def __init__(self, rules: Rules) -> None:
         super().__init__(rules)
-        self._stock = set(map(skeleton, _entries(rules.stock_reply, Path(__file__).with_name("stock_replies.txt"))))
+        self._stock = set(map(match_key, _entries(rules.stock_reply, Path(__file__).with_name("stock_replies.txt"))))
 
     def rejects_turn(self, text: str) -> bool:
-        return skeleton(text) in self._stock
+        return match_key(text) in self._stock
 
     def suspects(self, batch: Batch) -> Flags:
-        return batch.dialogues_with(np.fromiter(map(self._stock.__contains__, batch.skeletons), dtype=bool))
+        return batch.dialogues_with(np.fromiter(map(self._stock.__contains__, batch.match_keys), dtype=bool))
 
 
 class NoChinese(Filter):
@@ -200,7 +200,7 @@ class Echo(Filter):
             if is_new[at]
             and is_reply[at]
             and _are_equal(turns[at - 1], turns[at])
-            and len(skeleton(turns[at])) > self.rules.echo.greeting_chars
+            and len(match_key(turns[at])) > self.rules.echo.greeting_chars
         ]
 
     def rejects_dialogue(self, dialogue: Conversation) -> bool:
@@ -208,8 +208,8 @@ class Echo(Filter):
         return len(dialogue.messages) == 2 and _are_equal(*dialogue.turns)
 
     def suspects(self, batch: Batch) -> Flags:
-        equals_next = np.fromiter(map(operator.eq, batch.skeletons, [*batch.skeletons[1:], None]), dtype=bool)
-        # A turn of nothing but punctuation is its own skeleton, whatever its tone marks.
+        equals_next = np.fromiter(map(operator.eq, batch.match_keys, [*batch.match_keys[1:], None]), dtype=bool)
+        # A turn of nothing but punctuation is its own match_key, whatever its tone marks.
         return batch.dialogues_with(equals_next | ~batch.turns_with(batch.is_letter))
 
 
