@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from pangu_dialogue.folders import write_json
-from pangu_dialogue.train.backend.process_group import Job, joined_job
+from pangu_dialogue.train.backend.process_group import DistributedJob, joined_job
 from pangu_dialogue.train.backend.ranks import Rank
 from pangu_dialogue.train.collectives.choices import ALL_REDUCE, DEFAULT, Choice, Key, space_of
 from pangu_dialogue.train.collectives.router import Router
@@ -29,7 +29,7 @@ CALIBRATION_MIB, PREDICTED_MIB = 6, (2, 12)
 
 
 class Ranks:
-    def __init__(self, job: Job, folder: Path, hosts: PretendHosts, slow_rank: int, megabits: float) -> None:
+    def __init__(self, job: DistributedJob, folder: Path, hosts: PretendHosts, slow_rank: int, megabits: float) -> None:
         self.job, self.folder, self.hosts, self.slow_rank, self.megabits = job, folder, hosts, slow_rank, megabits
         self.servers = [[rank] for rank in range(job.rank.count)]
         self.router = Router(job, self.servers)

@@ -13,9 +13,9 @@ from pangu_dialogue.model.io.folder import locate_model
 from pangu_dialogue.model.io.lineage import read_lineage
 from pangu_dialogue.train.backend.checkpoints import saved_checkpoints, set_aside_damaged
 from pangu_dialogue.train.backend.lora import add_adapters
-from pangu_dialogue.train.backend.memory import ModelSize, Workload, available_memory, check_fits
+from pangu_dialogue.train.backend.memory import MemoryEstimator, ModelSize, available_memory, check_fits
 from pangu_dialogue.train.backend.precision import DTYPES, choose_precision
-from pangu_dialogue.train.backend.process_group import Job
+from pangu_dialogue.train.backend.process_group import DistributedJob
 from pangu_dialogue.train.config import DataConfig, RunConfig
 from pangu_dialogue.train.data.batches import TokenizedData
 from pangu_dialogue.train.data.plan import DataPlan
@@ -28,7 +28,9 @@ from pangu_dialogue.train.starting_point import StartingPoint, given_tokenizer, 
 class ClaimedRun:
     """A run whose folder is locked, and holds nothing or this same run."""
 
-    def __init__(self, config: RunConfig, name: str | None, job: Job, resources: ExitStack, overwrite: bool) -> None:
+    def __init__(
+        self, config: RunConfig, name: str | None, job: DistributedJob, resources: ExitStack, overwrite: bool
+    ) -> None:
         self.folder, self.overwrite, self._is_stage = RunFolder(config.output_dir), overwrite, bool(name)
         with job.leader_first():
             if job.rank.is_leader:
@@ -123,7 +125,7 @@ class ClaimedRun:
 
 
 class PreparedRun:
-    def __init__(self, claimed: ClaimedRun, all_data: Sequence[DataConfig], job: Job) -> None:
+    def __init__(self, claimed: ClaimedRun, all_data: Sequence[DataConfig], job: DistributedJob) -> None:
         self.claimed, config, folder = claimed, claimed.config, claimed.folder
         so_far = claimed.precision_so_far(job.device.type)
         self.precision, self.precision_reason = choose_precision(config.train.precision, so_far, job)
@@ -135,7 +137,7 @@ class PreparedRun:
             tokenizer = claimed.tokenizer or own_tokenizer(config.tokenizer.vocab_size, all_data, folder.tokenizer)
             self.start = StartingPoint(config, tokenizer)
             add_adapters(self.start.outline, config.lora)
-            self.workload = Workload(
+            self.workload = MemoryEstimator(
                 ModelSize.of(self.start.outline),
                 config.train,
                 self.start.chat_format.context_tokens,

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import torch
 
 from pangu_dialogue.folders import exclusive, explaining_full_disk
-from pangu_dialogue.train.backend.process_group import Job
+from pangu_dialogue.train.backend.process_group import DistributedJob
 from pangu_dialogue.train.config import DataConfig, RunConfig
 from pangu_dialogue.train.data.plan import DataPlan
 from pangu_dialogue.train.preparation import ClaimedRun, PreparedRun
@@ -21,7 +21,7 @@ from pangu_dialogue.train.watchdogs.hang.heartbeat import watched
 _LIMITS = ("max_steps", "max_epochs", "patience")
 
 
-def train_stages(config: RunConfig, job: Job, *, overwrite: bool = False) -> None:
+def train_stages(config: RunConfig, job: DistributedJob, *, overwrite: bool = False) -> None:
     stages, folder = stage_configs(config), RunFolder(config.output_dir)
     all_data = [stage.data for stage in stages.values()]
 
@@ -56,7 +56,7 @@ def train_stages(config: RunConfig, job: Job, *, overwrite: bool = False) -> Non
 
 def _train(
     config: RunConfig,
-    job: Job,
+    job: DistributedJob,
     name: str | None,
     all_data: Sequence[DataConfig],
     overwrite: bool,

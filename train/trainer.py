@@ -12,14 +12,14 @@ from deepspeed import zero
 from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.model.io.folder import save_model
+from pangu_dialogue.train.backend.best_step import step_to_export
 from pangu_dialogue.train.backend.checkpoints import best_step_so_far, is_intact, saved_checkpoints
-from pangu_dialogue.train.backend.engine import Engine, diverged, zero_stage
+from pangu_dialogue.train.backend.engine import TrainingEngine, diverged, zero_stage
 from pangu_dialogue.train.backend.engine_state import load_state, save_state
 from pangu_dialogue.train.backend.lora import add_adapters
 from pangu_dialogue.train.backend.memory import GIB, peak_memory_bytes
 from pangu_dialogue.train.backend.optimizers import learning_rate_at
-from pangu_dialogue.train.backend.process_group import START_UP_TIMEOUT, Job
-from pangu_dialogue.train.best_step import step_to_export
+from pangu_dialogue.train.backend.process_group import START_UP_TIMEOUT, DistributedJob
 from pangu_dialogue.train.collectives.controller import Steering
 from pangu_dialogue.train.data.batches import Batches, StepBatch
 from pangu_dialogue.train.data.packing import Position
@@ -37,7 +37,7 @@ _INQUIRY_S = 15
 
 
 class Trainer:
-    def __init__(self, run: PreparedRun, job: Job, heartbeat: Heartbeat, resources: ExitStack) -> None:
+    def __init__(self, run: PreparedRun, job: DistributedJob, heartbeat: Heartbeat, resources: ExitStack) -> None:
         self._run, self._job, self._heartbeat, self._resources = run, job, heartbeat, resources
         self._config, self._folder = run.claimed.config, run.claimed.folder
         with job.leader_first():
@@ -118,7 +118,7 @@ class Trainer:
         self._merge_adapters = add_adapters(self._network, self._config.lora)
         objective = PackedObjective(self._network) if self._packed else Objective(self._network)
         self._engine = self._resources.enter_context(
-            closing(Engine(objective, train, self._batches.shape.micro_batches, job))
+            closing(TrainingEngine(objective, train, self._batches.shape.micro_batches, job))
         )
         position, losses = Position(), {}
         if steps_done:
@@ -180,7 +180,7 @@ class Trainer:
         with self._monitor.loading():
             batch = next(batches)
         torch.manual_seed(batch.seed_of(self._job.rank.index))
-        result = self._engine.take_gradients(batch.own, lambda: self._monitor.report(batch))
+        result = self._engine.forward_backward(batch.micro_batches, lambda: self._monitor.report(batch))
         self._monitor.before_update(step, batch, result)
         _stop_unless_finite(result.loss, step)
         self._engine.update(learning_rate)
@@ -213,7 +213,7 @@ class Trainer:
         self._monitor.before_save(step)
         with self._slow_phase(SAVE, step):
             # The step's own loss was taken before its update, so it cannot vouch for these weights.
-            _stop_unless_finite(self._engine.mean_loss(batch.own[:1]), step)
+            _stop_unless_finite(self._engine.mean_loss(batch.micro_batches[:1]), step)
             keep = self._config.checkpoint.keep
             save_state(self._engine, batch.next_position, self._folder.checkpoints, step, keep, self._best)
 

@@ -11,7 +11,7 @@ from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.model.chat.options import DecodingOptions
 from pangu_dialogue.model.io.generation_config import generation_config
 from pangu_dialogue.model.tokenization.chat_format import ChatFormat, Example
-from pangu_dialogue.train.backend.engine import Engine
+from pangu_dialogue.train.backend.engine import TrainingEngine
 from pangu_dialogue.train.data.batches import Batches, TokenizedData
 
 VALID_LOSS, EARLIER_LOSS, LESSON_LOSS = "valid_loss", "earlier_valid_loss/", "lesson_valid_loss/"
@@ -31,12 +31,12 @@ class Validation:
         batches = (batch for batch in self._batches.get(VALID_LOSS, ()) if batch.supervised_tokens)
         return sum(sum(compress(each.ids, each.supervised)) for batch in batches for each in batch.examples)
 
-    def losses(self, engine: Engine) -> dict[str, float]:
+    def losses(self, engine: TrainingEngine) -> dict[str, float]:
         total = sum(map(len, self._batches.values()))
         with ProgressBar("Validating", total, "micro-batches", visible=engine.job.rank.is_leader) as progress:
             return {key: engine.mean_loss(progress.counting(batches)) for key, batches in self._batches.items()}
 
-    def samples(self, engine: Engine) -> list[dict[str, str]]:
+    def samples(self, engine: TrainingEngine) -> list[dict[str, str]]:
         if not self._prompts:
             return []
         with engine.objective.plain_network() as network:

@@ -50,7 +50,7 @@ def test_without_a_train_split_dev_is_trained_on_and_test_never(data_of, write, 
     write("corpus/test.jsonl", [["考试", "考试"]])
     data = data_of(tmp_path / "corpus")
     batches = BATCHES.training(data.train, Position())
-    trained = "".join(text_of(tokenizer, next(batches).own) for _ in range(3))
+    trained = "".join(text_of(tokenizer, next(batches).micro_batches) for _ in range(3))
     validated = text_of(tokenizer, BATCHES.validation(data.valid))
     assert "开发" in validated and "考试" not in trained + validated
     assert all((f"第{index}句" in trained) != (f"第{index}句" in validated) for index in range(100))
@@ -79,7 +79,7 @@ def test_earlier_stages_share_the_replay_evenly_and_keep_what_they_held_out(data
     new = write("new.jsonl", [[f"{index}号", "丙"] for index in range(600)])
     data = data_of(new, "data.replay_share=0.3", "data.holdout=0", lineage=lineage)
     batches = BATCHES.training(data.train, Position())
-    examples = [example for _ in range(40) for batch in next(batches).own for example in batch.examples]
+    examples = [example for _ in range(40) for batch in next(batches).micro_batches for example in batch.examples]
     tokens = {mark: sum(len(each.ids) for each in examples if mark in tokenizer.decode(each.ids)) for mark in "甲乙丙"}
     assert [count / sum(tokens.values()) for count in tokens.values()] == pytest.approx([0.15, 0.15, 0.7], abs=0.015)
     for mix in data.earlier_valid.values():
@@ -144,7 +144,7 @@ def test_no_example_is_seen_more_often_than_max_epochs(data_of, write, starter_d
     data = data_of(write("few.jsonl", [each.turns[:2] for each in starter_dialogues[:dialogues]]), "data.holdout=0")
     batches = Batches(load_run_config("tiny", [f"train.max_epochs={epochs}"]), 64, Rank(0, 1, 1))
     steps = islice(batches.training(data.train, Position()), math.ceil(epochs * batches.steps_per_epoch(data.train)))
-    seen = Counter(tuple(each.ids) for step in steps for batch in step.own for each in batch.examples)
+    seen = Counter(tuple(each.ids) for step in steps for batch in step.micro_batches for each in batch.examples)
     assert len(seen) > 0.9 * dialogues and max(seen.values()) <= math.ceil(epochs)
     assert 0.75 * epochs * dialogues <= seen.total() <= epochs * dialogues
 

@@ -5,13 +5,13 @@ import torch
 
 from pangu_dialogue.errors import ModelError, OutputError
 from pangu_dialogue.train.backend import checkpoints
+from pangu_dialogue.train.backend.best_step import BestStep
 from pangu_dialogue.train.backend.checkpoints import (
     read_checkpoint,
     saved_checkpoints,
     set_aside_damaged,
     write_checkpoint,
 )
-from pangu_dialogue.train.best_step import BestStep
 
 
 def save(folder, step, size=100, best=None):

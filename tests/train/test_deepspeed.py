@@ -145,7 +145,7 @@ def test_script_without_the_launcher_says_how_to_start_it(tmp_path):
 PROBE = """
 from deepspeed.comm import comm
 from pangu_dialogue.model.pangu.network import PanguAlphaConfig, PanguAlphaForCausalLM
-from pangu_dialogue.train.backend.engine import Engine
+from pangu_dialogue.train.backend.engine import TrainingEngine
 from pangu_dialogue.train.backend.process_group import joined_job
 from pangu_dialogue.train.objectives.language_modelling import Objective
 from pangu_dialogue.train.backend.ranks import Rank
@@ -153,7 +153,7 @@ from pangu_dialogue.train.config import TrainConfig
 
 with joined_job(Rank(0, 1, 1)) as job:
     network = PanguAlphaForCausalLM(PanguAlphaConfig(hidden_size=32, num_hidden_layers=1, vocab_size=8))
-    engine = Engine(Objective(network), TrainConfig(), 1, job)
+    engine = TrainingEngine(Objective(network), TrainConfig(), 1, job)
     engine.set_timeout(7)
     assert comm.cdb.shm_comm_op is None
     assert engine.deepspeed.data_parallel_group._get_backend(job.device).options._timeout.total_seconds() == 7

@@ -6,7 +6,7 @@ import torch
 
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.train.backend.lora import add_adapters
-from pangu_dialogue.train.backend.memory import GIB, Memory, ModelSize, Workload, check_fits
+from pangu_dialogue.train.backend.memory import GIB, Memory, MemoryEstimator, ModelSize, check_fits
 from pangu_dialogue.train.recipes import PACKAGED_RECIPES, load_run_config
 from pangu_dialogue.train.starting_point import StartingPoint
 
@@ -18,7 +18,7 @@ def work_of(tokenizer):
         outline = StartingPoint(config.model_copy(update={"init_from": None}), tokenizer).outline
         add_adapters(outline, config.lora)
         dtype = torch.bfloat16 if device == "cuda" else torch.float32
-        return Workload(ModelSize.of(outline), config.train, config.model.context_tokens, ranks, dtype, device)
+        return MemoryEstimator(ModelSize.of(outline), config.train, config.model.context_tokens, ranks, dtype, device)
 
     return work_of
 

@@ -8,10 +8,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from pangu_dialogue.model.ops import packed_attention
 from pangu_dialogue.model.ops.dropout import Dropout
 from pangu_dialogue.model.tokenization.chat_format import ChatFormat, Example
+from pangu_dialogue.train.backend import chunked_head
 from pangu_dialogue.train.backend.flops import FlopCounter
 from pangu_dialogue.train.backend.lora import add_adapters
 from pangu_dialogue.train.config import LoraConfig
-from pangu_dialogue.train.objectives import chunked_head
 from pangu_dialogue.train.objectives import language_modelling as objective_module
 from pangu_dialogue.train.objectives.language_modelling import (
     MicroBatch,
@@ -119,7 +119,7 @@ def test_gpu_kernel_is_called_as_its_signature_asks(monkeypatch):
 @pytest.mark.parametrize("kind", ["pangu_alpha", "gpt2"])
 def test_counted_arithmetic_is_what_torch_counts_plus_attention(kind, rank, monkeypatch):
     monkeypatch.setattr(
-        "pangu_dialogue.train.backend.products._prefers_onednn", bool
+        "pangu_dialogue.train.backend.matmul._prefers_onednn", bool
     )  # torch does not count its products.
     add_adapters(network := network_of(kind), LoraConfig(rank=rank))
     objective, batch = PackedObjective(network), MicroBatch(examples_of(9, 4, 16))

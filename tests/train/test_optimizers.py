@@ -11,7 +11,7 @@ from torch import nn
 
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.model.pangu.network import PanguAlphaConfig, PanguAlphaForCausalLM
-from pangu_dialogue.train.backend import precision, products
+from pangu_dialogue.train.backend import matmul, precision
 from pangu_dialogue.train.backend.optimizers import build_optimizer, learning_rate_at
 from pangu_dialogue.train.config import TrainConfig
 from pangu_dialogue.train.recipes import load_run_config
@@ -98,9 +98,9 @@ def test_run_resumes_exactly_in_the_precision_that_it_began_in(one_rank, run, be
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_linear_layers_give_the_same_through_onednn(monkeypatch):
-    monkeypatch.setattr(products, "_prefers_onednn", lambda dtype: True)
+    monkeypatch.setattr(matmul, "_prefers_onednn", lambda dtype: True)
     plain = nn.Sequential(nn.Linear(9, 17), nn.Linear(17, 5, bias=False), nn.Linear(5, 3).requires_grad_(False))
-    products.use_fastest_products(fast := copy.deepcopy(plain))
+    matmul.use_fastest_matmul(fast := copy.deepcopy(plain))
     hidden, results = torch.randn(2, 7, 9, requires_grad=True), []
     for network in (plain, fast):
         output, trained = network(hidden), [each for each in network.parameters() if each.requires_grad]

@@ -14,7 +14,7 @@ from torch import Tensor
 from pangu_dialogue.console import warn
 from pangu_dialogue.errors import ModelError, OutputError, first_line
 from pangu_dialogue.folders import FolderKind, beside, file_checksum
-from pangu_dialogue.train.best_step import BestStep
+from pangu_dialogue.train.backend.best_step import BestStep
 
 CHECKPOINT = FolderKind("checkpoint", "checkpoint.json")
 _NAME = re.compile(r"step-(\d+)")

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pangu_dialogue.model.ops.training_kernels import cross_entropy_, has_kernels_for
-from pangu_dialogue.train.backend.products import product
+from pangu_dialogue.train.backend.matmul import matmul
 
 # Multiples of what a row is padded to, so that no chunk is all padding.
 _CPU_CHUNK_TOKENS, _GPU_CHUNK_TOKENS = 1024, 2048
@@ -39,14 +39,14 @@ class _SummedNats(torch.autograd.Function):
         by_bias = weight.new_zeros(len(weight), dtype=torch.float32) if trains_bias else None
         size = chunk_tokens(hidden.device.type)
         for states, wanted, by_states in zip(*(each.split(size) for each in (hidden, targets, by_hidden)), strict=True):
-            slopes = product(states, weight.T, bias)
+            slopes = matmul(states, weight.T, bias)
             total += _cross_entropy_(slopes[: len(wanted)], wanted)
             slopes[len(wanted) :] = 0
-            by_states.copy_(product(slopes, weight))
+            by_states.copy_(matmul(slopes, weight))
             if by_bias is not None:
                 by_bias += slopes.sum(0, dtype=torch.float32)
             if by_weight is not None:
-                by_weight += product(slopes.T, states)
+                by_weight += matmul(slopes.T, states)
         context.save_for_backward(by_hidden, by_weight, by_bias)
         return total
 

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.train.backend import internals
 from pangu_dialogue.train.backend.flops import FlopCounter
+from pangu_dialogue.train.backend.matmul import use_fastest_matmul
 from pangu_dialogue.train.backend.optimizers import build_optimizer, muon_matrices
-from pangu_dialogue.train.backend.process_group import START_UP_TIMEOUT, Job
-from pangu_dialogue.train.backend.products import use_fastest_products
+from pangu_dialogue.train.backend.process_group import START_UP_TIMEOUT, DistributedJob
 from pangu_dialogue.train.config import TrainConfig
 from pangu_dialogue.train.objectives.language_modelling import MicroBatch, Objective
 
@@ -58,7 +58,7 @@ class StepResult(NamedTuple):
     loss: float
     tokens: int
     flops: float
-    own_flops: float
+    local_flops: float
     by_rank: NDArray[np.float64]
 
 
@@ -69,15 +69,15 @@ def diverged(step: int, symptom: str) -> ConfigError:
     )
 
 
-class Engine:
+class TrainingEngine:
     """Every rank must call each method."""
 
-    def __init__(self, objective: Objective, config: TrainConfig, micro_batches: int, job: Job) -> None:
+    def __init__(self, objective: Objective, config: TrainConfig, micro_batches: int, job: DistributedJob) -> None:
         self.objective, self.job = objective, job
         self._flops, dtype = FlopCounter(objective), objective.network.dtype
         if config.activation_checkpointing:
             objective.network.activation_checkpointing_enable()
-        use_fastest_products(objective.network)
+        use_fastest_matmul(objective.network)
         optimizer = build_optimizer(objective.network, config, zero_stage(config, dtype))
         self.muon_ids = set(map(id, muon_matrices(objective.network, config)))
         trained = sum(each.numel() for each in objective.parameters() if each.requires_grad)
@@ -85,7 +85,7 @@ class Engine:
             model=objective, optimizer=optimizer, config=deepspeed_config(config, dtype, micro_batches, trained)
         )
         # The optimizer makes its state at its first step. One without examples changes nothing else.
-        self.take_gradients([MicroBatch([])] * micro_batches)
+        self.forward_backward([MicroBatch([])] * micro_batches)
         self.update(learning_rate=0.0)
         self.updates = 0
 
@@ -111,7 +111,7 @@ class Engine:
     def loss_scale(self) -> float:
         return float(internals.loss_scaler(self.deepspeed).cur_scale) if self.deepspeed.fp16_enabled() else 1.0
 
-    def take_gradients(
+    def forward_backward(
         self, micro_batches: Sequence[MicroBatch], report: Callable[[], Sequence[float]] = tuple
     ) -> StepResult:
         """All of a step but the update, which must follow. `report` travels with the loss, to save a collective."""

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from pangu_dialogue.errors import ModelError
 from pangu_dialogue.train.backend import internals
+from pangu_dialogue.train.backend.best_step import BestStep
 from pangu_dialogue.train.backend.checkpoints import read_checkpoint, write_checkpoint
-from pangu_dialogue.train.backend.engine import Engine, diverged
-from pangu_dialogue.train.best_step import BestStep
+from pangu_dialogue.train.backend.engine import TrainingEngine, diverged
 from pangu_dialogue.train.data.packing import Position
 
 _WEIGHT = "weight"
@@ -49,7 +49,7 @@ def _set(engine: DeepSpeedEngine, parameter: nn.Parameter, kind: str, value: Ten
         utils.safe_set_full_optimizer_state(parameter, value, kind)
 
 
-def _trained(engine: Engine) -> dict[str, tuple[nn.Parameter, str]]:
+def _trained(engine: TrainingEngine) -> dict[str, tuple[nn.Parameter, str]]:
     """Frozen weights are left out: a resumed run loads them from `init_from` again."""
     return {
         f"{kind}/{name}": (each, kind)
@@ -59,7 +59,7 @@ def _trained(engine: Engine) -> dict[str, tuple[nn.Parameter, str]]:
     }
 
 
-def _whole_tensors(engine: Engine, position: Position, step: int) -> Iterator[tuple[str, Tensor]]:
+def _whole_tensors(engine: TrainingEngine, position: Position, step: int) -> Iterator[tuple[str, Tensor]]:
     yield _POSITION, torch.tensor(position)
     yield _UPDATES, torch.tensor(engine.updates)
     if engine.deepspeed.fp16_enabled():
@@ -75,7 +75,7 @@ def _whole_tensors(engine: Engine, position: Position, step: int) -> Iterator[tu
         yield name, tensor
 
 
-def save_state(engine: Engine, position: Position, folder: Path, step: int, keep: int, best: BestStep) -> None:
+def save_state(engine: TrainingEngine, position: Position, folder: Path, step: int, keep: int, best: BestStep) -> None:
     internals.expose_optimizer_state(engine.deepspeed)
     tensors = _whole_tensors(engine, position, step)
     with engine.job.failing_together():
@@ -87,7 +87,7 @@ def save_state(engine: Engine, position: Position, folder: Path, step: int, keep
             deque(tensors, maxlen=0)
 
 
-def load_state(engine: Engine, path: Path) -> Position:
+def load_state(engine: TrainingEngine, path: Path) -> Position:
     """Returns where the data goes on."""
     internals.expose_optimizer_state(engine.deepspeed)
     wanted, numbers = _trained(engine), dict[str, Any]()

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from pangu_dialogue.train.objectives.chunked_head import ChunkedHead
+from pangu_dialogue.train.backend.chunked_head import ChunkedHead
 from pangu_dialogue.train.objectives.language_modelling import MicroBatch, Objective
 
 LINEAR_LAYERS = (nn.Linear, Conv1D)

@@ -27,7 +27,7 @@ def _takes_onednn(tensor: Tensor) -> bool:
     return tensor.is_cpu and _prefers_onednn(tensor.dtype)
 
 
-def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """left: [rows, inner]; right: [inner, columns]; bias: [columns]. Autograd does not see through it."""
     # oneDNN's linear layer copies a transposed `left`. Only in fp32 is that still faster than torch's product.
     if _takes_onednn(left) and left.numel() and (left.is_contiguous() or left.dtype == torch.float32):
@@ -39,14 +39,14 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.save_for_backward(hidden if weight.requires_grad else None, weight)
-        return product(hidden, weight.T, bias)
+        return matmul(hidden, weight.T, bias)
 
     @staticmethod
     def backward(context: Any, by_output: Tensor) -> tuple[Tensor | None, ...]:
         (hidden, weight), (needs_hidden, needs_weight, needs_bias) = context.saved_tensors, context.needs_input_grad
         return (
-            product(by_output, weight) if needs_hidden else None,
-            product(by_output.T, hidden) if needs_weight else None,
+            matmul(by_output, weight) if needs_hidden else None,
+            matmul(by_output.T, hidden) if needs_weight else None,
             by_output.sum(0) if needs_bias else None,
         )
 
@@ -56,7 +56,7 @@ def _forward(layer: nn.Linear, hidden: Tensor) -> Tensor:
     return output.view(*hidden.shape[:-1], layer.out_features)
 
 
-def use_fastest_products(network: nn.Module) -> None:
+def use_fastest_matmul(network: nn.Module) -> None:
     for layer in network.modules():
         if type(layer) is nn.Linear and _takes_onednn(layer.weight):
             layer.forward = partial(_forward, layer)  # type: ignore[method-assign]

@@ -13,12 +13,12 @@ import torch
 from transformers import PreTrainedModel
 
 from pangu_dialogue.errors import ConfigError
+from pangu_dialogue.train.backend.chunked_head import chunk_tokens
 from pangu_dialogue.train.backend.engine import BUCKET_ELEMENTS, zero_stage
 from pangu_dialogue.train.backend.flops import LINEAR_LAYERS
 from pangu_dialogue.train.backend.ranks import Rank
 from pangu_dialogue.train.config import TrainConfig
 from pangu_dialogue.train.data.batches import BatchShape
-from pangu_dialogue.train.objectives.chunked_head import chunk_tokens
 
 GIB = 2**30
 # Python and its libraries on the host; the CUDA context and NCCL's buffers on a GPU.
@@ -68,7 +68,7 @@ class Memory(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Workload:
+class MemoryEstimator:
     model: ModelSize
     train: TrainConfig
     row_tokens: int
@@ -76,7 +76,7 @@ class Workload:
     dtype: torch.dtype
     device_type: str
 
-    def but(self, **changes: Any) -> "Workload":
+    def but(self, **changes: Any) -> "MemoryEstimator":
         return replace(self, train=self.train.model_copy(update=changes))
 
     def estimate(self) -> Memory:
@@ -128,7 +128,7 @@ def peak_memory_bytes(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _savings(work: Workload) -> Iterator[dict[str, Any]]:
+def _savings(work: MemoryEstimator) -> Iterator[dict[str, Any]]:
     """Settings that save memory and change results only by rounding, cheapest first."""
     if work.ranks > 1:
         yield from ({"zero_stage": stage} for stage in (1, 2))
@@ -143,7 +143,7 @@ def _savings(work: Workload) -> Iterator[dict[str, Any]]:
         yield {"offload_optimizer": True, "zero_stage": max(work.train.zero_stage, 3 if splits_weights else 2)}
 
 
-def _changes_that_fit(work: Workload, available: Memory) -> list[str] | None:
+def _changes_that_fit(work: MemoryEstimator, available: Memory) -> list[str] | None:
     def need(changes: Mapping[str, Any]) -> Memory:
         return work.but(**changes).estimate()
 
@@ -159,7 +159,7 @@ def _changes_that_fit(work: Workload, available: Memory) -> list[str] | None:
     return [f"train.{key}={str(value).lower()}" for key, value in changes.items()]
 
 
-def advice(work: Workload, available: Memory) -> str:
+def advice(work: MemoryEstimator, available: Memory) -> str:
     if changes := _changes_that_fit(work, available):
         return f"It should fit with {' '.join(changes)}"
     adapters = _SUGGESTED_LORA_RANK * work.model.linear_features
@@ -173,7 +173,7 @@ def advice(work: Workload, available: Memory) -> str:
     return "Use more or larger devices, or a smaller model"
 
 
-def check_fits(work: Workload, available: Memory) -> None:
+def check_fits(work: MemoryEstimator, available: Memory) -> None:
     need = work.estimate()
     if work.train.check_memory and not available.holds(need):
         kind, needed, present = ("device", need.device, available.device)

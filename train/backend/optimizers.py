@@ -9,7 +9,7 @@ from torch import Tensor, distributed
 from transformers import PreTrainedModel
 
 from pangu_dialogue.train.backend.flops import LINEAR_LAYERS
-from pangu_dialogue.train.backend.products import product
+from pangu_dialogue.train.backend.matmul import matmul
 from pangu_dialogue.train.config import TrainConfig
 
 _ADAM_BETAS, _MUON_MOMENTUM = (0.9, 0.95), 0.95
@@ -36,10 +36,10 @@ def orthogonalized(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     wide = matrix.T if is_tall else matrix
     wide = (wide / wide.norm().clamp(min=1e-12)).to(dtype, memory_format=torch.contiguous_format)
     for _ in range(_ITERATIONS):
-        gram = product(wide, wide.T)
-        factor = product(gram, gram.T).mul_(quintic).add_(gram, alpha=cubic)
+        gram = matmul(wide, wide.T)
+        factor = matmul(gram, gram.T).mul_(quintic).add_(gram, alpha=cubic)
         factor.diagonal().add_(linear)
-        wide = product(factor, wide)
+        wide = matmul(factor, wide)
     return wide.T if is_tall else wide
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 
 if TYPE_CHECKING:
-    from pangu_dialogue.train.backend.process_group import Job
+    from pangu_dialogue.train.backend.process_group import DistributedJob
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # DeepSpeed says that every CPU supports bf16, but without one of these it is many times slower than fp32.
@@ -21,7 +21,7 @@ def fastest_precision(device: torch.device) -> str:
     return "fp16" if has_tensor_cores else "fp32"
 
 
-def choose_precision(asked: str, so_far: str | None, job: "Job") -> tuple[str, str]:
+def choose_precision(asked: str, so_far: str | None, job: "DistributedJob") -> tuple[str, str]:
     """The precision, and the reason in words. `so_far` is that of the steps already taken. Every rank must call it."""
     suits = set(job.share(fastest_precision(job.device)))
     fastest = next(iter(suits)) if len(suits) == 1 else "fp32" if "fp32" in suits else "fp16"

@@ -40,7 +40,7 @@ _BACKEND_SETTINGS = {
 }
 
 
-class Job:
+class DistributedJob:
     """Every rank must call each of these methods, `say` aside."""
 
     def __init__(self, rank: Rank, device: torch.device) -> None:
@@ -136,7 +136,7 @@ def _silenced() -> Iterator[None]:
 
 
 @contextmanager
-def joined_job(rank: Rank) -> Iterator[Job]:
+def joined_job(rank: Rank) -> Iterator[DistributedJob]:
     device = torch.device("cpu")
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     # These are about DeepSpeed's own calls, and nothing that a user could act on.
@@ -152,7 +152,7 @@ def joined_job(rank: Rank) -> Iterator[Job]:
     for name, value in _BACKEND_SETTINGS.items():
         os.environ.setdefault(name, value)
     _meet(rank, device)
-    job = Job(rank, device)
+    job = DistributedJob(rank, device)
     job.sum(0)  # NCCL connects at its first collective, which is where it most often hangs.
     internals.set_collective_timeout(None, START_UP_TIMEOUT.total_seconds())
     internals.time_collectives(job.stopwatch.communicating)

@@ -10,7 +10,7 @@ import torch
 import xxhash
 
 from pangu_dialogue.train.backend import internals
-from pangu_dialogue.train.backend.process_group import Job
+from pangu_dialogue.train.backend.process_group import DistributedJob
 from pangu_dialogue.train.collectives.choices import ALL_REDUCE
 from pangu_dialogue.train.collectives.router import LEAST_BYTES, Router
 from pangu_dialogue.train.collectives.tuner import Tuner
@@ -32,7 +32,13 @@ def optcc_obstacle(zero_stage: int, servers: int) -> str | None:
 
 class Steering:
     def __init__(
-        self, config: CollectivesConfig, job: Job, zero_stage: int, log: RunLog, slow_phase: SlowPhase, stack: ExitStack
+        self,
+        config: CollectivesConfig,
+        job: DistributedJob,
+        zero_stage: int,
+        log: RunLog,
+        slow_phase: SlowPhase,
+        stack: ExitStack,
     ) -> None:
         self._job, self._log, self._slow_phase, self._step = job, log, slow_phase, 0
         kind = torch.cuda.get_device_name() if job.device.type == "cuda" else "cpu"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, distributed
 
-from pangu_dialogue.train.backend.process_group import Job
+from pangu_dialogue.train.backend.process_group import DistributedJob
 from pangu_dialogue.train.collectives.algorithms import ALGORITHMS
 from pangu_dialogue.train.collectives.choices import ALL_REDUCE, DEFAULT, Choice, Key
 from pangu_dialogue.train.collectives.executor import Program
@@ -39,7 +39,7 @@ def segments_for(size_bytes: float, healthy: int, device_type: str) -> int | Non
 class Router:
     """Every rank must make the same calls, with the same table and the same slow links."""
 
-    def __init__(self, job: Job, servers: Sequence[Sequence[int]]) -> None:
+    def __init__(self, job: DistributedJob, servers: Sequence[Sequence[int]]) -> None:
         self._job, self._servers, self._calls = job, servers, list[Call]()
         self.table: dict[Key, Choice] = {}
         self.slow_links: SlowLinks | None = None

@@ -9,7 +9,7 @@ from typing import Any
 
 from pangu_dialogue.console import warn
 from pangu_dialogue.folders import FolderKind
-from pangu_dialogue.train.backend.process_group import Job
+from pangu_dialogue.train.backend.process_group import DistributedJob
 from pangu_dialogue.train.collectives.choices import DEFAULT, Choice, Key, holds, space_of
 from pangu_dialogue.train.collectives.router import Router
 from pangu_dialogue.train.collectives.search import Search
@@ -25,7 +25,7 @@ class Tuner:
 
     def __init__(
         self,
-        job: Job,
+        job: DistributedJob,
         router: Router,
         folder: Path,
         tell: Callable[[str], None],

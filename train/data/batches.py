@@ -101,7 +101,7 @@ class BatchShape:
 class StepBatch:
     """This rank's micro-batches, the means to make any other rank's, and the position after them."""
 
-    own: list[MicroBatch]
+    micro_batches: list[MicroBatch]
     of_rank: Callable[[int], list[MicroBatch]]
     seed: tuple[int, ...]
     next_position: Position

@@ -10,7 +10,7 @@ from pangu_dialogue.data_pipeline.records import STARTER_CORPUS, VALID, Record
 from pangu_dialogue.errors import ConfigError, CorpusError
 from pangu_dialogue.model.io.lineage import recorded_selection
 from pangu_dialogue.train.config import DataConfig, WeightedInput
-from pangu_dialogue.train.run.migrations import as_version_1_learned
+from pangu_dialogue.train.migrations import as_version_1_learned
 
 
 class Part(NamedTuple):

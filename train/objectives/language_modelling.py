@@ -15,8 +15,8 @@ from pangu_dialogue.model.loss import token_nats
 from pangu_dialogue.model.ops.packed_attention import BLOCK_TOKENS, PACKED_ATTENTION, Segments
 from pangu_dialogue.model.pangu.network import PanguAlphaModel
 from pangu_dialogue.model.tokenization.chat_format import Example
+from pangu_dialogue.train.backend.chunked_head import ChunkedHead
 from pangu_dialogue.train.data.packing import best_fit
-from pangu_dialogue.train.objectives.chunked_head import ChunkedHead
 
 # A rank with no examples still has to take part in the others' collectives.
 _NOTHING = Example([0, 0], [False, False])

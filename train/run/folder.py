@@ -12,8 +12,8 @@ from pangu_dialogue.model.io.lineage import MODEL_FOLDER, read_lineage
 from pangu_dialogue.settings import read_yaml
 from pangu_dialogue.train.backend.checkpoints import saved_checkpoints
 from pangu_dialogue.train.config import RunConfig
+from pangu_dialogue.train.migrations import MIGRATIONS
 from pangu_dialogue.train.run.identity import BY_CONTENT, changeable_settings
-from pangu_dialogue.train.run.migrations import MIGRATIONS
 
 RUN = FolderKind("run", "run.json", MIGRATIONS)
 

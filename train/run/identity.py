@@ -14,7 +14,7 @@ from pangu_dialogue.train.config import RunConfig
 from pangu_dialogue.train.data.auxiliary_data import rated_replies_of
 from pangu_dialogue.train.data.plan import DataPlan, StageData
 from pangu_dialogue.train.data.tokenized import tokenizer_fingerprint
-from pangu_dialogue.train.run.migrations import version_1_ratings_hash, version_1_tokenizer_hash
+from pangu_dialogue.train.migrations import version_1_ratings_hash, version_1_tokenizer_hash
 
 # run.json stores these names. Adding or renaming one needs a migration, as tests/train/test_released_runs.py checks.
 _FIXED_SETTINGS = (

@@ -16,13 +16,13 @@ from pangu_dialogue.train.launcher.launch import RESULT_MARK
 from pangu_dialogue.train.simulator.astra_files import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, IMPLEMENTATION_KEYS
 
 if TYPE_CHECKING:
-    from pangu_dialogue.train.backend.process_group import Job
+    from pangu_dialogue.train.backend.process_group import DistributedJob
 
 _TINY_RUNS, _LARGE_RUNS, _TINY_FLOATS = 20, 3, 2
 _LARGE_MIB = {"cpu": 16, "cuda": 1024}
 
 
-def _seconds(job: "Job", action: Callable[[], Any], runs: int) -> list[float]:
+def _seconds(job: "DistributedJob", action: Callable[[], Any], runs: int) -> list[float]:
     """The slowest rank's, for each run after a first that sets up connections and buffers."""
     times = []
     for _ in range(1 + runs):
@@ -35,7 +35,9 @@ def _seconds(job: "Job", action: Callable[[], Any], runs: int) -> list[float]:
     return list(job.gather(*times[1:]).max(0).tolist())
 
 
-def time_collective(job: "Job", collective: str, part_floats: int, runs: int = _LARGE_RUNS) -> tuple[int, list[float]]:
+def time_collective(
+    job: "DistributedJob", collective: str, part_floats: int, runs: int = _LARGE_RUNS
+) -> tuple[int, list[float]]:
     """On a vector with `part_floats` for each rank. Returns its bytes as a workload counts them, and the times."""
     part, whole = (torch.zeros(part_floats * count, device=job.device) for count in (1, job.rank.count))
     action: Callable[[], Any] = partial(distributed.reduce_scatter_tensor, part, whole)
@@ -48,7 +50,7 @@ def time_collective(job: "Job", collective: str, part_floats: int, runs: int = _
     return (part if collective == ALL_GATHER else whole).nbytes, _seconds(job, action, runs)
 
 
-def _time_send(job: "Job", floats: int, runs: int) -> list[float]:
+def _time_send(job: "DistributedJob", floats: int, runs: int) -> list[float]:
     """Half of a trip there and back, since a send returns before it has arrived. The last rank is the farthest."""
     block, last = torch.zeros(floats, device=job.device), job.rank.count - 1
 
@@ -63,7 +65,7 @@ def _time_send(job: "Job", floats: int, runs: int) -> list[float]:
     return [seconds / 2 for seconds in _seconds(job, round_trip, runs)]
 
 
-def measure_timings(job: "Job", large_mib: float | None) -> dict[str, Any]:
+def measure_timings(job: "DistributedJob", large_mib: float | None) -> dict[str, Any]:
     """In the form that `--timings` takes. Every rank must call this."""
     floats = max(job.rank.count, int((large_mib or _LARGE_MIB[job.device.type]) * 2**20 / 4))
     tiny_s, large_s = fmean(_time_send(job, _TINY_FLOATS, _TINY_RUNS)), median(_time_send(job, floats, _LARGE_RUNS))

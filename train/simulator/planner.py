@@ -12,7 +12,7 @@ from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.model.io.folder import context_tokens_of, load_config, locate_model, outline_of
 from pangu_dialogue.train.backend.engine import BUCKET_ELEMENTS, zero_stage
 from pangu_dialogue.train.backend.lora import add_adapters
-from pangu_dialogue.train.backend.memory import GIB, ModelSize, Workload
+from pangu_dialogue.train.backend.memory import GIB, MemoryEstimator, ModelSize
 from pangu_dialogue.train.backend.precision import DTYPES
 from pangu_dialogue.train.collectives.controller import optcc_obstacle
 from pangu_dialogue.train.collectives.optcc import optcc
@@ -66,7 +66,12 @@ def plan(
     sized = [network.changed(partial(_filled, count)) for count in gpus]
     with ProgressBar("Planning", len(gpus), "cluster sizes") as progress:
         rows = [
-            _row(Workload(ModelSize.of(outline), config.train, row_tokens, count, dtype, "cuda"), own, system, given)
+            _row(
+                MemoryEstimator(ModelSize.of(outline), config.train, row_tokens, count, dtype, "cuda"),
+                own,
+                system,
+                given,
+            )
             for count, own in progress.counting(zip(gpus, sized, strict=True))
         ]
     return {
@@ -91,7 +96,7 @@ def _filled(gpus: int, dimensions: tuple[Dimension, ...]) -> tuple[Dimension, ..
     return tuple(filled)
 
 
-def _row(work: Workload, network: Network, system: System, given: Assumptions) -> dict[str, Any]:
+def _row(work: MemoryEstimator, network: Network, system: System, given: Assumptions) -> dict[str, Any]:
     shape, model = BatchShape.of(work.train, work.row_tokens, work.ranks), work.model
     # Forward, the inputs' gradients, the trained weights' gradients, and checkpointing's second forward.
     passes = 2 + model.trained / model.parameters + work.train.activation_checkpointing
@@ -117,7 +122,7 @@ def _row(work: Workload, network: Network, system: System, given: Assumptions) -
     }
 
 
-def _traffic(work: Workload, micro_batches: int) -> list[Traffic]:
+def _traffic(work: MemoryEstimator, micro_batches: int) -> list[Traffic]:
     """As DeepSpeed sends it. From ZeRO-2 on, gradients go after every micro-batch."""
     stage, model = zero_stage(work.train, work.dtype), work.model
     if stage == 3:
@@ -129,13 +134,13 @@ def _traffic(work: Workload, micro_batches: int) -> list[Traffic]:
     return [gradients, Traffic(ALL_GATHER, model.trained, 1)] if stage else [gradients]
 
 
-def _buckets(traffic: Traffic, work: Workload) -> tuple[int, float]:
+def _buckets(traffic: Traffic, work: MemoryEstimator) -> tuple[int, float]:
     """How many a step sends, and the bytes of each."""
     count = math.ceil(traffic.elements / BUCKET_ELEMENTS)
     return count * traffic.times, traffic.elements * work.dtype.itemsize / count
 
 
-def _seconds(traffic: Traffic, work: Workload, network: Network, system: System) -> float:
+def _seconds(traffic: Traffic, work: MemoryEstimator, network: Network, system: System) -> float:
     count, size = _buckets(traffic, work)
     none, sent = (
         Work(0, None, 0),
@@ -159,7 +164,9 @@ def _slowed(slowdown: float, dimensions: tuple[Dimension, ...]) -> tuple[Dimensi
     return _changed_outermost(dimensions, gib_per_s=dimensions[_outermost(dimensions)].gib_per_s / slowdown)
 
 
-def _seconds_with_optcc(traffic: Traffic, work: Workload, network: Network, slow: Network, system: System) -> float:
+def _seconds_with_optcc(
+    traffic: Traffic, work: MemoryEstimator, network: Network, slow: Network, system: System
+) -> float:
     """The inner dimensions as they were, and OptCC's own schedule in the outermost, if that is quicker."""
     plain_s, (count, size) = _seconds(traffic, work, slow, system), _buckets(traffic, work)
     dimensions, slowed = (each.corrected.get(ALL_REDUCE, each.dimensions) for each in (network, slow))

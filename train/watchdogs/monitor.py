@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from pangu_dialogue.train.backend.engine import Engine, StepResult
+from pangu_dialogue.train.backend.engine import StepResult, TrainingEngine
 from pangu_dialogue.train.config import WatchdogConfig
 from pangu_dialogue.train.data.batches import StepBatch
 from pangu_dialogue.train.run.log import RunLog
@@ -33,7 +33,7 @@ class Unwatched:
 class Monitor(Unwatched):
     def __init__(
         self,
-        engine: Engine,
+        engine: TrainingEngine,
         config: WatchdogConfig,
         devices: Sequence[dict[str, Any]],
         log: RunLog,
@@ -56,7 +56,7 @@ class Monitor(Unwatched):
         self._integrity.before_update(step, batch, result)
 
     def after_update(self, step: int, result: StepResult) -> dict[str, float]:
-        self._pace.after_step(step, self._stopwatch.stop(), result.own_flops, self._integrity.gradient_norm)
+        self._pace.after_step(step, self._stopwatch.stop(), result.local_flops, self._integrity.gradient_norm)
         return self._integrity.after_update(step)
 
     def before_save(self, step: int) -> None:

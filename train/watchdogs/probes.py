@@ -12,7 +12,7 @@ import xxhash
 from torch import Tensor
 from torch.nn import functional
 
-from pangu_dialogue.train.backend.products import product
+from pangu_dialogue.train.backend.matmul import matmul
 
 _LONG_ENOUGH_S, _LARGEST_SIDE = 0.005, 8192
 
@@ -21,7 +21,7 @@ def matmul_flops_per_s(side: int, device: torch.device, dtype: torch.dtype) -> f
     matrix = torch.empty(side, side, device=device, dtype=dtype).normal_(generator=torch.Generator(device))
     matrix[0, 0].item()  # Reading a value waits for the device.
     started = time.perf_counter()
-    product(matrix, matrix.T)[0, 0].item()
+    matmul(matrix, matrix.T)[0, 0].item()
     return 2 * side**3 / (time.perf_counter() - started)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pangu_dialogue.train.backend import internals
-from pangu_dialogue.train.backend.engine import Engine, StepResult, diverged
+from pangu_dialogue.train.backend.engine import StepResult, TrainingEngine, diverged
 from pangu_dialogue.train.config import WatchdogConfig
 from pangu_dialogue.train.data.batches import StepBatch
 from pangu_dialogue.train.run.log import RunLog
@@ -40,7 +40,7 @@ class IntegrityWatch:
     """Every rank must call each method."""
 
     def __init__(
-        self, engine: Engine, config: WatchdogConfig, kinds: Sequence[str], log: RunLog, heartbeat: Heartbeat
+        self, engine: TrainingEngine, config: WatchdogConfig, kinds: Sequence[str], log: RunLog, heartbeat: Heartbeat
     ) -> None:
         self._engine, self._job, self._config, self._log, self._heartbeat = engine, engine.job, config, log, heartbeat
         self._kinds, self._habits, network = kinds, Habits(), engine.objective.network
@@ -75,7 +75,7 @@ class IntegrityWatch:
         return canary(self._job.device, self._dtype), checksum(self._frozen)
 
     def report(self, batch: StepBatch) -> tuple[float, ...]:
-        tokens = sum(each.supervised_tokens for each in batch.own)
+        tokens = sum(each.supervised_tokens for each in batch.micro_batches)
         return max(tokens, 1), self._take_norm(), self._checksum, checksum(self._trained)
 
     def before_update(self, step: int, batch: StepBatch, result: StepResult) -> None:

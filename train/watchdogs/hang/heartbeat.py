@@ -24,7 +24,7 @@ from torch import distributed
 from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.errors import ConfigError, PanguDialogueError, first_line
 from pangu_dialogue.train.backend import internals
-from pangu_dialogue.train.backend.process_group import Job
+from pangu_dialogue.train.backend.process_group import DistributedJob
 from pangu_dialogue.train.config import WatchdogConfig
 from pangu_dialogue.train.watchdogs.hang import sentinel
 from pangu_dialogue.train.watchdogs.hang.board import BOARDS, FAULT_STATUS, SUPERVISOR_VARIABLE
@@ -72,7 +72,7 @@ class Heartbeat:
 
 
 @contextmanager
-def watched(run: Path, config: WatchdogConfig, job: Job) -> Iterator[Heartbeat]:
+def watched(run: Path, config: WatchdogConfig, job: DistributedJob) -> Iterator[Heartbeat]:
     if not config.enabled:
         yield Heartbeat()
         return
@@ -117,7 +117,7 @@ def _explaining_lack_of_memory() -> Iterator[None]:
         ) from None
 
 
-def _new_board(run: Path, job: Job) -> Path:
+def _new_board(run: Path, job: DistributedJob) -> Path:
     """Named afresh, so that a sentinel left over from an earlier attempt cannot meddle."""
     board = run / BOARDS / str(int(job.gather(secrets.randbits(32))[0, 0]))
     with job.failing_together():
@@ -127,7 +127,9 @@ def _new_board(run: Path, job: Job) -> Path:
     return board
 
 
-def _start_sentinel(run: Path, board: Path, stacks: str, config: WatchdogConfig, job: Job) -> subprocess.Popen[bytes]:
+def _start_sentinel(
+    run: Path, board: Path, stacks: str, config: WatchdogConfig, job: DistributedJob
+) -> subprocess.Popen[bytes]:
     rank, supervisor = job.rank, os.environ.get(SUPERVISOR_VARIABLE)
     first_host = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     assignment = sentinel.Assignment(

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import distributed
 
-from pangu_dialogue.train.backend.process_group import Job
+from pangu_dialogue.train.backend.process_group import DistributedJob
 
 _CPU_BYTES, _GPU_BYTES, _REPEATS = 2**20, 2**26, 3
 _SLOW, _SUSPECT_STEPS = 1.3, 3
 
 
-def link_speeds(job: Job) -> list[float]:
+def link_speeds(job: DistributedJob) -> list[float]:
     """Bytes a second, there and back. Every rank must call this. Links that share a rank take turns."""
     rank, count = job.rank.index, job.rank.count
     if count < 2:
@@ -54,7 +54,7 @@ def slow_links(bytes_per_s: Sequence[float], servers: Sequence[Sequence[int]]) -
 class LinkWatch:
     """Links are timed at the start, when the all-reduce slows down, and now and then while one is slow."""
 
-    def __init__(self, job: Job, servers: Sequence[Sequence[int]], probe_every_steps: int) -> None:
+    def __init__(self, job: DistributedJob, servers: Sequence[Sequence[int]], probe_every_steps: int) -> None:
         self._job, self._servers, self._every_steps = job, servers, probe_every_steps
         self._recent, self._usual_s = deque[float](maxlen=_SUSPECT_STEPS), math.inf
         self._slow: SlowLinks | None = None

@@ -8,7 +8,7 @@ from itertools import chain
 
 import numpy as np
 
-from pangu_dialogue.train.backend.process_group import Job
+from pangu_dialogue.train.backend.process_group import DistributedJob
 from pangu_dialogue.train.backend.stopwatch import StepTimes
 from pangu_dialogue.train.run.log import RunLog
 from pangu_dialogue.train.watchdogs.probes import sensors
@@ -36,7 +36,7 @@ _WORDS = {
 
 
 class PaceWatch:
-    def __init__(self, job: Job, log: RunLog, hosts: Sequence[str], slow_phase: SlowPhase) -> None:
+    def __init__(self, job: DistributedJob, log: RunLog, hosts: Sequence[str], slow_phase: SlowPhase) -> None:
         self._job, self._log, self._hosts, self._slow_phase = job, log, hosts, slow_phase
         self._recent: deque[Array] = deque(maxlen=WINDOW_STEPS)
         self._unshared: dict[int, tuple[float, ...]] = {}

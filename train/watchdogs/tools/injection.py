@@ -72,7 +72,7 @@ class Saboteur:
     """Each fault of the plan strikes once, at its step, and leaves a file with the time."""
 
     def __init__(self, plan: Path) -> None:
-        from pangu_dialogue.train.backend.engine import Engine
+        from pangu_dialogue.train.backend.engine import TrainingEngine
         from pangu_dialogue.train.backend.stopwatch import Stopwatch
         from pangu_dialogue.train.watchdogs.hang.heartbeat import Heartbeat
 
@@ -83,7 +83,7 @@ class Saboteur:
         self._step, self._lag, self._lag_until, self._compute_s, self._lost_s = 0, 0.0, 0.0, 0.0, 0.0
         _wrap(Heartbeat, "enter", self._note_step)
         _wrap(Stopwatch, "stop", self._note_pace)
-        _wrap(Engine, "take_gradients", self._take_gradients)
+        _wrap(TrainingEngine, "forward_backward", self._take_gradients)
 
     def _note_step(self, enter: Callable[..., None], heartbeat: Any, phase: str, step: int) -> None:
         self._step = step
