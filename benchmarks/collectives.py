@@ -17,9 +17,9 @@ from runs import lines, train_command
 from pangu_dialogue.console import user_errors_exit
 from pangu_dialogue.train.collectives.algorithms import ring
 from pangu_dialogue.train.collectives.optcc import MOST_SEGMENTS, lower_bound, optcc
+from pangu_dialogue.train.collectives.timing import Links, schedule_seconds
 from pangu_dialogue.train.launcher.launch import free_port
-from pangu_dialogue.train.launcher.network_namespaces import PretendHosts, pretend_hosts
-from pangu_dialogue.train.simulator.schedules import Links, schedule_seconds
+from pangu_dialogue.train.launcher.network_namespaces import VirtualHosts, virtual_hosts
 
 RANKS, SLOW_RANK, MEGABITS = 5, 2, 100
 PARTS = ("simulated", "optcc", "tuning", "calibration", "training")
@@ -38,7 +38,7 @@ def simulated() -> dict[str, Any]:
     return found
 
 
-def on_ranks(hosts: PretendHosts, parts: list[str], folder: Path) -> dict[str, Any]:
+def on_ranks(hosts: VirtualHosts, parts: list[str], folder: Path) -> dict[str, Any]:
     shared = {"MASTER_ADDR": hosts.addresses[0], "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(RANKS)}
     shared |= {"LOCAL_RANK": "0", "LOCAL_SIZE": "1", "OMP_NUM_THREADS": "1", **hosts.variables}
     task = json.dumps([parts, str(folder), hosts.names, hosts.switch, SLOW_RANK, MEGABITS])
@@ -59,7 +59,7 @@ def on_ranks(hosts: PretendHosts, parts: list[str], folder: Path) -> dict[str, A
     return json.loads((folder / "result.json").read_bytes())
 
 
-def training(hosts: PretendHosts, folder: Path) -> dict[str, Any]:
+def training(hosts: VirtualHosts, folder: Path) -> dict[str, Any]:
     """One DeepSpeed run, whose link is slowed and healed while it goes on."""
     run, settings = folder / "run", {"train.max_steps": 36, "train.batch_tokens": 640, "model.dropout": 0}
     settings |= {
@@ -134,7 +134,7 @@ def main() -> None:
 
     found = {"simulated": simulated()} if "simulated" in arguments.only else {}
     if set(arguments.only) - {"simulated"}:
-        with user_errors_exit(), tempfile.TemporaryDirectory() as scratch, pretend_hosts(Path(scratch), RANKS) as hosts:
+        with user_errors_exit(), tempfile.TemporaryDirectory() as scratch, virtual_hosts(Path(scratch), RANKS) as hosts:
             for host in range(RANKS):
                 hosts.limit(host, MEGABITS)
             if parts := [part for part in PARTS[1:-1] if part in arguments.only]:

@@ -15,13 +15,13 @@ from pangu_dialogue.train.backend.process_group import DistributedJob, joined_jo
 from pangu_dialogue.train.backend.ranks import Rank
 from pangu_dialogue.train.collectives.choices import ALL_REDUCE, DEFAULT, Choice, Key, space_of
 from pangu_dialogue.train.collectives.router import Router
+from pangu_dialogue.train.collectives.slow_links import LinkWatch
 from pangu_dialogue.train.collectives.tuner import Tuner
-from pangu_dialogue.train.launcher.network_namespaces import PretendHosts
+from pangu_dialogue.train.launcher.network_namespaces import VirtualHosts
 from pangu_dialogue.train.simulator import astra_files
 from pangu_dialogue.train.simulator.calibration import Timings, write_calibration
 from pangu_dialogue.train.simulator.measuring import measure_timings, time_collective
 from pangu_dialogue.train.simulator.training_pass import simulate
-from pangu_dialogue.train.watchdogs.straggler.links import LinkWatch
 
 MIB, ROUNDS, TUNING_STEPS = 2**20, 5, 100
 OPTCC_BYTES, TUNED_BYTES = 8 * MIB, (MIB // 4, 2 * MIB)
@@ -29,7 +29,7 @@ CALIBRATION_MIB, PREDICTED_MIB = 6, (2, 12)
 
 
 class Ranks:
-    def __init__(self, job: DistributedJob, folder: Path, hosts: PretendHosts, slow_rank: int, megabits: float) -> None:
+    def __init__(self, job: DistributedJob, folder: Path, hosts: VirtualHosts, slow_rank: int, megabits: float) -> None:
         self.job, self.folder, self.hosts, self.slow_rank, self.megabits = job, folder, hosts, slow_rank, megabits
         self.servers = [[rank] for rank in range(job.rank.count)]
         self.router = Router(job, self.servers)
@@ -112,7 +112,7 @@ class Ranks:
 if __name__ == "__main__":
     parts, scratch, names, switch, *shaping = json.loads(sys.argv[1])
     with joined_job(Rank.from_environment()) as own_job:
-        ranks = Ranks(own_job, Path(scratch), PretendHosts(names, [], switch, Path(), {}), *shaping)
+        ranks = Ranks(own_job, Path(scratch), VirtualHosts(names, [], switch, Path(), {}), *shaping)
         result = {part: getattr(ranks, part)() for part in parts}
         if own_job.rank.is_leader:
             write_json(Path(scratch) / "result.json", result)

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable, Sequence
 
 from pangu_dialogue.train.backend.ranks import Rank, one_message_for_user_errors, settle_on_cpu_without_cuda
-from pangu_dialogue.train.launcher.rank_parent import keep_place
+from pangu_dialogue.train.launcher.rank_parent import fork_per_attempt
 from pangu_dialogue.train.recipes import DEFAULT_RECIPE, decode_config, load_run_config
 
 
@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None, on_start: Callable[[Rank], None] = l
         config = decode_config(encoded) if encoded else load_run_config(arguments.config, arguments.overrides)
         rank = Rank.from_environment()
         if encoded and config.watchdog.enabled:  # Only the supervisor encodes a config.
-            keep_place(config.output_dir, rank.index)
+            fork_per_attempt(config.output_dir, rank.index, preload="pangu_dialogue.train.stages")
         settle_on_cpu_without_cuda()
         on_start(rank)
         # Imported late, so that a mistake in the config is reported at once.

@@ -16,7 +16,7 @@ from pangu_dialogue.train.recipes import stage_configs
 from pangu_dialogue.train.run.folder import RunFolder
 from pangu_dialogue.train.run.loss_plot import plot_losses
 from pangu_dialogue.train.trainer import Trainer
-from pangu_dialogue.train.watchdogs.hang.heartbeat import watched
+from pangu_dialogue.train.watchdogs.hang.heartbeat import hang_watchdog
 
 _LIMITS = ("max_steps", "max_epochs", "patience")
 
@@ -73,7 +73,7 @@ def _train(
         if run.has_finished:
             run.check_was_trained_so(run.finished_step)
         else:
-            with watched(run.folder.path, config.watchdog, job) as heartbeat:
+            with hang_watchdog(run.folder.path, config.watchdog, job) as heartbeat:
                 has_trained = Trainer(PreparedRun(run, all_data, job), job, heartbeat, resources).fit(on_start)
         if not has_trained:
             limits = " and ".join(f"train.{key}" for key in _LIMITS if getattr(config.train, key))

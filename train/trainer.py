@@ -19,20 +19,20 @@ from pangu_dialogue.train.backend.engine_state import load_state, save_state
 from pangu_dialogue.train.backend.lora import add_adapters
 from pangu_dialogue.train.backend.memory import GIB, peak_memory_bytes
 from pangu_dialogue.train.backend.optimizers import learning_rate_at
+from pangu_dialogue.train.backend.probes import describe_device
 from pangu_dialogue.train.backend.process_group import START_UP_TIMEOUT, DistributedJob
-from pangu_dialogue.train.collectives.controller import Steering
+from pangu_dialogue.train.collectives.controller import CollectivesController
 from pangu_dialogue.train.data.batches import Batches, StepBatch
 from pangu_dialogue.train.data.packing import Position
 from pangu_dialogue.train.objectives.language_modelling import Objective, PackedObjective, obstacle_to_packing
 from pangu_dialogue.train.preparation import PreparedRun
 from pangu_dialogue.train.run.log import RunLog
 from pangu_dialogue.train.validation import VALID_LOSS, Validation, describe
-from pangu_dialogue.train.watchdogs.hang.deadlines import SAVE, STEP, UNLEARNED_S, VALIDATION
+from pangu_dialogue.train.watchdogs.hang.deadlines import DEFAULT_DEADLINE_S, SAVE, STEP, VALIDATION
 from pangu_dialogue.train.watchdogs.hang.heartbeat import Halt, Heartbeat
-from pangu_dialogue.train.watchdogs.monitor import Monitor, Unwatched
-from pangu_dialogue.train.watchdogs.probes import describe_device
+from pangu_dialogue.train.watchdogs.step_checks import NoStepChecks, StepChecks
 
-# The collectives' own timeout is the last resort. It leaves the sentinels time to find the culprit first.
+# The collectives' own timeout is the last resort. It leaves the rank monitors time to find the culprit first.
 _INQUIRY_S = 15
 
 
@@ -42,7 +42,7 @@ class Trainer:
         self._config, self._folder = run.claimed.config, run.claimed.folder
         with job.leader_first():
             self._network = run.start.network(run.workload.dtype).to(job.device)
-        self._timeout_s = (self._config.watchdog.timeout_s or UNLEARNED_S) + _INQUIRY_S
+        self._timeout_s = (self._config.watchdog.timeout_s or DEFAULT_DEADLINE_S) + _INQUIRY_S
         self._packed = self._can_pack()
         self._batches = Batches(self._config, run.start.chat_format.context_tokens, job.rank, packed=self._packed)
         self._epoch_steps = self._batches.steps_per_epoch(run.data.train)
@@ -79,9 +79,9 @@ class Trainer:
             "Training", self._last_step, "steps", done=steps_done, visible=self._job.rank.is_leader
         ) as bar:
             for step in steps:
-                with self._steering.routing():
+                with self._collectives.routing():
                     batch, metrics = self._take_step(step, batches)
-                self._log.metrics(step, metrics | self._steering.after_step(step) | self._validate_if_due(step))
+                self._log.metrics(step, metrics | self._collectives.after_step(step) | self._validate_if_due(step))
                 stop_signal = self._job.agreed_signal()
                 is_due = step % self._config.checkpoint.every_steps == 0 or step in (self._last_step, self._best.step)
                 if stop_signal or is_due:
@@ -136,13 +136,15 @@ class Trainer:
             job.say(f"{key} was {old}, and is {new} from step {steps_done + 1:,}.")
             self._log.event("change", steps_done + 1, key=key, old=old, new=new)
         self._log.event("resume" if steps_done else "start", steps_done, 0, **details, **place)
-        self._monitor = Unwatched()
+        self._monitor = NoStepChecks()
         if self._config.watchdog.enabled:
-            self._monitor = Monitor(
+            self._monitor = StepChecks(
                 self._engine, self._config.watchdog, devices, self._log, self._heartbeat, self._slow_phase, steps_done
             )
         stage = zero_stage(train, run.workload.dtype)
-        self._steering = Steering(self._config.collectives, job, stage, self._log, self._slow_phase, self._resources)
+        self._collectives = CollectivesController(
+            self._config.collectives, job, stage, self._log, self._slow_phase, self._resources
+        )
         job.sum(0)
         self._engine.set_timeout(self._timeout_s)
         return position
@@ -219,7 +221,7 @@ class Trainer:
 
     @contextmanager
     def _slow_phase(self, phase: str, step: int) -> Iterator[None]:
-        """Ranks may wait long for each other here, as when rank 0 writes. The sentinels still watch for progress."""
+        """Ranks may wait long for each other here, as when rank 0 writes. The hang watchdog stays on."""
         self._heartbeat.enter(phase, step)
         self._engine.set_timeout(START_UP_TIMEOUT.total_seconds())
         yield

@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.train.launcher.network_namespaces import pretend_hosts
+from pangu_dialogue.train.launcher.network_namespaces import virtual_hosts
 
 
 @pytest.fixture(scope="session")
@@ -17,7 +17,7 @@ def hosts(request, tmp_path):
     """Two network namespaces, unless the test asks for more."""
     with ExitStack() as stack:
         try:
-            made = stack.enter_context(pretend_hosts(tmp_path / "hosts", getattr(request, "param", 2)))
+            made = stack.enter_context(virtual_hosts(tmp_path / "hosts", getattr(request, "param", 2)))
         except ConfigError as refusal:
             pytest.skip(str(refusal))
         yield made

@@ -12,10 +12,10 @@ import torch
 
 from pangu_dialogue import PanguDialogueError
 from pangu_dialogue.train.backend.precision import DTYPES, fastest_precision
+from pangu_dialogue.train.backend.probes import kind_of
 from pangu_dialogue.train.launcher.launch import is_alive
 from pangu_dialogue.train.launcher.placement import Placement
 from pangu_dialogue.train.run.journal import read_lines
-from pangu_dialogue.train.watchdogs.probes import kind_of
 from pangu_dialogue.train.watchdogs.tools.drill import run_drills
 
 QUICK = ["model.width=32", "model.layers=2", "tokenizer.vocab_size=2000", "watchdog.timeout_s=4"]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pangu_dialogue.train.watchdogs import probes
+from pangu_dialogue.train.backend import probes
 
 
 @pytest.mark.parametrize("wait_s", [0, 0.012])

@@ -15,7 +15,8 @@ assignment = json.loads(sys.argv[1])
 stacks = open(assignment["stack_file"], "w")
 faulthandler.enable(stacks)
 faulthandler.register(signal.SIGUSR1, stacks)
-code = "from pangu_dialogue.train.watchdogs import deadlines, sentinel; deadlines.UNLEARNED_S = 8; sentinel.main()"
+code = "from pangu_dialogue.train.watchdogs.hang import deadlines, rank_monitor"
+code += "; deadlines.DEFAULT_DEADLINE_S = 8; rank_monitor.main()"
 sentinel = subprocess.Popen([sys.executable, "-c", code, sys.argv[1]], stdin=-1, stdout=-1, bufsize=0)
 def send(**message): sentinel.stdin.write(json.dumps(message).encode() + b"\\n")
 def enter(phase): send(phase=phase, step=9, sequence=0, time=time.monotonic())

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pangu_dialogue.train.collectives.algorithms import ALGORITHMS, ring
 from pangu_dialogue.train.collectives.optcc import lower_bound, optcc, optcc_on_servers
 from pangu_dialogue.train.collectives.schedule import in_chunks
-from pangu_dialogue.train.simulator.schedules import Links, schedule_seconds
+from pangu_dialogue.train.collectives.timing import Links, schedule_seconds
 
 
 def assert_all_reduces(schedule, ranks, length):

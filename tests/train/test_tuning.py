@@ -7,7 +7,7 @@ import pytest
 
 from pangu_dialogue.train.collectives.choices import ALL_GATHER, ALL_REDUCE, DEFAULT, Choice, Key, holds, space_of
 from pangu_dialogue.train.collectives.search import Search
-from pangu_dialogue.train.watchdogs.straggler.links import SlowLinks, slow_links
+from pangu_dialogue.train.collectives.slow_links import SlowLinks, slow_links
 
 SPACE = space_of(Key(ALL_REDUCE, 2**24), "gloo")
 BEST = Choice("direct", (2**16, 4))

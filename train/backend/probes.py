@@ -5,16 +5,20 @@ import socket
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import xxhash
-from torch import Tensor
+from torch import Tensor, distributed
 from torch.nn import functional
 
 from pangu_dialogue.train.backend.matmul import matmul
 
+if TYPE_CHECKING:  # A device is also tested outside any job, without DeepSpeed.
+    from pangu_dialogue.train.backend.process_group import DistributedJob
+
 _LONG_ENOUGH_S, _LARGEST_SIDE = 0.005, 8192
+_CPU_BYTES, _GPU_BYTES, _REPEATS = 2**20, 2**26, 3
 
 
 def matmul_flops_per_s(side: int, device: torch.device, dtype: torch.dtype) -> float:
@@ -77,3 +81,27 @@ def sensors(device: torch.device) -> dict[str, int]:
         with suppress(Exception):  # NVML has an error class for each of its codes.
             return {"clock_mhz": torch.cuda.clock_rate(device), "temperature_c": torch.cuda.temperature(device)}
     return {}
+
+
+def link_speeds(job: "DistributedJob") -> list[float]:
+    """Bytes a second, there and back. Every rank must call this. Links that share a rank take turns."""
+    rank, count = job.rank.index, job.rank.count
+    if count < 2:
+        return []
+    block = torch.zeros(_GPU_BYTES if job.device.type == "cuda" else _CPU_BYTES, dtype=torch.uint8, device=job.device)
+    turn_of = [2 if count % 2 and link == count - 1 else link % 2 for link in range(count)]
+    after, before, seconds = (rank + 1) % count, (rank - 1) % count, []
+    for turn in sorted(set(turn_of)):
+        job.sum(0)
+        for _ in range(_REPEATS):
+            if turn_of[rank] == turn:
+                started = time.perf_counter()
+                distributed.send(block, after)
+                distributed.recv(block, after)
+                block[0].item()
+                seconds.append(time.perf_counter() - started)
+            elif turn_of[before] == turn:
+                distributed.recv(block, before)
+                distributed.send(block, before)
+    speeds: list[float] = job.gather(2 * len(block) / min(seconds))[:, 0].tolist()
+    return speeds

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,10 @@ from pangu_dialogue.train.backend import internals
 from pangu_dialogue.train.backend.process_group import DistributedJob
 from pangu_dialogue.train.collectives.choices import ALL_REDUCE
 from pangu_dialogue.train.collectives.router import LEAST_BYTES, Router
+from pangu_dialogue.train.collectives.slow_links import LinkWatch
 from pangu_dialogue.train.collectives.tuner import Tuner
 from pangu_dialogue.train.config import CollectivesConfig
 from pangu_dialogue.train.run.log import RunLog
-from pangu_dialogue.train.watchdogs.straggler.links import LinkWatch
-from pangu_dialogue.train.watchdogs.straggler.watch import SlowPhase
 
 _LEAST_SERVERS = 3
 
@@ -30,14 +30,14 @@ def optcc_obstacle(zero_stage: int, servers: int) -> str | None:
     return None
 
 
-class Steering:
+class CollectivesController:
     def __init__(
         self,
         config: CollectivesConfig,
         job: DistributedJob,
         zero_stage: int,
         log: RunLog,
-        slow_phase: SlowPhase,
+        slow_phase: Callable[[str, int], AbstractContextManager[None]],
         stack: ExitStack,
     ) -> None:
         self._job, self._log, self._slow_phase, self._step = job, log, slow_phase, 0

@@ -15,8 +15,8 @@ from pangu_dialogue.train.collectives.choices import ALL_REDUCE, DEFAULT, Choice
 from pangu_dialogue.train.collectives.executor import Program
 from pangu_dialogue.train.collectives.optcc import LEAST_SEGMENTS, MOST_SEGMENTS, optcc_on_servers
 from pangu_dialogue.train.collectives.schedule import in_chunks
-from pangu_dialogue.train.simulator.schedules import Links, schedule_seconds
-from pangu_dialogue.train.watchdogs.straggler.links import SlowLinks
+from pangu_dialogue.train.collectives.slow_links import SlowLinks
+from pangu_dialogue.train.collectives.timing import Links, schedule_seconds
 
 # Below this, a collective is all latency, and there is nothing to choose.
 LEAST_BYTES = 2**16

@@ -130,5 +130,16 @@ def is_alive(pid: int) -> bool:
     return False
 
 
+def is_reachable(host: str, port: int) -> bool:
+    """A refusal is an answer too, so nothing needs to listen on the port."""
+    try:
+        socket.create_connection((host, port), timeout=1).close()
+    except ConnectionRefusedError:
+        return True
+    except OSError:
+        return False
+    return True
+
+
 if __name__ == "__main__":
     _kill_marked(sys.argv[1])

@@ -21,7 +21,7 @@ exec ip netns exec "$host" setsid --wait env -i HOME="$HOME" PATH="$PATH" \\
 """
 
 
-class PretendHosts(NamedTuple):
+class VirtualHosts(NamedTuple):
     """A launcher reaches them if it has `variables` in its environment."""
 
     names: list[str]
@@ -46,7 +46,7 @@ def _run(*command: str) -> None:
 
 
 @contextmanager
-def pretend_hosts(folder: Path, count: int = 2) -> Iterator[PretendHosts]:
+def virtual_hosts(folder: Path, count: int = 2) -> Iterator[VirtualHosts]:
     names, switch = [f"pangu-{os.getpid()}-{index}" for index in range(count)], f"pangu-{os.getpid()}-switch"
     addresses = [f"10.213.0.{index + 1}" for index in range(count)]
     refusal = ConfigError("Hosts on one machine need Linux, root, iproute2 and pdsh. Install those, and run as root.")
@@ -62,7 +62,7 @@ def pretend_hosts(folder: Path, count: int = 2) -> Iterator[PretendHosts]:
         (folder / "bin/ssh").chmod(0o755)
         (folder / "hostfile").write_text("".join(f"{name} slots=1\n" for name in names))
         path = f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"
-        yield PretendHosts(names, addresses, switch, folder / "hostfile", {"PATH": path, "DS_ACCELERATOR": "cpu"})
+        yield VirtualHosts(names, addresses, switch, folder / "hostfile", {"PATH": path, "DS_ACCELERATOR": "cpu"})
     finally:
         for name in (*names, switch):
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)

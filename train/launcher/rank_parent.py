@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 
+from pangu_dialogue.train.launcher.coordination import FAULT_STATUS, SUPERVISOR_VARIABLE, Board
 from pangu_dialogue.train.launcher.launch import JOB_VARIABLE, is_alive
-from pangu_dialogue.train.watchdogs.hang.board import FAULT_STATUS, SUPERVISOR_VARIABLE, Board
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _POLL_S, _FOR_SENTINEL_S, _FOR_HOLD_S, _FOR_ORDER_S, _FOR_KEEPERS_S = 0.1, 0.3, 5, 600, 3
@@ -65,12 +65,12 @@ def _within(seconds: float, has_happened: Callable[[], bool]) -> bool:
     return True
 
 
-def keep_place(run: Path, rank: int) -> None:
+def fork_per_attempt(run: Path, rank: int, preload: str) -> None:
     """Returns in a new child for each attempt. The parent exits once no other attempt is wanted."""
     if sys.platform != "linux" or JOB_VARIABLE not in os.environ:
         return
     if os.environ.get("DS_ACCELERATOR") == "cpu":  # With a GPU, these imports start CUDA, which survives no fork.
-        importlib.import_module("pangu_dialogue.train.stages")
+        importlib.import_module(preload)
     keepers = Keepers(run, os.environ[JOB_VARIABLE])
     while child := os.fork():
         status = _see_through(child)

@@ -9,10 +9,9 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 from typing import Any, NamedTuple
 
-from pangu_dialogue.train.launcher.launch import on_host
+from pangu_dialogue.train.launcher.launch import is_reachable, on_host
 from pangu_dialogue.train.launcher.placement import Slot
 from pangu_dialogue.train.run.journal import Entry
-from pangu_dialogue.train.watchdogs.hang.process_state import reaches
 
 RETEST_COMMAND = (sys.executable, "-P", "-m", "pangu_dialogue.train.launcher.retest")
 SLOW_SHARE = 0.75
@@ -68,12 +67,12 @@ def judge_retest(measured: Mapping[str, Any], devices: Sequence[Mapping[str, Any
 
 
 def measure(request: Mapping[str, Any]) -> dict[str, Any]:
-    if request["first_host"] and not reaches(request["first_host"], _SSH_PORT):
+    if request["first_host"] and not is_reachable(request["first_host"], _SSH_PORT):
         return {"reaches_first_host": False}
     os.environ["CUDA_VISIBLE_DEVICES"] = str(request["slot"][1])
     import torch
 
-    from pangu_dialogue.train.watchdogs import probes
+    from pangu_dialogue.train.backend import probes
 
     if request["threads"]:
         torch.set_num_threads(request["threads"])

@@ -16,6 +16,7 @@ import psutil
 
 from pangu_dialogue.console import USER_ERROR_STATUS, notice, warn
 from pangu_dialogue.train.config import RunConfig
+from pangu_dialogue.train.launcher.coordination import FAULT_STATUS, SUPERVISOR_VARIABLE, ask_to_stop
 from pangu_dialogue.train.launcher.launch import (
     JOB_VARIABLE,
     MAIN_SCRIPT,
@@ -29,7 +30,6 @@ from pangu_dialogue.train.launcher.rank_parent import Keepers
 from pangu_dialogue.train.launcher.retest import RETEST_COMMAND, SLOW_SHARE, Retest, retest
 from pangu_dialogue.train.recipes import encode_config, stage_configs
 from pangu_dialogue.train.run.journal import EVENTS, FAULT_KINDS, Entry, read_lines, record_event
-from pangu_dialogue.train.watchdogs.hang.board import FAULT_STATUS, SUPERVISOR_VARIABLE, ask_to_stop
 
 _POLL_S, _FORGIVEN_CORRUPTIONS = 0.2, 2
 # After a verdict, the sentinels end the ranks at once. After a request to stop, ranks finish their step and save.

@@ -17,6 +17,7 @@ from pangu_dialogue.train.backend.precision import DTYPES
 from pangu_dialogue.train.collectives.controller import optcc_obstacle
 from pangu_dialogue.train.collectives.optcc import optcc
 from pangu_dialogue.train.collectives.router import segments_for
+from pangu_dialogue.train.collectives.timing import Links, schedule_seconds
 from pangu_dialogue.train.config import RunConfig
 from pangu_dialogue.train.data.batches import BatchShape
 from pangu_dialogue.train.simulator import astra_files
@@ -30,7 +31,6 @@ from pangu_dialogue.train.simulator.astra_files import (
     System,
     Work,
 )
-from pangu_dialogue.train.simulator.schedules import Links, schedule_seconds
 from pangu_dialogue.train.simulator.training_pass import resized, simulate
 from pangu_dialogue.train.starting_point import shape_config
 

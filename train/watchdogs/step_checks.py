@@ -13,7 +13,7 @@ from pangu_dialogue.train.watchdogs.hang.heartbeat import Heartbeat
 from pangu_dialogue.train.watchdogs.straggler.watch import PaceWatch, SlowPhase
 
 
-class Unwatched:
+class NoStepChecks:
     def loading(self) -> AbstractContextManager[None]:
         return nullcontext()
 
@@ -30,7 +30,7 @@ class Unwatched:
         pass
 
 
-class Monitor(Unwatched):
+class StepChecks(NoStepChecks):
     def __init__(
         self,
         engine: TrainingEngine,

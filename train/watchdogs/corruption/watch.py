@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from pangu_dialogue.train.backend import internals
 from pangu_dialogue.train.backend.engine import StepResult, TrainingEngine, diverged
+from pangu_dialogue.train.backend.probes import canary
 from pangu_dialogue.train.config import WatchdogConfig
 from pangu_dialogue.train.data.batches import StepBatch
+from pangu_dialogue.train.launcher.coordination import FAULT_STATUS
 from pangu_dialogue.train.run.log import RunLog
 from pangu_dialogue.train.watchdogs.corruption.verdict import Habits, Reading, judge_replay, odd_ones_out
-from pangu_dialogue.train.watchdogs.hang.board import FAULT_STATUS
 from pangu_dialogue.train.watchdogs.hang.deadlines import CHECK
 from pangu_dialogue.train.watchdogs.hang.heartbeat import Halt, Heartbeat
-from pangu_dialogue.train.watchdogs.probes import canary
 
 _SAMPLED_MATRICES, _SAMPLED_WEIGHTS = 8, 4096
 _SUSPECT_OVERFLOWS, _RECENT_UPDATES, _UPDATE_SPIKE = 8, 10, 10

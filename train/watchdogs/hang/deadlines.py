@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 
 START, STEP, CHECK, VALIDATION, SAVE = "start-up", "step", "check", "validation", "save"
-UNLEARNED_S = 1800.0
+DEFAULT_DEADLINE_S = 1800.0
 _SAFETY_FACTOR, _REMEMBERED = 5, 50
 # The least that a deadline can be, and how often a phase must have been seen first.
 _LEARNING = {STEP: (30.0, 3), VALIDATION: (60.0, 1), SAVE: (120.0, 1)}
@@ -24,4 +24,4 @@ class Deadlines:
         # A slow model is slow in every phase.
         longest = max([*self._durations[phase], *self._durations[STEP]], default=0.0)
         learned = phase in _LEARNING and len(self._durations[phase]) >= _LEARNING[phase][1]
-        return max(_LEARNING[phase][0] if learned else UNLEARNED_S, _SAFETY_FACTOR * longest)
+        return max(_LEARNING[phase][0] if learned else DEFAULT_DEADLINE_S, _SAFETY_FACTOR * longest)

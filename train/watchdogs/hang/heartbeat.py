@@ -26,8 +26,8 @@ from pangu_dialogue.errors import ConfigError, PanguDialogueError, first_line
 from pangu_dialogue.train.backend import internals
 from pangu_dialogue.train.backend.process_group import DistributedJob
 from pangu_dialogue.train.config import WatchdogConfig
-from pangu_dialogue.train.watchdogs.hang import sentinel
-from pangu_dialogue.train.watchdogs.hang.board import BOARDS, FAULT_STATUS, SUPERVISOR_VARIABLE
+from pangu_dialogue.train.launcher.coordination import BOARDS, FAULT_STATUS, SUPERVISOR_VARIABLE
+from pangu_dialogue.train.watchdogs.hang import rank_monitor
 from pangu_dialogue.train.watchdogs.hang.deadlines import STEP
 from pangu_dialogue.train.watchdogs.hang.verdict import waiting_in
 
@@ -72,7 +72,7 @@ class Heartbeat:
 
 
 @contextmanager
-def watched(run: Path, config: WatchdogConfig, job: DistributedJob) -> Iterator[Heartbeat]:
+def hang_watchdog(run: Path, config: WatchdogConfig, job: DistributedJob) -> Iterator[Heartbeat]:
     if not config.enabled:
         yield Heartbeat()
         return
@@ -132,7 +132,7 @@ def _start_sentinel(
 ) -> subprocess.Popen[bytes]:
     rank, supervisor = job.rank, os.environ.get(SUPERVISOR_VARIABLE)
     first_host = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-    assignment = sentinel.Assignment(
+    assignment = rank_monitor.Assignment(
         run=str(run),
         board=str(board),
         rank=rank.index,
@@ -143,7 +143,7 @@ def _start_sentinel(
         first_host=first_host if rank.node else None,
         supervisor=int(supervisor) if supervisor else None,
     )
-    command = [sys.executable, "-P", "-m", sentinel.__name__, json.dumps(asdict(assignment))]
+    command = [sys.executable, "-P", "-m", rank_monitor.__name__, json.dumps(asdict(assignment))]
     # The sentinel inherits the block: it must see its rank through the save that these signals ask for.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGINT))
     try:

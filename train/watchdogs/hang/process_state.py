@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -76,14 +75,3 @@ def manner_of_death(status: int | None) -> tuple[str, str]:
         return "exit", f"has exited early, with status {status},"
     hint = " (by a person, or for lack of memory)" if -status == signal.SIGKILL else ""
     return "signal", f"was ended by signal {-status}, {signal.strsignal(-status)}{hint},"
-
-
-def reaches(host: str, port: int) -> bool:
-    """A refusal is an answer too, so nothing needs to listen on the port."""
-    try:
-        socket.create_connection((host, port), timeout=1).close()
-    except ConnectionRefusedError:
-        return True
-    except OSError:
-        return False
-    return True

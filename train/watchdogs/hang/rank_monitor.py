@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from pangu_dialogue.console import notice
-from pangu_dialogue.train.launcher.launch import is_alive
+from pangu_dialogue.train.launcher.coordination import INQUIRY, STOP, VERDICT, Board
+from pangu_dialogue.train.launcher.launch import is_alive, is_reachable
 from pangu_dialogue.train.run.journal import record_event
-from pangu_dialogue.train.watchdogs.hang.board import INQUIRY, STOP, VERDICT, Board
 from pangu_dialogue.train.watchdogs.hang.deadlines import START, STEP, Deadlines
-from pangu_dialogue.train.watchdogs.hang.process_state import ObservedRank, manner_of_death, reaches
+from pangu_dialogue.train.watchdogs.hang.process_state import ObservedRank, manner_of_death
 from pangu_dialogue.train.watchdogs.hang.verdict import Collective, Testimony, explain, judge
 
 _POLL_S, _BEAT_S = 0.25, 1.0
@@ -121,7 +121,7 @@ class Sentinel:
     def _testify(self) -> Testimony:
         said = Testimony(self._state["phase"], self._state["step"], lost_peer=self._state.get("lost_peer", False))
         said.node = self._job.node
-        said.reaches_first_host = self._job.first_host is None or reaches(*self._job.first_host)
+        said.reaches_first_host = self._job.first_host is None or is_reachable(*self._job.first_host)
         if self._rank_has_ended:
             return replace(said, aborted=True, stack=self._rank.last_stack())
         with suppress(OSError):

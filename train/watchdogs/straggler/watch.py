@@ -8,11 +8,10 @@ from itertools import chain
 
 import numpy as np
 
+from pangu_dialogue.train.backend.probes import link_speeds, sensors
 from pangu_dialogue.train.backend.process_group import DistributedJob
 from pangu_dialogue.train.backend.stopwatch import StepTimes
 from pangu_dialogue.train.run.log import RunLog
-from pangu_dialogue.train.watchdogs.probes import sensors
-from pangu_dialogue.train.watchdogs.straggler.links import link_speeds
 from pangu_dialogue.train.watchdogs.straggler.verdict import (
     JITTER,
     WINDOW_STEPS,

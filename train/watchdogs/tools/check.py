@@ -84,9 +84,8 @@ def _measure_this_rank() -> None:
 
     settle_on_cpu_without_cuda()
     from pangu_dialogue.train.backend.precision import DTYPES, fastest_precision
+    from pangu_dialogue.train.backend.probes import describe_device, link_speeds, sensors
     from pangu_dialogue.train.backend.process_group import joined_job
-    from pangu_dialogue.train.watchdogs.probes import describe_device, sensors
-    from pangu_dialogue.train.watchdogs.straggler.links import link_speeds
 
     with joined_job(Rank.from_environment()) as job:
         # The best of several rounds, so that a passing disturbance does not condemn a device.

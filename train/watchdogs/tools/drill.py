@@ -1,6 +1,5 @@
 """Inject faults into a real small run, and see whether each is named and survived."""
 
-import base64
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -11,19 +10,20 @@ from rich.table import Table
 
 from pangu_dialogue.console import USER_ERROR_STATUS, notice
 from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.folders import FolderKind, write_json
+from pangu_dialogue.folders import FolderKind
 from pangu_dialogue.train.config import RunConfig
-from pangu_dialogue.train.launcher.network_namespaces import pretend_hosts
+from pangu_dialogue.train.launcher.launch import MAIN_SCRIPT
+from pangu_dialogue.train.launcher.network_namespaces import virtual_hosts
 from pangu_dialogue.train.launcher.placement import Placement
 from pangu_dialogue.train.launcher.supervisor import Supervisor
 from pangu_dialogue.train.recipes import load_run_config
 from pangu_dialogue.train.run.journal import EVENTS, METRICS, Entry, read_lines
 from pangu_dialogue.train.watchdogs.straggler.verdict import WINDOW_STEPS
-from pangu_dialogue.train.watchdogs.tools import injection
-from pangu_dialogue.train.watchdogs.tools.injection import FAULTS, LAG_STEPS, PLAN_OPTION, RETEST_OPTION
+from pangu_dialogue.train.watchdogs.tools.injection import FAULTS, LAG_STEPS, RETEST_OPTION, FaultPlan
 
 DRILL = FolderKind("drill", "drill.json")
 DEADLINE_S = 5
+_SCRIPT = MAIN_SCRIPT.with_name("drill_main.py")
 _SAVE_EVERY_STEPS, _STEPS_AFTER_A_SAVE = 10, 3
 _SETTINGS = (
     *(f"checkpoint.every_steps={_SAVE_EVERY_STEPS}", f"watchdog.timeout_s={DEADLINE_S}"),
@@ -76,20 +76,19 @@ def _drill(
     names: Sequence[str], placement: Placement, folder: Path, overrides: Sequence[str], rank: int
 ) -> list[dict[str, Any]]:
     steps, last_step = schedule(names)
-    config, plan = _config(folder / "run", last_step, overrides), folder / "strikes/plan.json"
-    plan.parent.mkdir(parents=True)
-    write_json(plan, {"rank": rank, "steps": steps})
-    option = PLAN_OPTION + base64.urlsafe_b64encode(bytes(plan)).decode()  # It may pass through other hosts' shells.
+    config, injected = _config(folder / "run", last_step, overrides), folder / "injected"
+    injected.mkdir(parents=True)
+    option = FaultPlan(rank, steps, str(injected)).as_option()
     with ExitStack() as stack:
         variables = {}
         if count := FAULTS[names[0]].hosts:
-            hosts = stack.enter_context(pretend_hosts(folder / "hosts", count))
+            hosts = stack.enter_context(virtual_hosts(folder / "hosts", count))
             placement, variables = Placement.of(None, hosts.hostfile), hosts.variables
         notice(f"\nDrill: {', '.join(f'{name} at step {step}' for name, step in steps.items())}", "bold")
-        script = Path(injection.__file__)
-        retest = [sys.executable, "-P", str(script), option, RETEST_OPTION]
+        retest = [sys.executable, "-P", str(_SCRIPT), option, RETEST_OPTION]
         _finished(
-            Supervisor(config, script=script, arguments=[option], retest_command=retest, variables=variables), placement
+            Supervisor(config, script=_SCRIPT, arguments=[option], retest_command=retest, variables=variables),
+            placement,
         )
     losses, events = _losses(config.output_dir), read_lines(config.output_dir / EVENTS)
     recovered = len(losses) == last_step and events[-1]["kind"] == "finish"
@@ -102,8 +101,7 @@ def _drill(
             losses, _losses(unbroken.output_dir), exactly=not (placement.names_gpus or placement.hostfile)
         )
     return [
-        _outcome(name, rank, step, plan.parent / name, events) | {"recovered": recovered}
-        for name, step in steps.items()
+        _outcome(name, rank, step, injected / name, events) | {"recovered": recovered} for name, step in steps.items()
     ]
 
 

@@ -7,16 +7,12 @@ import os
 import resource
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pangu_dialogue.train.backend.ranks import Rank
 from pangu_dialogue.train.launcher.network_namespaces import CABLE, limit_arguments
-from pangu_dialogue.train.launcher.retest import measure
-from pangu_dialogue.train.main import main as train
 
 LAG_STEPS = 60
 PLAN_OPTION, RETEST_OPTION = "--plan=", "--retest"
@@ -53,14 +49,30 @@ FAULTS = {
 }
 
 
+class FaultPlan(NamedTuple):
+    """Which faults to inject into `rank`, and at which steps. Each leaves a file with its time in `folder`."""
+
+    rank: int
+    steps: dict[str, int]
+    folder: str
+
+    def as_option(self) -> str:
+        """Encoded, because the option may pass through the shells of other hosts."""
+        return PLAN_OPTION + base64.urlsafe_b64encode(json.dumps(self).encode()).decode()
+
+    @classmethod
+    def from_option(cls, option: str) -> "FaultPlan":
+        return cls(*json.loads(base64.urlsafe_b64decode(option.removeprefix(PLAN_OPTION))))
+
+
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """`wrapper` gets the original, and then its arguments."""
     original = getattr(owner, name)
     setattr(owner, name, lambda *arguments, **options: wrapper(original, *arguments, **options))
 
 
-def _spoil_device(name: str) -> None:
-    from pangu_dialogue.train.watchdogs import probes
+def degrade_device(name: str) -> None:
+    from pangu_dialogue.train.backend import probes
 
     if name == "bad_device":
         _wrap(probes, "canary_result", lambda compute, *arguments: compute(*arguments) * 1.01)
@@ -68,18 +80,15 @@ def _spoil_device(name: str) -> None:
         _wrap(probes, "matmul_flops_per_s", lambda time_it, *arguments: time_it(*arguments) / 4)
 
 
-class Saboteur:
+class FaultInjector:
     """Each fault of the plan strikes once, at its step, and leaves a file with the time."""
 
-    def __init__(self, plan: Path) -> None:
+    def __init__(self, plan: FaultPlan) -> None:
         from pangu_dialogue.train.backend.engine import TrainingEngine
         from pangu_dialogue.train.backend.stopwatch import Stopwatch
         from pangu_dialogue.train.watchdogs.hang.heartbeat import Heartbeat
 
-        self._folder, self._faults = (
-            plan.parent,
-            {step: name for name, step in json.loads(plan.read_text())["steps"].items()},
-        )
+        self._folder, self._faults = Path(plan.folder), {step: name for name, step in plan.steps.items()}
         self._step, self._lag, self._lag_until, self._compute_s, self._lost_s = 0, 0.0, 0.0, 0.0, 0.0
         _wrap(Heartbeat, "enter", self._note_step)
         _wrap(Stopwatch, "stop", self._note_pace)
@@ -143,24 +152,4 @@ class Saboteur:
                     output.register_hook(lambda gradient: gradient * torch.nan)
 
                 forward_hook = engine.objective.network.get_input_embeddings().register_forward_hook(on_output)
-        _spoil_device(name)
-
-
-def main() -> None:
-    option = next(each for each in sys.argv if each.startswith(PLAN_OPTION))
-    plan = Path(os.fsdecode(base64.urlsafe_b64decode(option.removeprefix(PLAN_OPTION))))
-    if RETEST_OPTION in sys.argv:
-        for name in json.loads(plan.read_text())["steps"]:
-            _spoil_device(name)
-        print(json.dumps(measure(json.loads(sys.argv[-1]))))
-        return
-
-    def plant(rank: Rank) -> None:
-        if rank.index == json.loads(plan.read_text())["rank"]:
-            Saboteur(plan)
-
-    train([each for each in sys.argv[1:] if each != option], plant)
-
-
-if __name__ == "__main__":
-    main()
+        degrade_device(name)
