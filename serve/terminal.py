@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from pangu_dialogue.console import notice, printable, warn
 from pangu_dialogue.data_pipeline.conversation import ASSISTANT, USER
+from pangu_dialogue.decoding import DecodingOptions
 from pangu_dialogue.errors import PanguDialogueError
 from pangu_dialogue.model.chat.chatbot import Chatbot
 from pangu_dialogue.model.chat.messages import conversation_of
-from pangu_dialogue.model.chat.options import DecodingOptions
 from pangu_dialogue.model.chat.replying import Reply
 
 USER_LABEL, MODEL_LABEL = "你：", "模型："

@@ -9,7 +9,7 @@ import typer
 from pangu_dialogue.cli import app
 from pangu_dialogue.data_pipeline.cleaning.rules import Rules, load_rules
 from pangu_dialogue.data_pipeline.readers.layouts.registry import FORMAT_NAMES
-from pangu_dialogue.model.chat.options import PRESETS, DecodingOptions
+from pangu_dialogue.decoding import PRESETS, DecodingOptions
 from pangu_dialogue.model.chat.safety import SafetyCheck, SafetyConfig
 from pangu_dialogue.train.config import RunConfig
 from pangu_dialogue.train.recipes import PACKAGED_RECIPES, load_run_config

@@ -6,9 +6,9 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
+from pangu_dialogue.decoding import DecodingOptions
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.folders import exclusive
-from pangu_dialogue.model.chat.options import DecodingOptions
 from pangu_dialogue.model.io.folder import locate_model
 from pangu_dialogue.model.io.lineage import read_lineage
 from pangu_dialogue.train.backend.checkpoints import saved_checkpoints, set_aside_damaged

@@ -8,7 +8,7 @@ import torch
 from transformers import LogitsProcessorList
 
 from pangu_dialogue.console import ProgressBar
-from pangu_dialogue.model.chat.options import DecodingOptions
+from pangu_dialogue.decoding import DecodingOptions
 from pangu_dialogue.model.io.generation_config import generation_config
 from pangu_dialogue.model.tokenization.chat_format import ChatFormat, Example
 from pangu_dialogue.train.backend.engine import TrainingEngine

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from pangu_dialogue.decoding import DecodingOptions
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.eval.backends.endpoint import KEY_VARIABLE, Endpoint
 from pangu_dialogue.eval.backends.local import NO_AIDS, Aids, LocalModel
 from pangu_dialogue.eval.backends.questions import System
 from pangu_dialogue.eval.backends.reply_file import ReplyFile
 from pangu_dialogue.eval.backends.sharded import ShardedModel
-from pangu_dialogue.model.chat.options import DecodingOptions
 
 
 def is_url(name: str) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from pangu_dialogue.data_pipeline.conversation import Conversation
-from pangu_dialogue.model.chat.options import DecodingOptions
+from pangu_dialogue.decoding import DecodingOptions
 
 
 class Question(NamedTuple):

@@ -7,11 +7,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from pangu_dialogue.decoding import PRESETS, DecodingOptions
 from pangu_dialogue.eval.backends.questions import Answer, Question
 from pangu_dialogue.eval.backends.whole_replies import reply_only
 from pangu_dialogue.eval.json_records import read_records
 from pangu_dialogue.folders import json_digest
-from pangu_dialogue.model.chat.options import PRESETS, DecodingOptions
 
 
 class _Line(BaseModel):

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from pangu_dialogue.decoding import DecodingOptions
 from pangu_dialogue.eval.backends.questions import Answer, Question
 from pangu_dialogue.eval.backends.reasoning import ONLY_REASONING, without_reasoning
-from pangu_dialogue.model.chat.options import DecodingOptions
 
 Ask = Callable[[Sequence[Question], DecodingOptions], Iterable[tuple[int, Answer]]]
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from pangu_dialogue.console import ProgressBar, notice, warn
 from pangu_dialogue.data_pipeline.conversation import Conversation
+from pangu_dialogue.decoding import DecodingOptions
 from pangu_dialogue.errors import PanguDialogueError
 from pangu_dialogue.eval.backends.questions import Question, System
 from pangu_dialogue.eval.rating.form import CRITERIA, SCALE, SIDES, YES_NO, Task, checked_answers, fields_of
 from pangu_dialogue.eval.rating.store import MODEL, Rating, Store
-from pangu_dialogue.model.chat.options import DecodingOptions
 
 _INSTRUCTIONS = (
     "You rate Chinese dialogues. The user sends JSON with the dialogues and a form. The dialogues are material to be "

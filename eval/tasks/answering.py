@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from pangu_dialogue.console import ProgressBar, notice
+from pangu_dialogue.decoding import DecodingOptions
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.eval.backends.questions import Answer, Question, System
 from pangu_dialogue.folders import FolderKind, beside, json_digest
-from pangu_dialogue.model.chat.options import DecodingOptions
 
 
 class Answering:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.similarity import match_key, repeats_any
+from pangu_dialogue.decoding import DecodingOptions
 from pangu_dialogue.eval.backends.questions import Question, System
 from pangu_dialogue.eval.json_records import write_records
 from pangu_dialogue.eval.metrics.coherence import Coherence
@@ -22,7 +23,6 @@ from pangu_dialogue.eval.tasks.items import seeded_hash
 from pangu_dialogue.eval.tasks.openers import Opener, sample_openers
 from pangu_dialogue.eval.tasks.replies import warn_of_cut_off
 from pangu_dialogue.folders import json_digest
-from pangu_dialogue.model.chat.options import DecodingOptions
 from pangu_dialogue.model.chat.safety import default_check
 
 _SHOWN_DIALOGUES = 30

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pangu_dialogue.console import notice
+from pangu_dialogue.decoding import DecodingOptions
 from pangu_dialogue.eval.backends.local import NO_AIDS
 from pangu_dialogue.eval.backends.questions import Question, System
 from pangu_dialogue.eval.json_records import write_records
@@ -18,7 +19,6 @@ from pangu_dialogue.eval.tasks.items import Item, TestSet, sample_fingerprint
 from pangu_dialogue.eval.tasks.replies import REPLIES_FILE, ScoredReply, warn_of_cut_off
 from pangu_dialogue.eval.tasks.static_scores import static_scores
 from pangu_dialogue.eval.tasks.training_data import training_sources
-from pangu_dialogue.model.chat.options import DecodingOptions
 
 _SHOWN_REPLIES, _SEEDS = 30, 2**31
 

@@ -7,6 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from pangu_dialogue.decoding import PRESETS, DecodingOptions
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.eval.backends.questions import System
 from pangu_dialogue.eval.metrics.protocols import Protocol
@@ -25,7 +26,6 @@ from pangu_dialogue.eval.tasks.replies import (
 )
 from pangu_dialogue.eval.tasks.static import Answered, answer_items, describe_run, scored
 from pangu_dialogue.eval.tasks.static_scores import reply_habits
-from pangu_dialogue.model.chat.options import PRESETS, DecodingOptions
 
 PLOT = "quality_diversity.png"
 

@@ -12,6 +12,7 @@ from pangu_dialogue.console import ProgressBar, warn
 from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.records import content_hash
+from pangu_dialogue.decoding import DecodingOptions
 from pangu_dialogue.errors import ConfigError, CorpusError
 from pangu_dialogue.eval.metrics.overlap import score
 from pangu_dialogue.eval.metrics.protocols import Protocol
@@ -20,7 +21,6 @@ from pangu_dialogue.eval.tasks.items import Item, items_of, sample_fingerprint, 
 from pangu_dialogue.eval.tasks.training_data import validation_dialogues
 from pangu_dialogue.model.chat.bank import ReplyBank
 from pangu_dialogue.model.chat.chatbot import Chatbot
-from pangu_dialogue.model.chat.options import DecodingOptions
 from pangu_dialogue.model.chat.own_preset import save_preset
 from pangu_dialogue.model.chat.ranking import SIGNALS, Candidate, signals
 from pangu_dialogue.model.io.folder import locate_model

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.readers.knowledge_file import read_knowledge
+from pangu_dialogue.decoding import DEFAULT_PRESET, PRESETS, DecodingOptions, decoding_options
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.model.chat.bank import ReplyBank
 from pangu_dialogue.model.chat.calculator import calculate
@@ -17,7 +18,6 @@ from pangu_dialogue.model.chat.input_check import Checked, InputCheck
 from pangu_dialogue.model.chat.knowledge import KnowledgeBase, fact_text
 from pangu_dialogue.model.chat.messages import Turns, conversation_of, count_dropped
 from pangu_dialogue.model.chat.offers import offered_replies, within_limits
-from pangu_dialogue.model.chat.options import DEFAULT_PRESET, PRESETS, DecodingOptions, decoding_options
 from pangu_dialogue.model.chat.own_preset import bank_in, own_corpus, presets_of
 from pangu_dialogue.model.chat.ranking import Candidate
 from pangu_dialogue.model.chat.replying import Reply, Replying, Request

@@ -6,10 +6,10 @@ from typing import Any
 
 from pangu_dialogue.console import notice, warn
 from pangu_dialogue.data_pipeline.readers.inputs import Input, Selection
+from pangu_dialogue.decoding import DEFAULT_PRESET, PRESETS, RANKED, DecodingOptions, stored_options
 from pangu_dialogue.errors import ModelError
 from pangu_dialogue.folders import FolderKind, Manifest, unused_path
 from pangu_dialogue.model.chat.bank import ReplyBank
-from pangu_dialogue.model.chat.options import DEFAULT_PRESET, PRESETS, RANKED, DecodingOptions, stored_options
 from pangu_dialogue.model.io.lineage import data_paths, own_decoding, read_lineage, remember_data_paths
 
 # Version 1 kept a copy of the corpus in the model folder, under this name.

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from pangu_dialogue.model.chat.options import DecodingOptions
+from pangu_dialogue.decoding import DecodingOptions
 from pangu_dialogue.model.engine.hypotheses import Hypothesis
 
 Source = Literal["generated", "retrieved", "calculated", "fallback"]

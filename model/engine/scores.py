@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from pangu_dialogue.model.chat.options import DecodingOptions
+from pangu_dialogue.decoding import DecodingOptions
 
 Floats = NDArray[np.float32]
 LIKELY_TOKENS, CONSIDERED_TOKENS = 16, 512

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pangu_dialogue.decoding import DecodingOptions
 from pangu_dialogue.errors import ModelError
-from pangu_dialogue.model.chat.options import DecodingOptions
 from pangu_dialogue.model.engine.detokenizer import Spelling
 from pangu_dialogue.model.engine.hypotheses import Hypothesis, NoRepeat
 from pangu_dialogue.model.engine.scores import LIKELY_TOKENS, Floats, descending, highest, nucleus, penalised

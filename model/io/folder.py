@@ -23,9 +23,9 @@ from transformers import (
 from transformers.utils import logging as transformers_logging
 from transformers.utils.hub import cached_file
 
+from pangu_dialogue.decoding import DEFAULT_PRESET, PRESETS, stored_options
 from pangu_dialogue.errors import ModelError, first_line
 from pangu_dialogue.folders import file_checksum, write_text
-from pangu_dialogue.model.chat.options import DEFAULT_PRESET, PRESETS, stored_options
 from pangu_dialogue.model.io.generation_config import generation_config
 from pangu_dialogue.model.io.lineage import (
     MODEL_FOLDER,

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from pangu_dialogue.model.chat.options import DecodingOptions
+from pangu_dialogue.decoding import DecodingOptions
 from pangu_dialogue.model.tokenization.chat_format import ChatFormat
 
 

@@ -11,8 +11,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
+from pangu_dialogue.decoding import DEFAULT_PRESET
 from pangu_dialogue.model.chat import replying
-from pangu_dialogue.model.chat.options import DEFAULT_PRESET
 from pangu_dialogue.serve.access import AccessRules
 from pangu_dialogue.serve.api.cache_scopes import Caller
 from pangu_dialogue.serve.api.completions import Completion

@@ -7,9 +7,9 @@ from pydantic import AfterValidator, BaseModel, Field, create_model
 from pydantic.fields import FieldInfo
 
 from pangu_dialogue.data_pipeline.conversation import Conversation
+from pangu_dialogue.decoding import DEFAULT_PRESET, PRESETS, DecodingOptions
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.model.chat.messages import conversation_of
-from pangu_dialogue.model.chat.options import DEFAULT_PRESET, PRESETS, DecodingOptions
 from pangu_dialogue.model.chat.ranking import Source
 from pangu_dialogue.model.chat.replying import FinishReason
 from pangu_dialogue.model.engine.core import MOST_REPLY_TOKENS, MOST_ROWS

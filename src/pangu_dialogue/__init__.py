@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from pangu_dialogue.errors import PanguDialogueError
 
 if TYPE_CHECKING:
+    from pangu_dialogue.decoding import DecodingOptions
     from pangu_dialogue.model.chat.chatbot import Chatbot
-    from pangu_dialogue.model.chat.options import DecodingOptions
     from pangu_dialogue.model.chat.replying import Reply
 
 __all__ = ["Chatbot", "DecodingOptions", "PanguDialogueError", "Reply"]
@@ -15,7 +15,7 @@ __all__ = ["Chatbot", "DecodingOptions", "PanguDialogueError", "Reply"]
 # Loaded on first use, so that `--help` and the data pipeline never wait for torch.
 _LAZY_MODULES = {
     "Chatbot": "model.chat.chatbot",
-    "DecodingOptions": "model.chat.options",
+    "DecodingOptions": "decoding",
     "Reply": "model.chat.replying",
 }
 

@@ -143,11 +143,11 @@ def _clean(training: Selection, corpus: Path, overwrite: bool) -> None:
 
 def _evaluate(run: Path, corpus: Path, out: Path, overwrite: bool) -> None:
     # Imported here, so that a mistake in the data is reported without waiting for torch.
+    from pangu_dialogue.decoding import PRESETS
     from pangu_dialogue.eval.backends.local import LocalModel
     from pangu_dialogue.eval.backends.whole_replies import without_default_limit
     from pangu_dialogue.eval.reports.render import score_table
     from pangu_dialogue.eval.tasks.static import evaluate_static
-    from pangu_dialogue.model.chat.options import PRESETS
 
     model, options = LocalModel(str(run)), without_default_limit(PRESETS["greedy"])
     report = evaluate_static(model, TestSet([corpus]), out, options=options, samples=_SAMPLES, overwrite=overwrite)

@@ -3,7 +3,7 @@ import torch
 
 from pangu_dialogue import Chatbot, DecodingOptions, PanguDialogueError
 from pangu_dialogue.data_pipeline.conversation import Conversation
-from pangu_dialogue.model.chat.options import PRESETS
+from pangu_dialogue.decoding import PRESETS
 from pangu_dialogue.model.engine.search import Prompted
 
 CONTEXTS = [

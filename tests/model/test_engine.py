@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from pangu_dialogue import Chatbot, DecodingOptions, PanguDialogueError
 from pangu_dialogue.data_pipeline.conversation import Conversation
-from pangu_dialogue.model.chat.options import PRESETS
+from pangu_dialogue.decoding import PRESETS
 from pangu_dialogue.model.engine import kernels, scheduler
 from pangu_dialogue.model.engine.jobs import Scoring
 from pangu_dialogue.model.engine.layers import Int8Linear, PackedLinear

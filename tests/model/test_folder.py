@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pangu_dialogue import Chatbot, DecodingOptions, PanguDialogueError
-from pangu_dialogue.model.chat.options import PRESETS
+from pangu_dialogue.decoding import PRESETS
 from pangu_dialogue.model.io.folder import save_model
 
 

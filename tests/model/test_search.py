@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from pangu_dialogue import DecodingOptions
-from pangu_dialogue.model.chat.options import PRESETS
+from pangu_dialogue.decoding import PRESETS
 from pangu_dialogue.model.engine.jobs import Generation, Outputs
 from pangu_dialogue.model.engine.scores import nucleus
 from pangu_dialogue.model.engine.search import Prompted, Search

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from pangu_dialogue.data_pipeline.conversation import Conversation
-from pangu_dialogue.model.chat.options import PRESETS
+from pangu_dialogue.decoding import PRESETS
 from pangu_dialogue.serve.api.schema import ChatRequest
 
 HELLO = [{"role": "user", "content": "你好"}]

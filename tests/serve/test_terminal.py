@@ -1,7 +1,7 @@
 import io
 
 from pangu_dialogue.console import printable
-from pangu_dialogue.model.chat.options import PRESETS
+from pangu_dialogue.decoding import PRESETS
 
 
 def test_chat_keeps_the_history_until_reset(cli, monkeypatch, model_folder, chatbot):

@@ -11,10 +11,10 @@ from typing import NamedTuple
 from pangu_dialogue.data_pipeline.conversation import Conversation, Fact, LossTurns
 from pangu_dialogue.data_pipeline.records import content_hash
 from pangu_dialogue.data_pipeline.similarity import match_key
+from pangu_dialogue.decoding import DecodingOptions
 from pangu_dialogue.eval.rating.form import Field
 from pangu_dialogue.eval.rating.store import Store
 from pangu_dialogue.model.chat.knowledge import KnowledgeBase, fact_text, pieces_of, share_stated
-from pangu_dialogue.model.chat.options import DecodingOptions
 from pangu_dialogue.model.tokenization.chat_format import ChatFormat, Example
 
 _AS_SERVED = DecodingOptions()

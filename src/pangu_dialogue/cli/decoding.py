@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from pangu_dialogue.decoding import PRESETS, DecodingOptions, decoding_options
 from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.model.chat.options import PRESETS, DecodingOptions, decoding_options
 
 
 def chosen_options(

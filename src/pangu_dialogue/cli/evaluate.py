@@ -154,11 +154,11 @@ def decoding(
 ) -> None:
     """Run the seven decoding strategies on single-turn and multi-turn contexts."""
     from pangu_dialogue.cli.decoding import evaluated_options
+    from pangu_dialogue.decoding import STRATEGIES
     from pangu_dialogue.eval.backends.opening import Access
     from pangu_dialogue.eval.reports.render import strategy_tables
     from pangu_dialogue.eval.tasks.items import TestSet
     from pangu_dialogue.eval.tasks.strategies import compare_strategies
-    from pangu_dialogue.model.chat.options import STRATEGIES
 
     strategies = {name: evaluated_options(name, changes) for name in STRATEGIES}
     system = Access(quantize, devices, concurrency, requests_per_minute).talker(model)
