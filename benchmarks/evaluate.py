@@ -18,9 +18,9 @@ from varied_corpus import add_common_arguments
 
 from pangu_dialogue.decoding import PRESETS
 from pangu_dialogue.eval.backends.local import LocalModel
+from pangu_dialogue.eval.data.items import TestSet
 from pangu_dialogue.eval.metrics.overlap import score
 from pangu_dialogue.eval.metrics.protocols import Protocol
-from pangu_dialogue.eval.tasks.items import TestSet
 from pangu_dialogue.eval.tasks.static import evaluate_static
 from pangu_dialogue.model.io.folder import context_tokens_of, load_network, load_tokenizer, locate_model
 from pangu_dialogue.model.io.generation_config import generation_config

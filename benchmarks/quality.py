@@ -22,11 +22,11 @@ from varied_corpus import add_common_arguments
 from pangu_dialogue import Chatbot
 from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.records import to_line
+from pangu_dialogue.eval.data.items import TestSet
+from pangu_dialogue.eval.data.training_data import Source
 from pangu_dialogue.eval.metrics.overlap import score
 from pangu_dialogue.eval.metrics.protocols import Protocol
 from pangu_dialogue.eval.metrics.selection import one_in_ten
-from pangu_dialogue.eval.tasks.items import TestSet
-from pangu_dialogue.eval.tasks.training_data import Source
 from pangu_dialogue.eval.tasks.tuning import draw_pools
 from pangu_dialogue.folders import write_json
 from pangu_dialogue.model.chat.ranking import SIGNALS, best_of

@@ -10,8 +10,8 @@ from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.readers.knowledge_file import read_knowledge
 from pangu_dialogue.data_pipeline.similarity import match_key
+from pangu_dialogue.eval.backends.base import Question
 from pangu_dialogue.eval.backends.local import Aids, LocalModel
-from pangu_dialogue.eval.backends.questions import Question
 
 QUESTIONS = {
     "门票": "{}的门票多少钱？",

@@ -27,7 +27,7 @@ from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.records import STARTER_CORPUS
 from pangu_dialogue.data_pipeline.similarity import match_key
-from pangu_dialogue.eval.tasks.openers import read_openers
+from pangu_dialogue.eval.data.openers import read_openers
 
 LABELS = Path(__file__).with_name("talk_labels.tsv")
 OPENERS, HUMAN_DIALOGUES, TEST_REPLIES, MOST_TRAINING_S = 100, 25, 1000, 600

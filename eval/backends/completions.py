@@ -3,9 +3,9 @@
 import re
 from typing import Any, get_args
 
-from pangu_dialogue.eval.backends.questions import Answer
-from pangu_dialogue.eval.backends.reasoning import ONLY_REASONING
-from pangu_dialogue.eval.backends.whole_replies import RAISE_THE_LIMIT
+from pangu_dialogue.eval.backends.base import Answer
+from pangu_dialogue.eval.backends.token_limit import RAISE_THE_LIMIT
+from pangu_dialogue.eval.data.reasoning import ONLY_REASONING
 from pangu_dialogue.model.chat.ranking import Source
 
 _CUT_OFF = ("length", "max_tokens", "model_length", "model_context_window_exceeded")

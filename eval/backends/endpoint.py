@@ -13,10 +13,10 @@ from urllib.parse import unquote
 from pangu_dialogue.data_pipeline.conversation import SYSTEM, USER, Conversation, Message
 from pangu_dialogue.decoding import DEFAULT_PRESET, PRESETS, RANKED, DecodingOptions
 from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.eval.backends.client import Client, Outcome, may_pass
+from pangu_dialogue.eval.backends.base import Answer, Question
 from pangu_dialogue.eval.backends.completions import is_version_of
-from pangu_dialogue.eval.backends.questions import Answer, Question
-from pangu_dialogue.eval.backends.whole_replies import NO_LIMIT, RAISE_THE_LIMIT, reply_only, reported, whole_answers
+from pangu_dialogue.eval.backends.openai_client import Client, Outcome, may_pass
+from pangu_dialogue.eval.backends.token_limit import NO_LIMIT, RAISE_THE_LIMIT, reply_only, reported, whole_answers
 
 KEY_VARIABLE = "PANGU_DIALOGUE_ENDPOINT_KEY"
 _FAILURES_IN_A_ROW, _SHOWN_MODELS, _EMPTY_TURN = 20, 5, "……"

@@ -7,11 +7,11 @@ from typing import Literal
 
 from pangu_dialogue.decoding import DecodingOptions
 from pangu_dialogue.errors import ConfigError
+from pangu_dialogue.eval.backends.base import System
 from pangu_dialogue.eval.backends.endpoint import KEY_VARIABLE, Endpoint
 from pangu_dialogue.eval.backends.local import NO_AIDS, Aids, LocalModel
-from pangu_dialogue.eval.backends.questions import System
+from pangu_dialogue.eval.backends.multi_device import ShardedModel
 from pangu_dialogue.eval.backends.reply_file import ReplyFile
-from pangu_dialogue.eval.backends.sharded import ShardedModel
 
 
 def is_url(name: str) -> bool:

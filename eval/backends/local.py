@@ -12,8 +12,8 @@ from pangu_dialogue.data_pipeline.readers.knowledge_file import read_knowledge
 from pangu_dialogue.data_pipeline.records import fact_to_json
 from pangu_dialogue.decoding import DecodingOptions
 from pangu_dialogue.errors import ModelError
-from pangu_dialogue.eval.backends.questions import Answer, Question
-from pangu_dialogue.eval.backends.whole_replies import reported, whole_answers
+from pangu_dialogue.eval.backends.base import Answer, Question
+from pangu_dialogue.eval.backends.token_limit import reported, whole_answers
 from pangu_dialogue.model.chat.chatbot import Chatbot, bank_path
 from pangu_dialogue.model.chat.own_preset import presets_of
 from pangu_dialogue.model.chat.replying import Replying

@@ -16,8 +16,8 @@ import torch
 from pangu_dialogue.console import user_errors_exit
 from pangu_dialogue.decoding import DecodingOptions
 from pangu_dialogue.errors import ConfigError, PanguDialogueError
+from pangu_dialogue.eval.backends.base import Answer, Question
 from pangu_dialogue.eval.backends.local import NO_AIDS, Aids, LocalModel, in_cache_order
-from pangu_dialogue.eval.backends.questions import Answer, Question
 
 _QUESTIONS_IN_A_ROW, _MOST_DEVICES = 8, 64
 

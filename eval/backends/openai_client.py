@@ -10,9 +10,9 @@ import httpx
 
 from pangu_dialogue.console import warn
 from pangu_dialogue.errors import ConfigError, first_line
+from pangu_dialogue.eval.backends.base import Answer
 from pangu_dialogue.eval.backends.completions import answer_of
-from pangu_dialogue.eval.backends.pacing import Pacer, asked_wait_s
-from pangu_dialogue.eval.backends.questions import Answer
+from pangu_dialogue.eval.backends.rate_limit import Pacer, asked_wait_s
 
 FIRST_RETRY_S = 0.5
 _TRIES, _TRIES_WHEN_LIMITED, _LONGEST_WAIT_S, _TIMEOUT_S = 5, 20, 900, 300

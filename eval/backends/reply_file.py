@@ -8,9 +8,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from pangu_dialogue.decoding import PRESETS, DecodingOptions
-from pangu_dialogue.eval.backends.questions import Answer, Question
-from pangu_dialogue.eval.backends.whole_replies import reply_only
-from pangu_dialogue.eval.json_records import read_records
+from pangu_dialogue.eval.backends.base import Answer, Question
+from pangu_dialogue.eval.backends.token_limit import reply_only
+from pangu_dialogue.eval.data.json_records import read_records
 from pangu_dialogue.folders import json_digest
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from pangu_dialogue.decoding import DecodingOptions
-from pangu_dialogue.eval.backends.questions import Answer, Question
-from pangu_dialogue.eval.backends.reasoning import ONLY_REASONING, without_reasoning
+from pangu_dialogue.eval.backends.base import Answer, Question
+from pangu_dialogue.eval.data.reasoning import ONLY_REASONING, without_reasoning
 
 Ask = Callable[[Sequence[Question], DecodingOptions], Iterable[tuple[int, Answer]]]
 

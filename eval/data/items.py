@@ -13,7 +13,7 @@ from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.records import Record, content_hash
 from pangu_dialogue.errors import CorpusError
-from pangu_dialogue.eval.backends.reasoning import true_reply
+from pangu_dialogue.eval.data.reasoning import true_reply
 
 
 class Item(NamedTuple):

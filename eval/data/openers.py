@@ -11,7 +11,7 @@ from pangu_dialogue.console import warn
 from pangu_dialogue.data_pipeline.readers.sources import Source
 from pangu_dialogue.data_pipeline.readers.tables import HEADER_WITHIN_ROWS, Row, readings_as_table
 from pangu_dialogue.errors import CorpusError
-from pangu_dialogue.eval.tasks.items import seeded_hash
+from pangu_dialogue.eval.data.items import seeded_hash
 
 BUILT_IN = Path(__file__).parents[1] / "prompts.tsv"
 DEFAULT_TURNS, MOST_TURNS, _MOST_OPENERS = 8, 100, 100_000

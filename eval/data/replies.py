@@ -8,12 +8,12 @@ from typing import Any
 from pydantic import BaseModel, Field, model_validator
 
 from pangu_dialogue.console import warn
-from pangu_dialogue.eval.backends.reasoning import ONLY_REASONING, true_reply, without_reasoning
-from pangu_dialogue.eval.json_records import read_records
+from pangu_dialogue.eval.data.json_records import read_records
+from pangu_dialogue.eval.data.outputs import STATIC_EVALUATION, complete_report
+from pangu_dialogue.eval.data.reasoning import ONLY_REASONING, true_reply, without_reasoning
 from pangu_dialogue.eval.metrics.intervals import Estimate, Interval, groups_of
 from pangu_dialogue.eval.metrics.overlap import estimates, perplexity
 from pangu_dialogue.eval.metrics.protocols import Protocol
-from pangu_dialogue.eval.reports.formats import STATIC_EVALUATION, complete_report
 from pangu_dialogue.folders import Manifest
 
 REPLIES_FILE = "replies.jsonl"

@@ -14,9 +14,9 @@ from pangu_dialogue.data_pipeline.records import content_hash
 from pangu_dialogue.data_pipeline.similarity import match_key
 from pangu_dialogue.data_pipeline.splits import validation_hashes
 from pangu_dialogue.errors import CorpusError
+from pangu_dialogue.eval.backends.base import System
 from pangu_dialogue.eval.backends.local import LocalModel
-from pangu_dialogue.eval.backends.questions import System
-from pangu_dialogue.eval.tasks.items import Item, seeded_hash
+from pangu_dialogue.eval.data.items import Item, seeded_hash
 from pangu_dialogue.model.io.lineage import read_lineage, recorded_selection
 from pangu_dialogue.model.retrieval.tfidf import TextIndex
 

@@ -11,10 +11,10 @@ from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.records import STARTER_CORPUS
 from pangu_dialogue.errors import CorpusError
 from pangu_dialogue.eval.backends.local import LocalModel
+from pangu_dialogue.eval.data.items import Item, TestSet, items_of, sample_items
+from pangu_dialogue.eval.data.training_data import validation_dialogues
 from pangu_dialogue.eval.metrics.intervals import Floats, groups_of
 from pangu_dialogue.eval.metrics.overlap import mean
-from pangu_dialogue.eval.tasks.items import Item, TestSet, items_of, sample_items
-from pangu_dialogue.eval.tasks.training_data import validation_dialogues
 
 _CHECKED_ITEMS, _UNRELATED_CONTEXTS, _LEAST_ITEMS = 200, 3, 8
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.data_pipeline.similarity import match_key
+from pangu_dialogue.eval.data.items import Item
 from pangu_dialogue.eval.metrics.intervals import groups_of
 from pangu_dialogue.eval.metrics.overlap import mean
-from pangu_dialogue.eval.tasks.items import Item
 from pangu_dialogue.model.chat.chatbot import Chatbot
 from pangu_dialogue.model.chat.replying import rating_job
 

@@ -9,7 +9,7 @@ from pangu_dialogue.console import ProgressBar, notice, warn
 from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.decoding import DecodingOptions
 from pangu_dialogue.errors import PanguDialogueError
-from pangu_dialogue.eval.backends.questions import Question, System
+from pangu_dialogue.eval.backends.base import Question, System
 from pangu_dialogue.eval.rating.form import CRITERIA, SCALE, SIDES, YES_NO, Task, checked_answers, fields_of
 from pangu_dialogue.eval.rating.store import MODEL, Rating, Store
 

@@ -10,13 +10,13 @@ from typing import Any
 
 from scipy.special import bdtr
 
+from pangu_dialogue.eval.metrics.agreement import krippendorff_alpha, majority, pairwise_agreement
 from pangu_dialogue.eval.metrics.intervals import groups_of
 from pangu_dialogue.eval.metrics.overlap import mean
-from pangu_dialogue.eval.rating.agreement import krippendorff_alpha, majority, pairwise_agreement
 from pangu_dialogue.eval.rating.edits import keeping_edits
 from pangu_dialogue.eval.rating.form import CRITERIA, PREFERENCE, SCALE, TIE, Field, Task
 from pangu_dialogue.eval.rating.store import MODEL, PERSON, RATINGS, Rating, Store
-from pangu_dialogue.eval.reports.render import write_report
+from pangu_dialogue.eval.reports.tables import write_report
 from pangu_dialogue.folders import FolderKind, write_text
 
 RATING_REPORT = FolderKind("rating report", "report.json")

@@ -7,11 +7,11 @@ from pangu_dialogue.console import printable, warn
 from pangu_dialogue.data_pipeline.conversation import Conversation, LossTurns
 from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.errors import CorpusError
-from pangu_dialogue.eval.json_records import read_records
+from pangu_dialogue.eval.data.items import seeded_hash
+from pangu_dialogue.eval.data.json_records import read_records
+from pangu_dialogue.eval.data.outputs import DIALOGUES_FILE, SELF_CHAT, STATIC_EVALUATION, Chat, complete_report
+from pangu_dialogue.eval.data.replies import read_replies
 from pangu_dialogue.eval.rating.form import Task, Transcript
-from pangu_dialogue.eval.reports.formats import DIALOGUES_FILE, SELF_CHAT, STATIC_EVALUATION, Chat, complete_report
-from pangu_dialogue.eval.tasks.items import seeded_hash
-from pangu_dialogue.eval.tasks.replies import read_replies
 
 
 def holds_dialogues(name: str) -> bool:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pangu_dialogue.errors import ConfigError, OutputError, PanguDialogueError
+from pangu_dialogue.eval.data.items import seeded_hash
 from pangu_dialogue.eval.rating.form import Task
-from pangu_dialogue.eval.tasks.items import seeded_hash
 from pangu_dialogue.folders import FolderKind
 
 RATINGS, DATABASE = FolderKind("ratings", "ratings.json"), "ratings.sqlite"

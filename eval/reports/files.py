@@ -7,8 +7,8 @@ from typing import Any
 
 from pangu_dialogue.console import notice
 from pangu_dialogue.errors import PanguDialogueError
-from pangu_dialogue.eval.reports.formats import FAILED_FILE
-from pangu_dialogue.eval.reports.render import write_report
+from pangu_dialogue.eval.data.outputs import FAILED_FILE
+from pangu_dialogue.eval.reports.tables import write_report
 from pangu_dialogue.folders import FolderKind, write_text
 
 Failure = dict[str, Any]

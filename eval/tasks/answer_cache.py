@@ -10,7 +10,7 @@ from typing import IO, Any
 from pangu_dialogue.console import ProgressBar, notice
 from pangu_dialogue.decoding import DecodingOptions
 from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.eval.backends.questions import Answer, Question, System
+from pangu_dialogue.eval.backends.base import Answer, Question, System
 from pangu_dialogue.folders import FolderKind, beside, json_digest
 
 

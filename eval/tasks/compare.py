@@ -9,10 +9,7 @@ from typing import Any
 
 from pangu_dialogue.console import warn
 from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.eval.metrics.intervals import Estimate, holm
-from pangu_dialogue.eval.metrics.protocols import Protocol
-from pangu_dialogue.eval.reports.render import write_report
-from pangu_dialogue.eval.tasks.replies import (
+from pangu_dialogue.eval.data.replies import (
     ScoredReply,
     cut_off_share,
     estimate_replies,
@@ -21,6 +18,9 @@ from pangu_dialogue.eval.tasks.replies import (
     report_beside,
     values_of,
 )
+from pangu_dialogue.eval.metrics.intervals import Estimate, holm
+from pangu_dialogue.eval.metrics.protocols import Protocol
+from pangu_dialogue.eval.reports.tables import write_report
 from pangu_dialogue.folders import FolderKind, unchanged
 
 # In version 2, p-values and the intervals of differences are corrected for the number of tests.

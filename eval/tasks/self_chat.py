@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.similarity import match_key, repeats_any
 from pangu_dialogue.decoding import DecodingOptions
-from pangu_dialogue.eval.backends.questions import Question, System
-from pangu_dialogue.eval.json_records import write_records
+from pangu_dialogue.eval.backends.base import Question, System
+from pangu_dialogue.eval.data.items import seeded_hash
+from pangu_dialogue.eval.data.json_records import write_records
+from pangu_dialogue.eval.data.openers import Opener, sample_openers
+from pangu_dialogue.eval.data.outputs import DIALOGUES_FILE, SELF_CHAT, Chat
+from pangu_dialogue.eval.data.replies import warn_of_cut_off
 from pangu_dialogue.eval.metrics.coherence import Coherence
 from pangu_dialogue.eval.metrics.intervals import groups_of
 from pangu_dialogue.eval.metrics.overlap import distinct, mean
 from pangu_dialogue.eval.metrics.protocols import Protocol
-from pangu_dialogue.eval.reports.formats import DIALOGUES_FILE, SELF_CHAT, Chat
-from pangu_dialogue.eval.reports.render import write_report
-from pangu_dialogue.eval.tasks.answering import Answering, resumable
-from pangu_dialogue.eval.tasks.failures import Failure, write_incomplete
-from pangu_dialogue.eval.tasks.items import seeded_hash
-from pangu_dialogue.eval.tasks.openers import Opener, sample_openers
-from pangu_dialogue.eval.tasks.replies import warn_of_cut_off
+from pangu_dialogue.eval.reports.files import Failure, write_incomplete
+from pangu_dialogue.eval.reports.tables import write_report
+from pangu_dialogue.eval.tasks.answer_cache import Answering, resumable
 from pangu_dialogue.folders import json_digest
 from pangu_dialogue.model.chat.safety import default_check
 

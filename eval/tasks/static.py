@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 
 from pangu_dialogue.console import notice
 from pangu_dialogue.decoding import DecodingOptions
+from pangu_dialogue.eval.backends.base import Question, System
 from pangu_dialogue.eval.backends.local import NO_AIDS
-from pangu_dialogue.eval.backends.questions import Question, System
-from pangu_dialogue.eval.json_records import write_records
+from pangu_dialogue.eval.data.items import Item, TestSet, sample_fingerprint
+from pangu_dialogue.eval.data.json_records import write_records
+from pangu_dialogue.eval.data.outputs import STATIC_EVALUATION
+from pangu_dialogue.eval.data.replies import REPLIES_FILE, ScoredReply, warn_of_cut_off
+from pangu_dialogue.eval.data.training_data import training_sources
 from pangu_dialogue.eval.metrics.protocols import Protocol
-from pangu_dialogue.eval.reports.formats import STATIC_EVALUATION
-from pangu_dialogue.eval.reports.render import write_report
-from pangu_dialogue.eval.tasks.answering import Answering, resumable
-from pangu_dialogue.eval.tasks.failures import Failure, write_incomplete
-from pangu_dialogue.eval.tasks.items import Item, TestSet, sample_fingerprint
-from pangu_dialogue.eval.tasks.replies import REPLIES_FILE, ScoredReply, warn_of_cut_off
+from pangu_dialogue.eval.reports.files import Failure, write_incomplete
+from pangu_dialogue.eval.reports.tables import write_report
+from pangu_dialogue.eval.tasks.answer_cache import Answering, resumable
 from pangu_dialogue.eval.tasks.static_scores import static_scores
-from pangu_dialogue.eval.tasks.training_data import training_sources
 
 _SHOWN_REPLIES, _SEEDS = 30, 2**31
 

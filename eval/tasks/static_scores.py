@@ -6,11 +6,11 @@ from statistics import fmean
 from typing import Any
 
 from pangu_dialogue.data_pipeline.similarity import match_key, repeats_any
+from pangu_dialogue.eval.data.items import Item
+from pangu_dialogue.eval.data.replies import ScoredReply, cut_off_share, estimate_replies, intervals_of, values_of
+from pangu_dialogue.eval.data.training_data import Source, overlap_with
 from pangu_dialogue.eval.metrics.protocols import Protocol
 from pangu_dialogue.eval.reports.published import published_for
-from pangu_dialogue.eval.tasks.items import Item
-from pangu_dialogue.eval.tasks.replies import ScoredReply, cut_off_share, estimate_replies, intervals_of, values_of
-from pangu_dialogue.eval.tasks.training_data import Source, overlap_with
 
 _MOST_DOMAINS = 30
 _CONTEXT_TURNS = {"1": 1, "2-3": 3, "4-7": 7, "8-15": 15, "16+": float("inf")}

@@ -9,14 +9,10 @@ from typing import Any
 
 from pangu_dialogue.decoding import PRESETS, DecodingOptions
 from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.eval.backends.questions import System
-from pangu_dialogue.eval.metrics.protocols import Protocol
-from pangu_dialogue.eval.reports.formats import DECODING_STUDY
-from pangu_dialogue.eval.reports.render import LABELS, write_report
-from pangu_dialogue.eval.tasks.answering import resumable
-from pangu_dialogue.eval.tasks.failures import write_incomplete
-from pangu_dialogue.eval.tasks.items import Item, TestSet, sample_fingerprint, sample_items
-from pangu_dialogue.eval.tasks.replies import (
+from pangu_dialogue.eval.backends.base import System
+from pangu_dialogue.eval.data.items import Item, TestSet, sample_fingerprint, sample_items
+from pangu_dialogue.eval.data.outputs import DECODING_STUDY
+from pangu_dialogue.eval.data.replies import (
     ScoredReply,
     cut_off_share,
     estimate_replies,
@@ -24,6 +20,10 @@ from pangu_dialogue.eval.tasks.replies import (
     values_of,
     warn_of_cut_off,
 )
+from pangu_dialogue.eval.metrics.protocols import Protocol
+from pangu_dialogue.eval.reports.files import write_incomplete
+from pangu_dialogue.eval.reports.tables import LABELS, write_report
+from pangu_dialogue.eval.tasks.answer_cache import resumable
 from pangu_dialogue.eval.tasks.static import Answered, answer_items, describe_run, scored
 from pangu_dialogue.eval.tasks.static_scores import reply_habits
 

@@ -14,11 +14,11 @@ from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.records import content_hash
 from pangu_dialogue.decoding import DecodingOptions
 from pangu_dialogue.errors import ConfigError, CorpusError
+from pangu_dialogue.eval.data.items import Item, items_of, sample_fingerprint, sample_items
+from pangu_dialogue.eval.data.training_data import validation_dialogues
 from pangu_dialogue.eval.metrics.overlap import score
 from pangu_dialogue.eval.metrics.protocols import Protocol
 from pangu_dialogue.eval.metrics.selection import one_in_ten
-from pangu_dialogue.eval.tasks.items import Item, items_of, sample_fingerprint, sample_items
-from pangu_dialogue.eval.tasks.training_data import validation_dialogues
 from pangu_dialogue.model.chat.bank import ReplyBank
 from pangu_dialogue.model.chat.chatbot import Chatbot
 from pangu_dialogue.model.chat.own_preset import save_preset

@@ -15,11 +15,11 @@ from pangu_dialogue.data_pipeline.cleaning.normalizers.masking import mask_perso
 from pangu_dialogue.data_pipeline.conversation import ASSISTANT, USER, Conversation
 from pangu_dialogue.decoding import DecodingOptions
 from pangu_dialogue.errors import PanguDialogueError
-from pangu_dialogue.eval.backends.questions import Question, System
+from pangu_dialogue.eval.backends.base import Question, System
+from pangu_dialogue.eval.data.items import seeded_hash
+from pangu_dialogue.eval.data.openers import MOST_TURNS, Opener
 from pangu_dialogue.eval.rating.form import CRITERIA, Task, Transcript, checked_answers, fields_of
 from pangu_dialogue.eval.rating.store import PERSON, Rating, Store, StoreError
-from pangu_dialogue.eval.tasks.items import seeded_hash
-from pangu_dialogue.eval.tasks.openers import MOST_TURNS, Opener
 from pangu_dialogue.serve.access import AccessRules
 from pangu_dialogue.serve.http_errors import error_response
 from pangu_dialogue.serve.pages.site import new_site

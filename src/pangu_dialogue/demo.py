@@ -18,7 +18,7 @@ from pangu_dialogue.data_pipeline.fetch import PUBLISHED, fetch
 from pangu_dialogue.data_pipeline.readers.inputs import Input, Selection
 from pangu_dialogue.data_pipeline.records import SPLITS, STARTER_CORPUS, TEST, TRAIN, VALID
 from pangu_dialogue.errors import ConfigError, CorpusError
-from pangu_dialogue.eval.tasks.items import TestSet, items_of, sample_items
+from pangu_dialogue.eval.data.items import TestSet, items_of, sample_items
 from pangu_dialogue.folders import FolderKind, change_since_written, lacks_checksums, set_aside
 from pangu_dialogue.train.launcher.placement import Placement
 from pangu_dialogue.train.launcher.supervisor import Supervisor
@@ -145,8 +145,8 @@ def _evaluate(run: Path, corpus: Path, out: Path, overwrite: bool) -> None:
     # Imported here, so that a mistake in the data is reported without waiting for torch.
     from pangu_dialogue.decoding import PRESETS
     from pangu_dialogue.eval.backends.local import LocalModel
-    from pangu_dialogue.eval.backends.whole_replies import without_default_limit
-    from pangu_dialogue.eval.reports.render import score_table
+    from pangu_dialogue.eval.backends.token_limit import without_default_limit
+    from pangu_dialogue.eval.reports.tables import score_table
     from pangu_dialogue.eval.tasks.static import evaluate_static
 
     model, options = LocalModel(str(run)), without_default_limit(PRESETS["greedy"])

@@ -18,7 +18,7 @@ from pangu_dialogue.data_pipeline.readers.containers.number_formats import NotSh
 from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.readers.knowledge_file import read_knowledge
 from pangu_dialogue.errors import CorpusError
-from pangu_dialogue.eval.tasks.openers import read_openers
+from pangu_dialogue.eval.data.openers import read_openers
 
 HEADER, PAIR = ["问题", "答案"], ["几点开门？", "早上九点。"]
 

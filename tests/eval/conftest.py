@@ -5,7 +5,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from pangu_dialogue.eval.backends import client
+from pangu_dialogue.eval.backends import openai_client
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def endpoint(monkeypatch):
         def log_message(self, *_):
             pass
 
-    monkeypatch.setattr(client, "FIRST_RETRY_S", 0.001)
+    monkeypatch.setattr(openai_client, "FIRST_RETRY_S", 0.001)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.models, server.requests = f"http://127.0.0.1:{server.server_port}/v1", ["only"], []
         server.answers_as, server.owner = None, "another"

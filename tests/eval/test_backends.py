@@ -8,7 +8,7 @@ import pytest
 
 from pangu_dialogue.eval.backends.completions import is_version_of
 from pangu_dialogue.eval.backends.endpoint import KEY_VARIABLE
-from pangu_dialogue.eval.backends.pacing import asked_wait_s
+from pangu_dialogue.eval.backends.rate_limit import asked_wait_s
 
 
 def test_endpoint_that_echoes_scores_as_the_echo_baseline(output_of, endpoint, write, monkeypatch):

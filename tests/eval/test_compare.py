@@ -7,7 +7,7 @@ import pytest
 from pangu_dialogue.eval.metrics.intervals import groups_of
 from pangu_dialogue.eval.metrics.overlap import estimates
 from pangu_dialogue.eval.metrics.protocols import Protocol
-from pangu_dialogue.eval.reports.compare import paired_tests
+from pangu_dialogue.eval.tasks.compare import paired_tests
 
 
 def test_small_steady_gain_is_found_on_the_shared_items_only(cli, output_of, write, starter_dialogues):

@@ -3,7 +3,7 @@
 import json
 import shutil
 
-from pangu_dialogue.eval.reports.formats import STATIC_EVALUATION
+from pangu_dialogue.eval.data.outputs import STATIC_EVALUATION
 
 
 def answering_all_but(faults):

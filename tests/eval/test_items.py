@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from pangu_dialogue.eval.rating.tasks import tasks_from
-from pangu_dialogue.eval.tasks.items import TestSet, sample_fingerprint
+from pangu_dialogue.eval.data.items import TestSet, sample_fingerprint
+from pangu_dialogue.eval.rating.sources import tasks_from
 
 HELP_DESK = [
     ("assistant", "您好，请讲"),

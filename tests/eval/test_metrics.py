@@ -8,9 +8,9 @@ from nltk.translate.bleu_score import SmoothingFunction, corpus_bleu
 
 from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.readers.inputs import Input
+from pangu_dialogue.eval.data.items import items_of, sample_items
 from pangu_dialogue.eval.metrics.overlap import score
 from pangu_dialogue.eval.metrics.protocols import Protocol
-from pangu_dialogue.eval.tasks.items import items_of, sample_items
 
 short_texts = st.text("甲乙丙丁", max_size=9)
 

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from nltk.metrics import AnnotationTask, binary_distance, interval_distance
 from scipy import stats
 
-from pangu_dialogue.eval.rating.agreement import krippendorff_alpha
+from pangu_dialogue.eval.metrics.agreement import krippendorff_alpha
 from pangu_dialogue.eval.rating.form import ALWAYS_ASKED, Task, Transcript, checked_answers, fields_of
+from pangu_dialogue.eval.rating.report import summarise
 from pangu_dialogue.eval.rating.store import MODEL, PERSON, Rating, Store
-from pangu_dialogue.eval.rating.summary import summarise
 
 
 def task(*systems, said="你好", reply="你好呀"):

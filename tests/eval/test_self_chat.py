@@ -7,7 +7,7 @@ import pytest
 from pangu_dialogue.data_pipeline.similarity import repeats_any
 from pangu_dialogue.data_pipeline.words import BLOCKLIST_FILE, read_word_list
 from pangu_dialogue.errors import CorpusError
-from pangu_dialogue.eval.tasks.openers import Opener, read_openers, sample_openers
+from pangu_dialogue.eval.data.openers import Opener, read_openers, sample_openers
 
 ROWS = [["闲聊", "早上好，在干嘛, 呢？", 4, "问候、早上"], ["体育", "你看球吗", 3, "足球 篮球"]]
 OPENERS = [Opener(ROWS[0][1], "闲聊", 4, ["问候", "早上"]), Opener("你看球吗", "体育", 3, ["足球", "篮球"])]

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pangu_dialogue.eval.backends.reasoning import without_reasoning
+from pangu_dialogue.eval.data.reasoning import without_reasoning
 
 TRUTH = "先打开订单页面再点申请退款" * 10
 

@@ -11,7 +11,7 @@ from pangu_dialogue import Chatbot
 from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.records import EVERYDAY_CORPUS, STARTER_CORPUS
 from pangu_dialogue.data_pipeline.similarity import match_key
-from pangu_dialogue.eval.tasks.openers import read_openers
+from pangu_dialogue.eval.data.openers import read_openers
 from pangu_dialogue.model.io.folder import locate_model
 from pangu_dialogue.model.io.packaged import BUILTIN_FOLDER
 from pangu_dialogue.serve.terminal import MODEL_LABEL, USER_LABEL

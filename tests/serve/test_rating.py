@@ -10,10 +10,10 @@ from starlette.testclient import TestClient
 
 from pangu_dialogue import DecodingOptions
 from pangu_dialogue.data_pipeline.records import STARTER_CORPUS
-from pangu_dialogue.eval.backends.questions import Answer
+from pangu_dialogue.eval.backends.base import Answer
+from pangu_dialogue.eval.data.openers import Opener
 from pangu_dialogue.eval.rating.form import ALWAYS_ASKED
 from pangu_dialogue.eval.rating.store import Store
-from pangu_dialogue.eval.tasks.openers import Opener
 from pangu_dialogue.serve.access import AccessRules
 from pangu_dialogue.serve.pages.rating import LiveChats, create_rating_app
 

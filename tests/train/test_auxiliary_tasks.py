@@ -7,10 +7,10 @@ import pytest
 from pangu_dialogue import Chatbot, PanguDialogueError
 from pangu_dialogue.data_pipeline.conversation import Conversation, Fact
 from pangu_dialogue.decoding import DecodingOptions
+from pangu_dialogue.eval.data.items import Item
 from pangu_dialogue.eval.metrics.selection import _scores
 from pangu_dialogue.eval.rating.form import Task, Transcript
 from pangu_dialogue.eval.rating.store import MODEL, PERSON, Rating, Store
-from pangu_dialogue.eval.tasks.items import Item
 from pangu_dialogue.model.tokenization.chat_format import ChatFormat
 from pangu_dialogue.train.data.auxiliary_examples import grounded_examples, self_labelled_examples
 

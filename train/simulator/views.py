@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.table import Table
 
-from pangu_dialogue.eval.reports.render import table_of
+from pangu_dialogue.eval.reports.tables import table_of
 from pangu_dialogue.folders import FolderKind
 from pangu_dialogue.train.simulator.astra_files import CORRECTIONS
 

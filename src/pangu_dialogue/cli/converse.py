@@ -62,14 +62,14 @@ def self_chat(
 ) -> None:
     """Let a model talk with itself or with another, and measure how it goes. Running it again resumes."""
     from pangu_dialogue.cli.decoding import evaluated_options
-    from pangu_dialogue.eval.tasks.openers import read_openers
+    from pangu_dialogue.eval.data.openers import read_openers
 
     evaluated_options(decoding, changes)
     openers = read_openers(prompts)
+    from pangu_dialogue.eval.backends.loading import Access
     from pangu_dialogue.eval.backends.local import Aids, LocalModel
-    from pangu_dialogue.eval.backends.opening import Access
     from pangu_dialogue.eval.metrics.coherence import Coherence
-    from pangu_dialogue.eval.reports.render import self_chat_table
+    from pangu_dialogue.eval.reports.tables import self_chat_table
     from pangu_dialogue.eval.tasks import self_chat
 
     access = Access(quantize, devices, concurrency, requests_per_minute, Aids(knowledge, retrieve_from, safety))
@@ -110,8 +110,8 @@ def judge(
     from pangu_dialogue.eval.backends.endpoint import Endpoint
     from pangu_dialogue.eval.rating.form import chosen_criteria
     from pangu_dialogue.eval.rating.judge import judge_tasks
+    from pangu_dialogue.eval.rating.sources import tasks_from
     from pangu_dialogue.eval.rating.store import Store
-    from pangu_dialogue.eval.rating.tasks import tasks_from
 
     paths, asked = list(dict.fromkeys(sources or ())), chosen_criteria(criteria or ())
     if side_by_side and len(paths) != 2:
@@ -130,9 +130,9 @@ def ratings(
     as_json: Json = False,
 ) -> None:
     """Write the report and the CSV files of the ratings so far."""
+    from pangu_dialogue.eval.rating.report import summarise
     from pangu_dialogue.eval.rating.store import Store
-    from pangu_dialogue.eval.rating.summary import summarise
-    from pangu_dialogue.eval.reports.render import rating_tables
+    from pangu_dialogue.eval.reports.tables import rating_tables
 
     report = summarise(Store(folder, create=False))
     show(report, rating_tables(report), as_json, folder)

@@ -28,7 +28,7 @@ def evaluated_options(
     retrieve_from: str | None = None,
 ) -> DecodingOptions:
     """For replies that are judged. They end by themselves, unless --set or the model's own preset limits them."""
-    from pangu_dialogue.eval.backends.whole_replies import without_default_limit
+    from pangu_dialogue.eval.backends.token_limit import without_default_limit
 
     unlimited = {name: without_default_limit(options) for name, options in presets.items()}
     return chosen_options(preset, changes, unlimited, retrieve_from)

@@ -64,13 +64,13 @@ def static(
 ) -> None:
     """Answer a test set's contexts, and score the replies beside baselines. Running it again resumes."""
     from pangu_dialogue.cli.decoding import evaluated_options
-    from pangu_dialogue.eval.tasks.items import TestSet
+    from pangu_dialogue.eval.data.items import TestSet
 
     evaluated_options(decoding, changes)
     test_set = TestSet(inputs, multi_reference=multi_reference, assistant_only=assistant_only)
+    from pangu_dialogue.eval.backends.loading import Access
     from pangu_dialogue.eval.backends.local import Aids
-    from pangu_dialogue.eval.backends.opening import Access
-    from pangu_dialogue.eval.reports.render import score_table
+    from pangu_dialogue.eval.reports.tables import score_table
     from pangu_dialogue.eval.tasks.static import evaluate_static
 
     aids = Aids(knowledge, retrieve_from, safety)
@@ -99,7 +99,7 @@ def items(
     assistant_only: AssistantOnly = False,
 ) -> None:
     """Print the contexts that `static` would ask, as JSON Lines, for a system that answers elsewhere."""
-    from pangu_dialogue.eval.tasks.items import TestSet
+    from pangu_dialogue.eval.data.items import TestSet
 
     for item in TestSet(inputs, multi_reference=multi_reference, assistant_only=assistant_only).sample(samples, seed):
         system = {"system": item.context.system} if item.context.system else {}
@@ -113,14 +113,14 @@ def score(
     as_json: Json = False,
 ) -> None:
     """Score replies that were made earlier, or by another system."""
-    from pangu_dialogue.eval.reports.render import score_table
-    from pangu_dialogue.eval.tasks.replies import (
+    from pangu_dialogue.eval.data.replies import (
         estimate_replies,
         intervals_of,
         read_replies,
         values_of,
         warn_of_cut_off,
     )
+    from pangu_dialogue.eval.reports.tables import score_table
 
     found = estimate_replies(replies := read_replies(file), protocol)
     warn_of_cut_off(cut_off := sum(bool(each.cut_off) for each in replies), len(replies))
@@ -155,9 +155,9 @@ def decoding(
     """Run the seven decoding strategies on single-turn and multi-turn contexts."""
     from pangu_dialogue.cli.decoding import evaluated_options
     from pangu_dialogue.decoding import STRATEGIES
-    from pangu_dialogue.eval.backends.opening import Access
-    from pangu_dialogue.eval.reports.render import strategy_tables
-    from pangu_dialogue.eval.tasks.items import TestSet
+    from pangu_dialogue.eval.backends.loading import Access
+    from pangu_dialogue.eval.data.items import TestSet
+    from pangu_dialogue.eval.reports.tables import strategy_tables
     from pangu_dialogue.eval.tasks.strategies import compare_strategies
 
     strategies = {name: evaluated_options(name, changes) for name in STRATEGIES}
@@ -191,7 +191,7 @@ def tune(
     from pangu_dialogue.cli.decoding import chosen_options
 
     start, pinned = chosen_options("ranked", changes), [change.partition("=")[0] for change in changes or ()]
-    from pangu_dialogue.eval.reports.render import tuning_table
+    from pangu_dialogue.eval.reports.tables import tuning_table
     from pangu_dialogue.eval.tasks.tuning import tune_ranking
 
     report = tune_ranking(
@@ -217,8 +217,8 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Set runs side by side, and test each against the first."""
-    from pangu_dialogue.eval.reports.compare import compare_runs
-    from pangu_dialogue.eval.reports.render import comparison_table
+    from pangu_dialogue.eval.reports.tables import comparison_table
+    from pangu_dialogue.eval.tasks.compare import compare_runs
 
     report = compare_runs(runs, protocol, out, overwrite=overwrite)
     show(report, [comparison_table(report)], as_json, out)

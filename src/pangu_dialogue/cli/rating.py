@@ -50,10 +50,10 @@ def rate(
 ) -> None:
     """Serve a page on which people rate dialogues."""
     from pangu_dialogue.cli.decoding import evaluated_options
+    from pangu_dialogue.eval.data.openers import read_openers, sample_openers
     from pangu_dialogue.eval.rating.form import chosen_criteria
+    from pangu_dialogue.eval.rating.sources import holds_dialogues, tasks_from
     from pangu_dialogue.eval.rating.store import Store
-    from pangu_dialogue.eval.rating.tasks import holds_dialogues, tasks_from
-    from pangu_dialogue.eval.tasks.openers import read_openers, sample_openers
     from pangu_dialogue.serve.access import access_rules
     from pangu_dialogue.serve.listening import listen
 
@@ -66,8 +66,8 @@ def rate(
     openers = sample_openers(read_openers(prompts), samples, seed)
     with listen(host, port) as listener:
         rules = access_rules(listener, host, api_key, allow_host or ())
+        from pangu_dialogue.eval.backends.loading import Access
         from pangu_dialogue.eval.backends.local import Aids
-        from pangu_dialogue.eval.backends.opening import Access
         from pangu_dialogue.serve.pages.rating import LiveChats, create_rating_app
         from pangu_dialogue.serve.server import run_site
 
