@@ -125,13 +125,17 @@ def turns(_: Path, arguments: argparse.Namespace) -> dict[str, Any]:
     """Each turn has 20 words and gets a reply of 24 tokens. A step of one reply reads each int8 weight once."""
     from pangu_dialogue import Chatbot, DecodingOptions
     from pangu_dialogue.data_pipeline.conversation import Conversation
+    from pangu_dialogue.model.engine.request_state import RequestGroup
 
     chatbot, ratios, step_s = Chatbot.load(GPT2, quantize="int8"), [], []
     options = DecodingOptions(min_tokens=REPLY_TOKENS, max_tokens=REPLY_TOKENS, no_repeat_ngram_size=3)
 
     def step_times(said: list[str]) -> list[float]:
-        job = chatbot.replying(chatbot.request(Conversation.from_turns(said), options))
-        return [time.perf_counter() for _ in chatbot.engine.steps([job])]
+        request, times = chatbot.prepare(Conversation.from_turns(said), options).generation, list[float]()
+        chatbot.engine.submit(group := RequestGroup([request], lambda *_: times.append(time.perf_counter())))
+        while not group.finished:
+            chatbot.engine.step()
+        return times
 
     def first_token_s(said: list[str]) -> float:
         times = [time.perf_counter(), *step_times(said)]
@@ -143,7 +147,7 @@ def turns(_: Path, arguments: argparse.Namespace) -> dict[str, Any]:
             said += [chatbot.reply(said, decoding=options)] if said else []
             said.append(" ".join(WORDS[at : at + 20]))
         with_reuse = first_token_s(said)
-        chatbot.engine.scheduler.forget()
+        chatbot.engine.scheduler.reset_cache()
         ratios.append(first_token_s(said) / with_reuse)
         times = step_times(said[:1])
         step_s.append((times[-1] - times[0]) / (len(times) - 1))
@@ -159,15 +163,15 @@ def turns(_: Path, arguments: argparse.Namespace) -> dict[str, Any]:
 
 def perplexity(_: Path, __: argparse.Namespace) -> dict[str, Any]:
     from pangu_dialogue import Chatbot
-    from pangu_dialogue.model.engine.jobs import Scoring
+    from pangu_dialogue.model.engine.inputs import ScoringRequest
 
     values = []
     for quantize in (None, "int8"):
         chatbot = Chatbot.load(GPT2, quantize=quantize)
         ids = chatbot.chat_format.tokenizer.encode(" ".join(WORDS), verbose=False)
-        jobs = [Scoring(ids[at : at + 1], ids[at + 1 : at + 257]) for at in range(0, 64_000, 2000)]
-        chatbot.engine.finish(jobs)
-        values.append(math.exp(-fmean(value for job in jobs for value in job.log_probabilities)))
+        requests = [ScoringRequest(ids[at : at + 1], ids[at + 1 : at + 257]) for at in range(0, 64_000, 2000)]
+        outputs = chatbot.engine.generate(requests)
+        values.append(math.exp(-fmean(value for output in outputs for value in output.continuation_logprobs)))
     return {
         "perplexity": [round(each, 2) for each in values],
         "ratios": {"int8_perplexity": round(values[1] / values[0], 4)},

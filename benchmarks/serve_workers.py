@@ -15,15 +15,15 @@ CORES = len(os.sched_getaffinity(0))
 
 
 def ours(model: str, setting: str) -> Decode:
-    from pangu_dialogue import Chatbot, DecodingOptions
-    from pangu_dialogue.model.engine.search import Prompted
+    from pangu_dialogue import Chatbot
+    from pangu_dialogue.model.engine.inputs import GenerationRequest, SamplingParams
 
     engine = Chatbot.load(model, quantize=None if setting == "fp32" else setting).engine
-    options = DecodingOptions(min_tokens=REPLY_TOKENS, max_tokens=REPLY_TOKENS, no_repeat_ngram_size=NO_REPEAT)
+    options = {"min_tokens": REPLY_TOKENS, "max_tokens": REPLY_TOKENS, "no_repeat_ngram_size": NO_REPEAT}
 
     def decode(prompts: Prompts, beams: int) -> Prompts:
-        engine.finish(jobs := [engine.generation(Prompted(ids, options.but(num_beams=beams))) for ids in prompts])
-        return [list(map(ord, job.search.best.tokens)) for job in jobs]
+        requests = [GenerationRequest(ids, SamplingParams(num_beams=beams, **options)) for ids in prompts]
+        return [list(output.outputs[0].token_ids) for output in engine.generate(requests)]
 
     return decode
 

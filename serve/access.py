@@ -18,9 +18,10 @@ _NAME_AND_PORT = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9*._-]+?)\.?)(?::\d*)?
 
 @dataclass(frozen=True)
 class AccessRules:
-    """A web page can point its own name at this machine, and the browser then lets it read the answers.
+    """The Host header is checked to prevent DNS rebinding.
 
-    So a request has to carry a name that is known to be ours. An address cannot be pointed elsewhere.
+    In that attack, a web page points its own host name at this machine, and the browser then lets it read our answers.
+    So a request must carry a name that is known to be ours, or an IP address, which cannot be pointed elsewhere.
     """
 
     key: str | None = None
@@ -46,7 +47,7 @@ class AccessRules:
 
 def access_rules(listener: socket.socket, host: str, api_key: str | None, allowed_hosts: Sequence[str]) -> AccessRules:
     """A server that other machines can reach, directly or through a proxy, gets a key if it was given none."""
-    if api_key is not None and not (api_key and all("!" <= sign <= "~" for sign in api_key)):
+    if api_key is not None and not (api_key and all("!" <= char <= "~" for char in api_key)):
         raise ConfigError("--api-key: a header carries only ASCII without spaces, and not nothing. Choose another key.")
     for given in allowed_hosts:
         if not _name_in(given):
@@ -61,6 +62,6 @@ def access_rules(listener: socket.socket, host: str, api_key: str | None, allowe
 
 
 def _name_in(host: str) -> str | None:
-    """Without its port, which a proxy or a tunnel may change."""
+    """The host name without its port, which a proxy or a tunnel may change."""
     found = _NAME_AND_PORT.fullmatch(host.lower())
     return found and (found[1] or found[2])

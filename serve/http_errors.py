@@ -1,19 +1,31 @@
-"""Errors in OpenAI's form. Clients retry a 5xx, so bad input must never give one."""
+"""Error responses in OpenAI's format. Clients retry after a 5xx, so bad input must never cause one."""
 
 from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pangu_dialogue.console import printable
 from pangu_dialogue.errors import PanguDialogueError
-from pangu_dialogue.serve.api.schema import MAX_BODY_BYTES, ErrorResponse, Problem
 
+MAX_BODY_BYTES = 2**20
 _CODES = {401: "invalid_api_key", 413: "request_too_large", 429: "rate_limit_exceeded"}
 SERVER_FAULT = "The server failed to reply. Its log has the cause."
+
+
+class Problem(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorResponse(BaseModel):
+    error: Problem
 
 
 def error_body(status: int, message: str, param: str | None = None) -> dict[str, Any]:
@@ -33,7 +45,7 @@ def add_error_handling(app: FastAPI) -> None:
     @app.exception_handler(RequestValidationError)
     def invalid_request(_: Request, error: RequestValidationError) -> JSONResponse:
         problem = error.errors()[0]
-        # Left out: "body", and pydantic's names for the members of a union.
+        # The field's path, without the leading "body" and without pydantic's names for the members of a union.
         path = [str(part) for part in problem["loc"][1:] if isinstance(part, int) or part.isidentifier()]
         if problem["type"] == "json_invalid" or not path:
             return error_response(400, "The body must be a JSON object, sent with Content-Type: application/json.")
@@ -54,7 +66,10 @@ def add_error_handling(app: FastAPI) -> None:
 
 
 class BodyLimit:
-    """Counts the body as it arrives, since Content-Length may be absent."""
+    """Refuses a large body. It is counted as it arrives, since Content-Length may be absent.
+
+    FastAPI's `max_body_size` is not used, because it answers in plain text and no handler can change that.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

@@ -10,7 +10,7 @@ from pangu_dialogue.decoding import DecodingOptions
 from pangu_dialogue.errors import PanguDialogueError
 from pangu_dialogue.model.chat.chatbot import Chatbot
 from pangu_dialogue.model.chat.messages import conversation_of
-from pangu_dialogue.model.chat.replying import Reply
+from pangu_dialogue.model.chat.reply import Reply, ReplyChunk
 
 USER_LABEL, MODEL_LABEL = "你：", "模型："
 
@@ -29,32 +29,32 @@ def chat(chatbot: Chatbot, options: DecodingOptions, system: str | None = None) 
         elif said:
             try:
                 asked = [*messages, {"role": USER, "content": said}]
-                job = chatbot.replying(chatbot.request(conversation_of(asked, system), options))
-                if job.request.context.system != (system or None) and not messages:
+                request = chatbot.prepare(conversation_of(asked, system), options)
+                if request.context.system != (system or None) and not messages:
                     warn("The safety check has left a part of --system out. Reword it, or allow it in a --safety file.")
-                shown = _show(chatbot.stream(job), interactive)
-                if not (job.is_done and job.reply.source == "fallback"):  # It must not steer the later replies.
+                shown, reply = _show(chatbot.stream(request), interactive)
+                if not (reply and reply.source == "fallback"):  # A blocked exchange stays out of the history.
                     messages = [*asked, {"role": ASSISTANT, "content": shown}]
-                if interactive and job.is_done:
-                    _show_origin(job.reply)
+                if interactive and reply:
+                    _show_origin(reply)
             except PanguDialogueError as error:
                 warn(str(error))
 
 
-def _show(pieces: Iterator[str], interactive: bool) -> str:
-    """On a terminal, Ctrl-C cuts the reply short."""
-    reply = ""
+def _show(chunks: Iterator[ReplyChunk], interactive: bool) -> tuple[str, Reply | None]:
+    """Prints a reply as it arrives. Returns the printed text, and the reply unless Ctrl-C has cut it short."""
+    shown, reply = "", None
     print(MODEL_LABEL if interactive else "", end="", flush=True)
-    with suppress(*[KeyboardInterrupt] * interactive):
-        for piece in pieces:
-            reply += piece
-            print(printable(piece if interactive else piece.replace("\n", " ")), end="", flush=True)
+    with suppress(*[KeyboardInterrupt] if interactive else []):
+        for text, _, output in chunks:
+            shown, reply = shown + text, output.chosen.as_reply() if output else None
+            print(printable(text if interactive else text.replace("\n", " ")), end="", flush=True)
     print(flush=True)
-    return reply
+    return shown, reply
 
 
 def _show_origin(reply: Reply) -> None:
-    for note in (*[reply.source] * (reply.source != "generated"), *reply.facts):
+    for note in reply.facts if reply.source == "generated" else (reply.source, *reply.facts):
         notice(f"  [{note}]", "dim")
 
 

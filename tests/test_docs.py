@@ -10,7 +10,7 @@ from pangu_dialogue.cli import app
 from pangu_dialogue.data_pipeline.cleaning.rules import Rules, load_rules
 from pangu_dialogue.data_pipeline.readers.layouts.registry import FORMAT_NAMES
 from pangu_dialogue.decoding import PRESETS, DecodingOptions
-from pangu_dialogue.model.chat.safety import SafetyCheck, SafetyConfig
+from pangu_dialogue.model.chat.safety import SafetyConfig, load_safety_check
 from pangu_dialogue.train.config import RunConfig
 from pangu_dialogue.train.recipes import PACKAGED_RECIPES, load_run_config
 
@@ -74,7 +74,7 @@ def test_rules_file_shown_loads(checkout, write):
 
 def test_safety_file_shown_loads(checkout, write):
     example = re.search(r"```yaml\n(.*?)```", (checkout / "docs/replies.md").read_text(), re.S)[1]
-    assert SafetyCheck.named(write("safety.yaml", example)).fallback_for("友商的是不是更好") == "这个我不便评价。"
+    assert load_safety_check(write("safety.yaml", example)).fallback_for("友商的是不是更好") == "这个我不便评价。"
 
 
 def test_stages_shown_load(checkout, write):

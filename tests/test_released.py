@@ -8,6 +8,7 @@ from pangu_dialogue import Chatbot
 from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.eval.rating.store import Store
+from pangu_dialogue.model.chat.tasks import gather
 from pangu_dialogue.model.io.lineage import read_lineage, recorded_selection, without_paths
 
 
@@ -30,8 +31,8 @@ def test_model_gives_the_replies_and_probabilities_that_it_gave(first):
     chatbot = Chatbot.load(first / "run/model")
     for said, reply, log_probability in json.loads((first / "expected.json").read_text())["replies"]:
         assert chatbot.reply([said], decoding="ranked") == reply
-        chatbot.engine.finish(jobs := chatbot.scorings(Conversation.from_turns([said]), reply))
-        assert sum(jobs[0].log_probabilities) == pytest.approx(log_probability, abs=0.01)
+        (logprobs,) = gather(chatbot.engine, [chatbot.score_reply(Conversation.from_turns([said]), reply)])
+        assert sum(logprobs) == pytest.approx(log_probability, abs=0.01)
 
 
 def test_model_still_finds_its_data(first, monkeypatch):

@@ -6,7 +6,7 @@ from typing import Any, get_args
 from pangu_dialogue.eval.backends.base import Answer
 from pangu_dialogue.eval.backends.token_limit import RAISE_THE_LIMIT
 from pangu_dialogue.eval.data.reasoning import ONLY_REASONING
-from pangu_dialogue.model.chat.ranking import Source
+from pangu_dialogue.model.chat.reply import ReplySource
 
 _CUT_OFF = ("length", "max_tokens", "model_length", "model_context_window_exceeded")
 _BROKEN_OFF = ("error", "abort", "network_error", "insufficient_system_resource")
@@ -29,7 +29,7 @@ def answer_of(completion: Any) -> Answer:
     source = "fallback" if reason in _BLOCKED else choice.get("source")  # Our own server names a source.
     answer = Answer(
         text,
-        source=source if source in get_args(Source) else None,
+        source=source if source in get_args(ReplySource) else None,
         is_cut=reason in _CUT_OFF,
         model=model if model and isinstance(model, str) else None,
     )

@@ -16,9 +16,8 @@ from pangu_dialogue.eval.backends.base import Answer, Question
 from pangu_dialogue.eval.backends.token_limit import reported, whole_answers
 from pangu_dialogue.model.chat.chatbot import Chatbot, bank_path
 from pangu_dialogue.model.chat.own_preset import presets_of
-from pangu_dialogue.model.chat.replying import Replying
-from pangu_dialogue.model.chat.safety import SafetyCheck
-from pangu_dialogue.model.engine.jobs import Job, Scoring
+from pangu_dialogue.model.chat.safety import load_safety_check
+from pangu_dialogue.model.chat.tasks import EngineCoroutine, as_completed, gather
 from pangu_dialogue.model.io.folder import load_tokenizer, locate_model, weights_fingerprint
 from pangu_dialogue.model.tokenization.separators import separators_of
 
@@ -57,7 +56,7 @@ class LocalModel:
 
     def fingerprint(self) -> Any:
         knowledge, corpus, safety = self.aids
-        bank, check = bank_path(self.place, corpus), SafetyCheck.named(safety)
+        bank, check = bank_path(self.place, corpus), load_safety_check(safety)
         return [
             *(weights_fingerprint(self.name), separators_of(load_tokenizer(self.place)).to_json(), self.quantize),
             knowledge and list(map(fact_to_json, read_knowledge(Path(knowledge).expanduser()))),
@@ -72,34 +71,25 @@ class LocalModel:
         return whole_answers(self._generate, questions, options)
 
     def _generate(self, questions: Sequence[Question], options: DecodingOptions) -> Iterator[tuple[int, Answer]]:
-        under_way: dict[Job | Replying, tuple[int, Replying, list[Scoring]]] = {}
+        def answer(question: Question) -> EngineCoroutine[Answer]:
+            context, seed, reference = question
+            output = yield from self.chatbot.generate_reply(self.chatbot.prepare(context, options.but(seed=seed)))
+            reply, nats, tokens = output.chosen.as_reply(), None, None
+            if reference is not None:
+                nats, tokens = self._loss((yield from self.chatbot.score_reply(context, reference)))
+            return Answer(reply.text, None, nats, tokens, reply.source, reply.facts, reply.finish_reason == "length")
 
-        def jobs() -> Iterator[Job | Replying]:
-            for index in in_cache_order(questions):
-                context, seed, reference = questions[index]
-                replying = self.chatbot.replying(self.chatbot.request(context, options.but(seed=seed)))
-                scorings = [] if reference is None else self.chatbot.scorings(context, reference)
-                own: list[Job | Replying] = [replying, *scorings]
-                under_way.update(dict.fromkeys(own, (index, replying, scorings)))
-                yield from own
-
-        for finished in self.chatbot.engine.steps(jobs()):
-            for job in finished:
-                index, replying, scorings = under_way.pop(job)
-                if not any(other in under_way for other in (replying, *scorings)):
-                    reply, (nats, tokens) = replying.reply, self._loss(scorings) if scorings else (None, None)
-                    is_cut = reply.finish_reason == "length"
-                    yield index, Answer(reply.text, None, nats, tokens, reply.source, reply.facts, is_cut)
+        order = in_cache_order(questions)
+        for position, result in as_completed(self.chatbot.engine, (answer(questions[index]) for index in order)):
+            yield order[position], result
 
     def losses(self, pairs: Sequence[tuple[Conversation, str]]) -> Iterator[tuple[float, int]]:
         """The nats and the tokens of each reply after its context."""
         for start in range(0, len(pairs), 256):
-            jobs = [self.chatbot.scorings(context, reply) for context, reply in pairs[start : start + 256]]
-            self.chatbot.engine.finish(job for own in jobs for job in own)
-            yield from map(self._loss, jobs)
+            scorings = (self.chatbot.score_reply(context, reply) for context, reply in pairs[start : start + 256])
+            yield from map(self._loss, gather(self.chatbot.engine, scorings))
 
-    def _loss(self, scorings: Sequence[Scoring]) -> tuple[float, int]:
-        values = [value for job in scorings for value in job.log_probabilities]
+    def _loss(self, values: Sequence[float]) -> tuple[float, int]:
         if not math.isfinite(sum(values)):
             raise ModelError(
                 f"{self.name}: its loss is not finite, so its weights are damaged. Copy or train it again."

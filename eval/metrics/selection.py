@@ -11,7 +11,8 @@ from pangu_dialogue.eval.data.items import Item
 from pangu_dialogue.eval.metrics.intervals import groups_of
 from pangu_dialogue.eval.metrics.overlap import mean
 from pangu_dialogue.model.chat.chatbot import Chatbot
-from pangu_dialogue.model.chat.replying import rating_job
+from pangu_dialogue.model.chat.ranking import bad_reply_request
+from pangu_dialogue.model.chat.tasks import gather
 
 WRONG_REPLIES = 9
 
@@ -36,10 +37,9 @@ def one_in_ten(chatbot: Chatbot, items: Sequence[Item], seed: int) -> dict[str, 
 
 
 def _scores(chatbot: Chatbot, item: Item, replies: Sequence[str]) -> dict[str, list[float]]:
-    scorings = [chatbot.scorings(item.context, reply) for reply in replies]
+    likelihood = list(map(fmean, gather(chatbot.engine, (chatbot.score_reply(item.context, text) for text in replies))))
     history = chatbot.chat_format.rating_history(item.context)
-    ratings = [rating_job(chatbot.chat_format, history, each) for each in replies if chatbot.can_rate]
-    chatbot.engine.finish([*(job for own in scorings for job in own), *ratings])
-    likelihood = [fmean(value for job in own for value in job.log_probabilities) for own in scorings]
-    rating = [own - fmean(job.log_probabilities) for own, job in zip(likelihood, ratings, strict=False)]
+    requests = [bad_reply_request(chatbot.chat_format, history, text) for text in replies if chatbot.can_rate]
+    as_bad = chatbot.engine.generate(requests)
+    rating = [good - fmean(bad.continuation_logprobs) for good, bad in zip(likelihood, as_bad, strict=False)]
     return {"likelihood": likelihood} | ({"rating": rating} if rating else {})

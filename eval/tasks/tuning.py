@@ -1,6 +1,7 @@
 """Choose a model's `ranked` preset on validation data. All weightings are tried on the same candidates."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +23,9 @@ from pangu_dialogue.eval.metrics.selection import one_in_ten
 from pangu_dialogue.model.chat.bank import ReplyBank
 from pangu_dialogue.model.chat.chatbot import Chatbot
 from pangu_dialogue.model.chat.own_preset import save_preset
-from pangu_dialogue.model.chat.ranking import SIGNALS, Candidate, signals
+from pangu_dialogue.model.chat.ranking import SIGNALS, signals
+from pangu_dialogue.model.chat.reply import Candidate
+from pangu_dialogue.model.chat.tasks import as_completed
 from pangu_dialogue.model.io.folder import locate_model
 from pangu_dialogue.model.io.lineage import MODEL_FOLDER
 from pangu_dialogue.model.io.packaged import BUILTIN_FOLDER
@@ -76,7 +79,7 @@ def tune_ranking(
     chatbot, held = Chatbot.load(folder, safety="none"), set(map(content_hash, dialogues))
     # A dialogue that is tuned on must not find its own replies.
     others = (each for each in bank.dialogues if content_hash(each) not in held) if bank else ()
-    chatbot.bank = bank and ReplyBank(others, f"{retrieve_from}, apart from the validation data")
+    chatbot = replace(chatbot, bank=bank and ReplyBank(others, f"{retrieve_from}, apart from the validation data"))
     pools = draw_pools(chatbot, items, start, seed)
     unknowable = {"grounding", *["rating"] * (not chatbot.can_rate), *["similarity"] * (not bank)}
     fixed = {
@@ -110,11 +113,12 @@ def _dialogues(place: str, inputs: Sequence[Path]) -> list[Conversation]:
 def draw_pools(chatbot: Chatbot, items: Sequence[Item], options: DecodingOptions, seed: int) -> list[Pool]:
     measured = options.but(likelihood_weight=1, rating_weight=options.rating_weight or int(chatbot.can_rate))
     with ProgressBar("Drawing candidates", len(items), "contexts") as progress:
-        jobs = [chatbot.replying(chatbot.request(each.context, measured.but(seed=each.rank(seed)))) for each in items]
-        for finished in chatbot.engine.steps(sorted(jobs, key=lambda job: list(job.request.prompted.ids))):
-            progress.advance(len(finished))
-    drawn = (job.candidates or [Candidate(job.reply.text, job.reply.source)] for job in jobs)
-    return [Pool(own, signals(own)) for own in drawn]
+        requests = [chatbot.prepare(item.context, measured.but(seed=item.rank(seed))) for item in items]
+        # Prompts with a common prefix run one after another, so that they find it in the cache.
+        order = sorted(range(len(items)), key=lambda index: list(requests[index].generation.prompt_ids))
+        finished = as_completed(chatbot.engine, (chatbot.generate_reply(requests[index]) for index in order))
+        candidates = {order[position]: output.candidates for position, output in progress.counting(finished)}
+    return [Pool(candidates[index], signals(candidates[index])) for index in range(len(items))]
 
 
 def _trials(

@@ -1,1 +1,1 @@
-"""All that stands between a conversation and its reply, besides decoding."""
+"""`Chatbot`, and all that it does around the engine: checking input, looking up facts, and ranking candidates."""

@@ -57,7 +57,7 @@ class ReplyBank:
         best = related[np.argsort(-of_reply[related], kind="stable")[:count]]
         return [Retrieved(self._turns[at], float(of_reply[at]), self._facts[at]) for at in best]
 
-    def true_to(self, knowledge: KnowledgeBase, turns: Sequence[str]) -> Iterator[Retrieved]:
+    def retrieve_with_facts(self, knowledge: KnowledgeBase, turns: Sequence[str]) -> Iterator[Retrieved]:
         """With the present subject's values in place of their own. Without a subject, none could be trusted."""
         if self._is_annotated and (subject := knowledge.subject_of(turns)):
             said = match_key("".join(turns))

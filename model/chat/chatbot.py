@@ -1,9 +1,11 @@
-"""A model that answers conversations. Python users, the terminal, HTTP and evaluation all talk to this."""
+"""A model that answers conversations. The Python API, the terminal, the server and evaluation all use it."""
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -14,51 +16,64 @@ from pangu_dialogue.decoding import DEFAULT_PRESET, PRESETS, DecodingOptions, de
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.model.chat.bank import ReplyBank
 from pangu_dialogue.model.chat.calculator import calculate
-from pangu_dialogue.model.chat.input_check import Checked, InputCheck
+from pangu_dialogue.model.chat.input_check import CheckedInput, InputCheck
 from pangu_dialogue.model.chat.knowledge import KnowledgeBase, fact_text
 from pangu_dialogue.model.chat.messages import Turns, conversation_of, count_dropped
-from pangu_dialogue.model.chat.offers import offered_replies, within_limits
 from pangu_dialogue.model.chat.own_preset import bank_in, own_corpus, presets_of
-from pangu_dialogue.model.chat.ranking import Candidate
-from pangu_dialogue.model.chat.replying import Reply, Replying, Request
-from pangu_dialogue.model.chat.safety import SafetyCheck
+from pangu_dialogue.model.chat.policy import ReplyPolicy, ReplyStream, sampling_params
+from pangu_dialogue.model.chat.ranking import SCORERS, ReplyScorer
+from pangu_dialogue.model.chat.reply import Candidate, Reply, ReplyChunk, ReplyOutput, ReplyRequest
+from pangu_dialogue.model.chat.retrieved_replies import as_candidates, retrieve_replies
+from pangu_dialogue.model.chat.safety import SafetyCheck, load_safety_check
+from pangu_dialogue.model.chat.tasks import EngineCoroutine, EngineTask, gather
 from pangu_dialogue.model.engine.core import Engine
-from pangu_dialogue.model.engine.jobs import Scoring
-from pangu_dialogue.model.engine.search import Prompted
+from pangu_dialogue.model.engine.inputs import GenerationRequest, ScoringRequest
+from pangu_dialogue.model.engine.outputs import RequestOutput
 from pangu_dialogue.model.io.folder import check_vocabulary_fits, load_network, load_tokenizer, locate_model
 from pangu_dialogue.model.io.lineage import folder_name, read_lineage
 from pangu_dialogue.model.io.packaged import BUILTIN_FOLDER
 from pangu_dialogue.model.tokenization.chat_format import ChatFormat, split_off_begun_reply
 from pangu_dialogue.model.tokenization.separators import separators_of
 
-# Of a turn that outgrows the context, no-repeat too sees only the end.
-_MOST_TURN_CHARS = 2**14
-# What a candidate must not repeat. It reaches past a small model's context.
-_REMEMBERED_TURNS, _REMEMBERED_CHARS = 100, 500
+# N-gram blocking sees only this much of the end of a very long turn.
+_MAX_TURN_CHARS = 2**14
+# The history that a candidate must not repeat. It reaches further back than a small model's context.
+_RECENT_TURNS, _RECENT_TURN_CHARS = 100, 500
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Chatbot:
     """Make one with `Chatbot.load`. Threads may share it, and their replies are then decoded together.
 
-    Only `load`, `reply` and `respond` are public.
+    Only `load`, `reply` and `respond` are public. Inside the package, a reply takes two calls: `prepare` does all that
+    comes before the model, and `generate_reply` does the rest.
     """
 
-    def __init__(
-        self,
+    name: str
+    engine: Engine
+    chat_format: ChatFormat
+    presets: Mapping[str, DecodingOptions] = field(default_factory=PRESETS.copy)
+    # Whether the model was trained to rate replies.
+    can_rate: bool = False
+    knowledge: KnowledgeBase | None = None
+    bank: ReplyBank | None = None
+    safety: SafetyCheck | None = None
+    scorers: Sequence[ReplyScorer] = SCORERS
+
+    @classmethod
+    def from_network(
+        cls,
         network: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
         name: str,
         *,
         cache_gib: float | None = None,
         int8: bool = False,
-    ) -> None:
-        end_id, self.name = separators_of(tokenizer).after_reply[0], name
-        self.engine = Engine(network, tokenizer, end_id, cache_gib=cache_gib, int8=int8)
-        self.chat_format = ChatFormat(tokenizer, self.engine.context_tokens)
-        self.presets, self.can_rate = PRESETS, False
-        self.knowledge: KnowledgeBase | None = None
-        self.bank: ReplyBank | None = None
-        self.safety: SafetyCheck | None = None
+        **fields: Any,
+    ) -> "Chatbot":
+        """The engine modifies `network` in place, so it cannot be used for anything else afterwards."""
+        engine = Engine(network, tokenizer, separators_of(tokenizer).after_reply[0], cache_gib=cache_gib, int8=int8)
+        return cls(name, engine, ChatFormat(tokenizer, engine.context_tokens), **fields)
 
     @classmethod
     def load(
@@ -76,13 +91,11 @@ class Chatbot:
             raise ConfigError(f"quantize={quantize!r}: the only choice is int8. Give that, or leave it out.")
         if cache_gib is not None and not 0 < cache_gib < 2**20:
             raise ConfigError(f"A cache of {cache_gib} GiB is not possible. Give a size above 0, or leave it out.")
-        place, on_gpu = (
-            locate_model(BUILTIN_FOLDER if model is None else model),
-            torch.cuda.is_available() and not quantize,
-        )
+        place = locate_model(BUILTIN_FOLDER if model is None else model)
+        on_gpu = torch.cuda.is_available() and not quantize
         # The small files go first, so that a mistake in one is reported before a long load.
-        presets, check, corpus = presets_of(place), SafetyCheck.named(safety), bank_path(place, retrieve_from)
-        known = None if knowledge is None else KnowledgeBase(read_knowledge(Path(knowledge).expanduser()))
+        presets, check, corpus = presets_of(place), load_safety_check(safety), bank_path(place, retrieve_from)
+        knowledge_base = None if knowledge is None else KnowledgeBase(read_knowledge(Path(knowledge).expanduser()))
         bank = bank_in(corpus) if corpus else None
         # Most CPUs are far slower at half precision than at fp32.
         dtype = torch.float32
@@ -92,10 +105,18 @@ class Chatbot:
         check_vocabulary_fits(network, tokenizer, place)
         if on_gpu:
             network.cuda()
-        chatbot = cls(network, tokenizer, _display_name(place), cache_gib=cache_gib, int8=bool(quantize))
-        chatbot.presets, chatbot.knowledge, chatbot.bank, chatbot.safety = presets, known, bank, check
-        chatbot.can_rate = any(stage.get("rates") for stage in read_lineage(place))
-        return chatbot
+        return cls.from_network(
+            network,
+            tokenizer,
+            _display_name(place),
+            cache_gib=cache_gib,
+            int8=bool(quantize),
+            presets=presets,
+            can_rate=any(stage.get("rates") for stage in read_lineage(place)),
+            knowledge=knowledge_base,
+            bank=bank,
+            safety=check,
+        )
 
     def reply(
         self,
@@ -122,80 +143,105 @@ class Chatbot:
         decoding: str | DecodingOptions = DEFAULT_PRESET,
         cache_salt: str = "",
     ) -> Reply:
-        """The same, with where the reply came from, why it ended and the facts that it was given."""
-        request = self.request(conversation_of(turns, system, facts), decoding_options(decoding, self.presets))
-        # As text, since the cache would take a number for one of its slots.
-        self.engine.finish([job := self.replying(request.in_cache_scope(str(cache_salt)))])
-        return job.reply
+        """Like `reply`, but also tells where the reply came from, why it ended and which facts it was given."""
+        request = self.prepare(conversation_of(turns, system, facts), decoding_options(decoding, self.presets))
+        # A scope has to be a string. The prefix cache would mistake a number for one of its slots.
+        (output,) = gather(self.engine, [self.generate_reply(request.in_cache_scope(str(cache_salt)))])
+        return output.chosen.as_reply()
 
-    def stream(self, job: Replying) -> Iterator[str]:
-        told = ""
-        for finished in self.engine.steps([job]):
-            if piece := last_piece(told, job.reply) if finished else job.early_text()[len(told) :]:
-                yield piece
-                told += piece
-
-    def replying(self, request: Request, choice: int = 0) -> Replying:
-        return Replying(request, choice, self.engine, self.chat_format, self.safety)
-
-    def request(
-        self, conversation: Conversation, options: DecodingOptions, stop: Sequence[str] = (), alternatives: int = 0
-    ) -> Request:
+    def prepare(
+        self,
+        conversation: Conversation,
+        options: DecodingOptions,
+        stop: Sequence[str] = (),
+        logprobs: int | None = None,
+    ) -> ReplyRequest:
+        """Check the input, look up facts, build the prompt and retrieve candidates. The model does not run."""
         if options.rating_weight and not self.can_rate:
             raise ConfigError(
                 f"rating_weight: {self.name} has not been taught to rate. "
                 "Set the weight to 0, or train it with rating.self_labelled_share."
             )
-        check = self.safety and InputCheck(self.safety, self.chat_format)
-        conversation, filtered, fallback = check.conversation(conversation) if check else Checked(conversation)
-        context, begun = split_off_begun_reply(conversation)
-        turns, given = context.turns, conversation.knowledge or []
-        knowledge = self.knowledge if options.looked_up_facts and not given else None
-        facts = knowledge.look_up(turns, options.looked_up_facts) if knowledge else given
+        check = InputCheck(self.safety, self.chat_format) if self.safety else None
+        conversation, filtered_turns, fallback = (
+            check.conversation(conversation) if check else CheckedInput(conversation)
+        )
+        history, reply_prefix = split_off_begun_reply(conversation)
+        turns, given_facts, reply_prefix = history.turns, conversation.knowledge or [], reply_prefix[-_MAX_TURN_CHARS:]
+
+        knowledge = self.knowledge if options.looked_up_facts and not given_facts else None
+        facts = knowledge.look_up(turns, options.looked_up_facts) if knowledge else given_facts
         facts = check.facts(facts) if check else facts
-        texts = list(map(fact_text, facts))
-        prompt = self.chat_format.prompt(conversation, texts, reply_tokens=options.max_tokens)
-        seen, begun = context.piece(prompt.dropped_turns, len(turns)), begun[-_MOST_TURN_CHARS:]
-        ends = [turn[-_MOST_TURN_CHARS:] for turn in seen.turns]
-        prompted = Prompted(
-            prompt.ids, options, ends, stop, alternatives, begun=begun, begun_ids=self.chat_format.encode(begun)
+        fact_texts = list(map(fact_text, facts))
+
+        prompt = self.chat_format.prompt(conversation, fact_texts, reply_tokens=options.max_tokens)
+        context = history.piece(prompt.dropped_turns, len(turns))
+        generation = GenerationRequest(
+            prompt.ids,
+            sampling_params(options, stop, logprobs),
+            context_turns=[turn[-_MAX_TURN_CHARS:] for turn in context.turns],
+            reply_prefix=reply_prefix,
+            reply_prefix_ids=self.chat_format.encode(reply_prefix),
         )
-        if ready := Candidate(fallback, "fallback") if fallback else self._calculated(prompted):
-            return Request(prompted, seen, ready=ready)
-        recent = context.piece(max(0, len(turns) - _REMEMBERED_TURNS), len(turns))
-        recent = recent.with_turns([turn[-_REMEMBERED_CHARS:] for turn in recent.turns])
-        offers = offered_replies(recent.turns, facts, self.bank, knowledge, options.retrieved)
-        return Request(
-            prompted,
-            seen,
-            recent.turns,
-            dropped_turns=count_dropped(conversation, prompt, self.chat_format),
-            filtered_turns=filtered,
-            is_truncated=prompt.is_truncated,
+        if fallback:
+            return ReplyRequest(options, generation, context, fixed_reply=Candidate(fallback, "fallback"))
+        if options.calculator and (calculated := self._calculated(generation)):
+            return ReplyRequest(options, generation, context, fixed_reply=calculated)
+
+        recent = history.piece(max(0, len(turns) - _RECENT_TURNS), len(turns))
+        recent = recent.with_turns([turn[-_RECENT_TURN_CHARS:] for turn in recent.turns])
+        retrieved = retrieve_replies(recent.turns, facts, self.bank, knowledge, options.retrieved)
+        return ReplyRequest(
+            options,
+            generation,
+            context,
+            retrieved=list(islice(as_candidates(retrieved, generation, self.chat_format), options.retrieved)),
+            recent_turns=recent.turns,
             rating_history=self.chat_format.rating_history(recent) if options.rating_weight else (),
-            facts=texts[: prompt.kept_facts],
-            first_value=facts[0].value[:_REMEMBERED_CHARS] if facts else "",
-            retrieved=list(islice(within_limits(offers, prompted, self.chat_format), options.retrieved)),
+            facts=fact_texts[: prompt.kept_facts],
+            first_fact_value=facts[0].value[:_RECENT_TURN_CHARS] if facts else "",
+            dropped_turns=count_dropped(conversation, prompt, self.chat_format),
+            filtered_turns=filtered_turns,
+            is_truncated=prompt.is_truncated,
         )
 
-    def _calculated(self, prompted: Prompted) -> Candidate | None:
-        result = prompted.options.calculator and calculate(prompted.turns[-1])
-        if not (result and result.startswith(prompted.begun)):
-            return None
-        tokens = self.chat_format.encode(rest := result.removeprefix(prompted.begun))
-        fits = len(tokens) <= prompted.options.max_tokens and not any(stop in rest for stop in prompted.stop)
-        return Candidate(rest, "calculated", tokens) if fits else None
+    def generate_reply(self, request: ReplyRequest, choice: int = 0) -> EngineCoroutine[ReplyOutput]:
+        """A coroutine to run with `gather`, `as_completed` or an `EngineTask`."""
+        return ReplyPolicy(request, self.chat_format, self.safety, self.scorers).run(choice)
 
-    def scorings(self, conversation: Conversation, reply: str) -> list[Scoring]:
-        """Together they give the log-probability of each token of the reply, and of its end."""
+    def score_reply(self, conversation: Conversation, reply: str) -> EngineCoroutine[list[float]]:
+        """A coroutine that gives the log-probability of each token of the reply, and of its end token."""
         windows = self.chat_format.reply_examples(conversation, reply)
-        starts = (window.supervised.index(True) for window in windows)
-        return [Scoring(window.ids[:at], window.ids[at:]) for window, at in zip(windows, starts, strict=True)]
+        starts = [window.supervised.index(True) for window in windows]
+        outputs = yield [
+            ScoringRequest(window.ids[:at], window.ids[at:]) for window, at in zip(windows, starts, strict=True)
+        ]
+        return [logprob for output in outputs for logprob in output.continuation_logprobs]
 
+    def stream(self, request: ReplyRequest) -> Iterator[ReplyChunk]:
+        """Generate one reply on this thread, and yield its text as it becomes final."""
+        stream, progress = ReplyStream(request, self.safety), deque[RequestOutput]()
+        task = EngineTask(self.engine, self.generate_reply(request), on_progress=progress.append)
+        try:
+            while not task.is_done:
+                self.engine.step()
+                while progress:
+                    if chunk := stream.update(progress.popleft()):
+                        yield chunk
+                if task.is_ready:
+                    task.resume()
+        finally:
+            task.abort()
+        yield stream.finish(task.result)
 
-def last_piece(told: str, reply: Reply) -> str:
-    """What a stream has yet to send. A fallback cannot take back the harmless start of a blocked reply."""
-    return f"\n{reply.text}" if told and reply.source == "fallback" else reply.text[len(told) :]
+    def _calculated(self, request: GenerationRequest) -> Candidate | None:
+        """The calculator's answer to the last turn, if it has one that keeps to the request's limits."""
+        answer = calculate(request.context_turns[-1])
+        if not (answer and answer.startswith(request.reply_prefix)):
+            return None
+        tokens = self.chat_format.encode(text := answer.removeprefix(request.reply_prefix))
+        fits = len(tokens) <= request.params.max_tokens and not any(stop in text for stop in request.params.stop)
+        return Candidate(text, "calculated", tokens) if fits else None
 
 
 def bank_path(place: str, named: str | Path | None) -> Path | None:

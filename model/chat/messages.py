@@ -42,22 +42,22 @@ def _checked_message(given: object) -> Message:
 
 def _with_roles(messages: Sequence[Message], system: str | None) -> Conversation:
     instructions = [system, *(message.content for message in messages if message.role in _SYSTEM_ROLES)]
-    if not (said := [message for message in messages if message.role not in _SYSTEM_ROLES]):
+    if not (spoken := [message for message in messages if message.role not in _SYSTEM_ROLES]):
         raise PanguDialogueError("There is nothing to reply to. Add a user message.")
-    return Conversation(said, system="\n".join(filter(None, instructions)) or None)
+    return Conversation(spoken, system="\n".join(filter(None, instructions)) or None)
 
 
-def runs_of(messages: Iterable[Message]) -> list[list[Message]]:
-    """The messages that make up each turn of a prompt."""
-    return [list(run) for _, run in groupby(messages, lambda message: message.role)]
+def group_by_turn(messages: Iterable[Message]) -> list[list[Message]]:
+    """Consecutive messages of one role make up one turn of a prompt."""
+    return [list(turn) for _, turn in groupby(messages, lambda message: message.role)]
 
 
 def count_dropped(conversation: Conversation, prompt: Prompt, chat_format: ChatFormat) -> int:
-    """How many of the oldest messages are not in the prompt. The prompt itself counts them after merging."""
-    runs = runs_of(conversation.messages)[: -1 if conversation.is_unfinished else None]
-    dropped, kept = sum(map(len, runs[: prompt.dropped_turns])), runs[prompt.dropped_turns :]
+    """How many of the oldest messages are not in the prompt. `prompt.dropped_turns` counts merged turns instead."""
+    turns = group_by_turn(conversation.messages)[: -1 if conversation.is_unfinished else None]
+    dropped, kept = sum(map(len, turns[: prompt.dropped_turns])), turns[prompt.dropped_turns :]
     if len(kept) > 1 or not kept or len(kept[0]) == 1 or not prompt.is_truncated:
         return dropped
-    # A turn that is too long by itself keeps its end, and so may lose whole messages.
+    # If the only turn left is itself too long, its start is cut off, and that may remove whole messages too.
     sizes = accumulate(len(chat_format.encode(f"\n{message.content}")) for message in reversed(kept[0][1:]))
     return dropped + sum(size >= len(prompt.ids) for size in sizes)

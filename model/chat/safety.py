@@ -1,6 +1,7 @@
-"""A check on text by rules of words. docs/replies.md says what it cannot do."""
+"""The interface of a safety check, and the built-in one, which matches keywords. docs/replies.md gives its limits."""
 
 import unicodedata
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, lru_cache
 from pathlib import Path
@@ -15,8 +16,37 @@ from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.folders import json_digest
 from pangu_dialogue.settings import Settings, read_yaml
 
-_GAP, _GAP_CHARS, _MOST_GAPS = "…", 6, 3
+_GAP, _GAP_CHARS, _MAX_GAPS = "…", 6, 3
 _BUILT_IN = Path(__file__).with_name("safety.yaml")
+
+
+class SafetyCheck(ABC):
+    """Decides which texts are blocked. A subclass needs only `fallback_for`, `fallbacks` and `fingerprint`."""
+
+    checks_input = checks_replies = True
+
+    @abstractmethod
+    def fallback_for(self, text: str) -> str | None:
+        """The fixed reply to give if the text is blocked, or None if it passes."""
+
+    @abstractmethod
+    def fallbacks(self) -> Iterable[str]:
+        """Every reply that `fallback_for` can give."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Changes whenever the check's decisions may change. Evaluations record it."""
+
+    def safe_prefix_length(self, text: str, known: int = 0) -> int:
+        """How much of an unfinished reply a stream may show. `known` is the answer for its previous, shorter text.
+
+        By default nothing is shown until the whole reply has passed.
+        """
+        return 0
+
+    def is_fallback(self, reply: str) -> bool:
+        """Also true of a streamed reply, in which the fallback follows the blocked reply's start on a new line."""
+        return f"\n{reply.strip()}".endswith(tuple(f"\n{fallback.strip()}" for fallback in self.fallbacks()))
 
 
 @cache
@@ -25,25 +55,25 @@ def _simplifier() -> OpenCC:
 
 
 @lru_cache(maxsize=2**16)
-def _plain(character: str) -> str:
-    """Spaces and symbols go, since they are how a word is disguised. Pauses stay, since they part words."""
+def _normalize_character(character: str) -> str:
+    """Drops spaces and symbols, which can disguise a word. Punctuation separates words, so it stays as 。 or ，."""
     if not character.isprintable():
         return "。" * (character == "\n")
     forms = str(_simplifier().convert(unicodedata.normalize("NFKC", character).lower()))
-    return "".join("。" if each in "。!?;" else "，" if each in ",、:" else each * each.isalnum() for each in forms)
+    return "".join("。" if char in "。!?;" else "，" if char in ",、:" else char * char.isalnum() for char in forms)
 
 
 def _parts(rule: str) -> list[list[str]]:
-    return [["".join(map(_plain, word)) for word in part.split("|")] for part in rule.split(_GAP)]
+    return [["".join(map(_normalize_character, word)) for word in part.split("|")] for part in rule.split(_GAP)]
 
 
-def _checked(rule: str) -> str:
-    if not all(map(all, parts := _parts(rule))) or len(parts) > 1 + _MOST_GAPS:
-        raise ValueError(f"{rule!r:.80} needs a word on both sides of each | and {_GAP}, and at most {_MOST_GAPS} gaps")
+def _valid_rule(rule: str) -> str:
+    if not all(map(all, parts := _parts(rule))) or len(parts) > 1 + _MAX_GAPS:
+        raise ValueError(f"{rule!r:.80} needs a word on both sides of each | and {_GAP}, and at most {_MAX_GAPS} gaps")
     return rule
 
 
-Rules = tuple[Annotated[str, AfterValidator(_checked)], ...]
+Rules = tuple[Annotated[str, AfterValidator(_valid_rule)], ...]
 
 
 class Category(Settings):
@@ -63,19 +93,21 @@ class SafetyConfig(Settings):
 
 
 def _pattern(rules: Iterable[str], pauses: str = "。") -> "regex.Pattern[str]":
-    """A gap does not reach across any of `pauses`."""
+    """One pattern for all rules. A gap in a rule does not reach across any character of `pauses`."""
     gap = f"[^{pauses}]{{0,{_GAP_CHARS}}}?"
-    each = (gap.join(f"(?:{'|'.join(map(regex.escape, part))})" for part in _parts(rule)) for rule in rules)
-    return regex.compile("|".join(each) or "(?!)")
+    patterns = (gap.join(f"(?:{'|'.join(map(regex.escape, part))})" for part in _parts(rule)) for rule in rules)
+    return regex.compile("|".join(patterns) or "(?!)")
 
 
-def _normalised(text: str) -> tuple[str, Sequence[int]]:
-    """Also where each of its characters came from."""
-    forms = list(map(_plain, text))
+def _normalize(text: str) -> tuple[str, Sequence[int]]:
+    """The normalized text, and for each of its characters the position in `text` that it came from."""
+    forms = list(map(_normalize_character, text))
     return "".join(forms), [at for at, form in enumerate(forms) for _ in form]
 
 
-class SafetyCheck:
+class KeywordCheck(SafetyCheck):
+    """Blocks text that matches a rule of any category, unless the match begins or ends inside an allowed phrase."""
+
     def __init__(self, config: SafetyConfig, folder: Path = Path()) -> None:
         categories, allowed = config.categories, config.allow
         if config.builtin:
@@ -83,61 +115,60 @@ class SafetyCheck:
             listed = {"blocklist": Category(files=(BLOCKLIST_FILE,))}
             categories, allowed = built_in.categories | listed | categories, built_in.allow + allowed
         self.config, self._allowed = config, _pattern(allowed, "。，")
+        self.checks_input, self.checks_replies = config.check_input, config.check_replies
         self._categories = [
-            (_pattern([*own.rules, *(rule for file in own.files for rule in _rules_in(folder / file))]), own.fallback)
-            for own in categories.values()
-            if own
+            (_pattern(_rules_of(category, folder)), category.fallback) for category in categories.values() if category
         ]
-
-    @classmethod
-    def named(cls, name: str | Path) -> "SafetyCheck | None":
-        """`default`, `none` or a YAML file."""
-        if name in ("default", "none"):
-            return default_check() if name == "default" else None
-        return cls(SafetyConfig.parse(read_yaml(Path(name)), str(name)), Path(name).parent)
 
     def fingerprint(self) -> str:
         rules = [(pattern.pattern, fallback) for pattern, fallback in self._categories]
         return json_digest([self.config.model_dump(mode="json"), self._allowed.pattern, rules])
 
+    def fallbacks(self) -> Iterable[str]:
+        return (fallback or self.config.fallback for _, fallback in self._categories)
+
     def fallback_for(self, text: str) -> str | None:
-        """What to say instead, or None if the text passes."""
-        plain, places = _normalised(text)
-        excused: set[int] | None = None
+        normalized, positions = _normalize(text)
+        allowed: set[int] | None = None
         for pattern, fallback in self._categories:
-            for start, end in (match.span() for match in pattern.finditer(plain, overlapped=True)):
-                if excused is None:
-                    excused = {
-                        at for own in self._allowed.finditer(plain, overlapped=True) for at in range(*own.span())
-                    }
-                is_inside_word = cuts_latin_word(text, places[start], places[end - 1] + 1)
-                if not is_inside_word and excused.isdisjoint((start, end - 1)):
+            for start, end in (match.span() for match in pattern.finditer(normalized, overlapped=True)):
+                if allowed is None:
+                    phrases = self._allowed.finditer(normalized, overlapped=True)
+                    allowed = {at for phrase in phrases for at in range(*phrase.span())}
+                is_inside_word = cuts_latin_word(text, positions[start], positions[end - 1] + 1)
+                if not is_inside_word and allowed.isdisjoint((start, end - 1)):
                     return fallback or self.config.fallback
         return None
 
-    def is_fallback(self, reply: str) -> bool:
-        """In a stream, a fallback follows the start of the blocked reply on a new line."""
-        fallbacks = (fallback or self.config.fallback for _, fallback in self._categories)
-        return f"\n{reply.strip()}".endswith(tuple(f"\n{fallback.strip()}" for fallback in fallbacks))
-
-    def clear_length(self, text: str, known: int = 0) -> int:
-        """How much of a growing reply can be shown: all before the first place where a rule may yet match."""
+    def safe_prefix_length(self, text: str, known: int = 0) -> int:
+        """All before the first position at which a rule matches, or could match once more text has come."""
         if self.config.hold_whole_reply:
             return 0
-        plain, places = _normalised(text[known:])
-        for at, place in enumerate(places):
-            if any(pattern.match(plain, at, partial=True) for pattern, _ in self._categories):
-                return known + place
+        normalized, positions = _normalize(text[known:])
+        for at, position in enumerate(positions):
+            if any(pattern.match(normalized, at, partial=True) for pattern, _ in self._categories):
+                return known + position
         return len(text)
 
 
 @cache
-def default_check() -> SafetyCheck:
-    return SafetyCheck(SafetyConfig())
+def default_check() -> KeywordCheck:
+    return KeywordCheck(SafetyConfig())
+
+
+def load_safety_check(name: str | Path) -> SafetyCheck | None:
+    """`name` is `default`, `none` or a YAML file."""
+    if name in ("default", "none"):
+        return default_check() if name == "default" else None
+    return KeywordCheck(SafetyConfig.parse(read_yaml(Path(name)), str(name)), Path(name).parent)
+
+
+def _rules_of(category: Category, folder: Path) -> list[str]:
+    return [*category.rules, *(rule for file in category.files for rule in _rules_in(folder / file))]
 
 
 def _rules_in(path: Path) -> Iterator[str]:
     try:
-        yield from map(_checked, read_word_list(path))
+        yield from map(_valid_rule, read_word_list(path))
     except ValueError as error:
         raise ConfigError(f"{path}: {error}. Mend that line.") from None

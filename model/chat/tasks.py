@@ -1,66 +1,104 @@
-"""Work in stages, each of which is some jobs that depend on how the earlier ones came out."""
+"""Runs work that needs the engine several times in a row, such as generating candidates and then scoring them.
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+Such work is written as a generator that yields requests and is sent their outputs:
 
-from pangu_dialogue.model.engine.jobs import Job
+    def likelihood(request: ScoringRequest) -> EngineCoroutine[float]:
+        (output,) = yield [request]
+        return sum(output.continuation_logprobs)
 
-Submit = Callable[[Job], None]
+The caller resumes it, never the engine. So the same code serves a blocking call and the HTTP server, and it does not
+hold up the engine's step.
+"""
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Generic, TypeVar
+
+from pangu_dialogue.model.engine.core import MAX_SEQUENCES, Engine
+from pangu_dialogue.model.engine.inputs import Request
+from pangu_dialogue.model.engine.outputs import RequestOutput
+from pangu_dialogue.model.engine.request_state import RequestGroup
+
+T = TypeVar("T")
+EngineCoroutine = Generator[Sequence[Request], Sequence[RequestOutput], T]
+# Enough to keep every step full.
+_MAX_ACTIVE_TASKS = 2 * MAX_SEQUENCES
 
 
-class Chain(ABC):
-    """To those who wait for it, it is like one job. `on_progress` follows the first job of its first stage."""
+class EngineTask(Generic[T]):
+    """A started coroutine. Call `resume` whenever it `is_ready`, until it `is_done` and has a `result`.
 
-    def __init__(self) -> None:
-        self.on_progress: Callable[[], None] = lambda: None
-        self.error: BaseException | None = None
-        self.is_done = self._is_cancelled = False
-        self._jobs: Sequence[Job] = ()
+    The callbacks run inside the engine's step. `on_ready` announces that the task can be resumed. `on_progress` gets
+    each output of the coroutine's very first request, for streaming.
+    """
 
-    @abstractmethod
-    def stages(self) -> Iterator[Sequence[Job]]:
-        """It is resumed, on the engine's thread, once all of a stage's jobs are done."""
+    result: T
+
+    def __init__(
+        self,
+        engine: Engine,
+        coroutine: EngineCoroutine[T],
+        on_progress: Callable[[RequestOutput], object] = lambda _: None,
+        on_ready: Callable[[], object] = lambda: None,
+    ) -> None:
+        self._engine, self._coroutine, self._on_ready = engine, coroutine, on_ready
+        self.is_done = self._is_aborted = False
+        self._group = RequestGroup(())
+
+        def on_output(index: int, output: RequestOutput) -> None:
+            if index == 0:
+                on_progress(output)
+
+        if requests := self._next_requests(None):
+            self._group = RequestGroup(requests, on_output, on_ready)
+            engine.submit(self._group)
 
     @property
-    def is_cancelled(self) -> bool:
-        return self._is_cancelled
+    def is_ready(self) -> bool:
+        return self._group.finished and not self.is_done
 
-    @is_cancelled.setter
-    def is_cancelled(self, _: bool) -> None:
-        self._is_cancelled = True
-        for job in self._jobs:
-            job.is_cancelled = True
+    def resume(self) -> None:
+        """Raises the error of a request that has failed."""
+        if requests := self._next_requests(self._group.result()):
+            self._group = RequestGroup(requests, on_finished=self._on_ready)
+            if not self._is_aborted:  # Another thread may have aborted it meanwhile.
+                # Later requests skip the queue, so that they find the first one's prompt still in the cache.
+                self._engine.submit(self._group, priority=True)
 
-    def start(self, submit: Submit, follow_up: Submit) -> None:
-        self._stages, self._follow_up = filter(None, self.stages()), follow_up
-        self._advance(submit, reports=True)
+    def abort(self) -> None:
+        self._is_aborted = True
+        self._group.abort()
 
-    def _advance(self, submit: Submit, *, reports: bool) -> None:
+    def _next_requests(self, outputs: Sequence[RequestOutput] | None) -> Sequence[Request]:
         try:
-            self._jobs = jobs = next(self._stages, ())
-        except Exception as error:  # One reply's fault must not end the others.
-            self._end(error)
-            return
-        if not jobs:
-            self._end(None)
-        for job in jobs:
-            job.on_progress = partial(self._note, job, reports and job is jobs[0])
-            job.share_of_reply, job.is_cancelled = 1 / len(jobs), job.is_cancelled or self._is_cancelled
-        for job in jobs:
-            submit(job)
+            requests = next(self._coroutine) if outputs is None else self._coroutine.send(outputs)
+        except StopIteration as stop:
+            self.result, self.is_done = stop.value, True
+            return ()
+        return requests or self._next_requests(())
 
-    def _note(self, job: Job, reports: bool) -> None:
-        if self.is_done:
-            return
-        if job.error:
-            self.is_cancelled = True
-            self._end(job.error)
-        elif all(each.is_done for each in self._jobs) and not self._is_cancelled:
-            self._advance(self._follow_up, reports=False)
-        elif reports:
-            self.on_progress()
 
-    def _end(self, error: BaseException | None) -> None:
-        self.error, self.is_done = error, True
-        self.on_progress()
+def as_completed(engine: Engine, coroutines: Iterable[EngineCoroutine[T]]) -> Iterator[tuple[int, T]]:
+    """Run coroutines together, and yield each one's index and result. They are started only as there is room."""
+    pending, active = enumerate(coroutines), dict[int, EngineTask[T]]()
+    try:
+        while True:
+            for index, coroutine in islice(pending, _MAX_ACTIVE_TASKS - len(active)):
+                active[index] = EngineTask(engine, coroutine)
+            if not active:
+                return
+            engine.step()
+            for index, task in list(active.items()):
+                if task.is_ready:
+                    task.resume()
+                if task.is_done:
+                    yield index, active.pop(index).result
+    finally:
+        for task in active.values():
+            task.abort()
+
+
+def gather(engine: Engine, coroutines: Iterable[EngineCoroutine[T]]) -> list[T]:
+    """Run coroutines together, and return their results in order."""
+    results = dict(as_completed(engine, coroutines))
+    return [results[index] for index in range(len(results))]

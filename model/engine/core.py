@@ -1,35 +1,38 @@
-"""The engine. It has no thread of its own: whoever waits for a job takes the steps, for everyone."""
+"""The engine's step loop."""
 
-import math
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pangu_dialogue.errors import ModelError, first_line
-from pangu_dialogue.model.engine.adoption import runner_for
-from pangu_dialogue.model.engine.chain import Chain
-from pangu_dialogue.model.engine.detokenizer import Spelling
-from pangu_dialogue.model.engine.jobs import Generation, Job, Outputs
+from pangu_dialogue.model.engine.beam_search import BeamSearch
+from pangu_dialogue.model.engine.detokenizer import Detokenizer
+from pangu_dialogue.model.engine.inputs import Request, ScoringRequest
+from pangu_dialogue.model.engine.outputs import RequestOutput
+from pangu_dialogue.model.engine.request_state import (
+    GenerationState,
+    RequestGroup,
+    RequestState,
+    ScoringState,
+    StepLogits,
+)
+from pangu_dialogue.model.engine.runner import create_runner
 from pangu_dialogue.model.engine.scheduler import Scheduler
-from pangu_dialogue.model.engine.search import Prompted, Search
 from pangu_dialogue.model.io.folder import context_tokens_of
 
-MOST_ROWS, MOST_REPLY_TOKENS = 128, 4096
-Work = TypeVar("Work", bound=Job | Chain)
-
-
-def replies_in(jobs: Iterable[Job]) -> int:
-    """A ranked reply has many jobs, and counts as one."""
-    return math.ceil(round(sum(job.share_of_reply for job in jobs), 6))
+MAX_SEQUENCES, MAX_OUTPUT_TOKENS = 128, 4096
 
 
 class Engine:
-    """It takes the network over. Any thread may call any method."""
+    """Runs many requests at once on one network, which it modifies in place. Any thread may call any method.
+
+    The engine has no thread of its own. A caller that waits for a result calls `step`, which advances the requests of
+    all callers. `generate` does that for you.
+    """
 
     def __init__(
         self,
@@ -40,116 +43,109 @@ class Engine:
         cache_gib: float | None = None,
         int8: bool = False,
     ) -> None:
-        self.runner = runner_for(network.eval(), cache_gib, int8=int8)
-        self.context_tokens = min(context_tokens_of(network), self.runner.longest)
-        self.scheduler, self.spelling = Scheduler(self.runner.capacity, MOST_ROWS), Spelling(tokenizer)
-        self._end_id, self._spelled_tokens = end_id, len(tokenizer)
-        self._special = sorted(set(tokenizer.all_special_ids) - {end_id})
-        self._arrivals, self._has_arrivals, self._stepping = deque[Job](), threading.Event(), threading.Lock()
+        self.runner = create_runner(network.eval(), cache_gib, int8=int8)
+        self.context_tokens = min(context_tokens_of(network), self.runner.max_length)
+        self.scheduler, self._detokenizer = Scheduler(self.runner.capacity, MAX_SEQUENCES), Detokenizer(tokenizer)
+        self._end_id, self._vocab_size = end_id, len(tokenizer)
+        self._suppressed_ids = sorted(set(tokenizer.all_special_ids) - {end_id})
+        # Only `step` may touch the scheduler, so new requests wait here, each with its `priority`.
+        self._submitted = deque[tuple[RequestState, bool]]()
+        self._work_arrived, self._step_lock = threading.Event(), threading.Lock()
 
     @property
-    def waiting(self) -> int:
-        return replies_in([*self._arrivals.copy(), *self.scheduler.waiting.copy()])
+    def num_waiting(self) -> int:
+        """How many groups have a request that waits to be admitted."""
+        submitted = [state for state, _ in self._submitted.copy()]
+        return len({state.group for state in (*submitted, *self.scheduler.waiting.copy())})
 
-    def generation(self, request: Prompted) -> Generation:
-        """Its length is bounded by the context, and by what its beams could hold if they had the cache alone."""
-        beams, prompt_tokens = request.options.num_beams, len(request.ids)
-        room = min(self.context_tokens - prompt_tokens, 1 + (self.runner.capacity - prompt_tokens) // beams)
-        max_tokens = min(request.options.max_tokens, room, MOST_REPLY_TOKENS)
-        if not prompt_tokens or max_tokens < 1:
-            raise ModelError(f"A prompt of {prompt_tokens:,} tokens does not fit a context of {self.context_tokens:,}.")
-        return Generation(request, Search(request, max_tokens, self.spelling, self._end_id), max_tokens)
+    @property
+    def num_running(self) -> int:
+        """How many groups have a request that is prefilling or decoding."""
+        return len({state.group for state in self.scheduler.running.copy()})
 
-    def submit(self, job: Job | Chain) -> None:
-        if isinstance(job, Chain):
-            # Its later stages go first, while their prompt is still in the cache.
-            job.start(self.submit, self.scheduler.waiting.appendleft)
-        else:
-            self._arrivals.append(job)
-            self._has_arrivals.set()
-
-    def finish(self, jobs: Iterable[Job | Chain]) -> None:
-        for _ in self.steps(jobs):
-            pass
-
-    def steps(self, jobs: Iterable[Work]) -> Iterator[list[Work]]:
-        """Yields after each step the jobs that it has finished. Jobs are drawn only as there is room for them."""
-        supply, own = iter(jobs), list[Work]()
+    def generate(self, requests: Sequence[Request]) -> list[RequestOutput]:
+        """Run the requests to their end, and return their outputs in the same order."""
+        self.submit(group := RequestGroup(requests))
         try:
-            while True:
-                while len(own) < 2 * MOST_ROWS and (job := next(supply, None)):
-                    own.append(job)
-                    self.submit(job)
-                if not own:
-                    return
+            while not group.finished:
                 self.step()
-                finished = [job for job in own if job.is_done]
-                for job in finished:
-                    own.remove(job)
-                    if job.error:
-                        raise job.error
-                yield finished
         finally:
-            for job in own:
-                job.is_cancelled = True
+            group.abort()
+        return group.result()
 
-    def wait_for_work(self, seconds: float) -> bool:
-        self._has_arrivals.clear()
-        return bool(self.waiting or self.scheduler.seated) or self._has_arrivals.wait(seconds)
+    def submit(self, group: RequestGroup, *, priority: bool = False) -> None:
+        """Queue a group's requests. With `priority`, they go before all that are waiting."""
+        self._submitted.extend([(self._new_state(group, index), priority) for index in range(len(group.requests))])
+        self._work_arrived.set()
+
+    def wait_for_work(self, timeout_s: float) -> bool:
+        self._work_arrived.clear()
+        has_work = self._submitted or self.scheduler.waiting or self.scheduler.running
+        return bool(has_work) or self._work_arrived.wait(timeout_s)
 
     def step(self) -> None:
-        with self._stepping, torch.inference_mode():
+        """Run one forward pass, and hand each request's output to its group."""
+        with self._step_lock, torch.inference_mode():
             try:
                 self._step()
             except BaseException as error:
-                # The cache now lists tokens that were never computed.
+                # The prefix cache now lists tokens whose keys and values were never computed.
                 failure = ModelError(f"The engine was stopped in mid-step ({first_line(error)}).")
-                for job in self.scheduler.forget():
-                    self._end(job, failure)
+                for state in self.scheduler.reset_cache():
+                    state.group.fail(failure)
                 raise
 
-    def abandon(self, error: BaseException) -> None:
-        """Fail every job that is waiting."""
-        for queue in (self.scheduler.waiting, self._arrivals):
-            while queue:
-                self._end(queue.popleft(), error)
+    def fail_waiting(self, error: BaseException) -> None:
+        """Fail every request that has not been admitted, for when no more steps can be run."""
+        with self._step_lock:
+            self._enqueue_submitted()
+            while self.scheduler.waiting:
+                self.scheduler.waiting.popleft().group.fail(error)
+
+    def _new_state(self, group: RequestGroup, index: int) -> RequestState:
+        if isinstance(request := group.requests[index], ScoringRequest):
+            return ScoringState(group, index, request)
+        # The output has to fit the context, and all of its beams have to fit an otherwise empty cache.
+        beams, prompt_tokens = request.params.num_beams, len(request.prompt_ids)
+        room = min(self.context_tokens - prompt_tokens, 1 + (self.runner.capacity - prompt_tokens) // beams)
+        max_tokens = min(request.params.max_tokens, room, MAX_OUTPUT_TOKENS)
+        if not prompt_tokens or max_tokens < 1:
+            raise ModelError(f"A prompt of {prompt_tokens:,} tokens does not fit a context of {self.context_tokens:,}.")
+        return GenerationState(group, index, BeamSearch(request, max_tokens, self._detokenizer, self._end_id))
+
+    def _enqueue_submitted(self) -> None:
+        while self._submitted:
+            state, priority = self._submitted.popleft()
+            (self.scheduler.waiting.appendleft if priority else self.scheduler.waiting.append)(state)
 
     def _step(self) -> None:
         scheduler = self.scheduler
-        while self._arrivals:
-            scheduler.waiting.append(self._arrivals.popleft())
-        for job in [job for job in (*scheduler.seated, *scheduler.waiting) if job.is_cancelled]:
-            scheduler.remove(job)
-            job.is_done = True
-        if not (plan := scheduler.plan()):
+        self._enqueue_submitted()
+        for state in [state for state in (*scheduler.running, *scheduler.waiting) if state.group.aborted]:
+            scheduler.remove(state)
+        if not (batch := scheduler.schedule()):
             return
-        outputs, first = self._outputs(self.runner([span for _, spans in plan for span in spans])), 0
-        for job, spans in plan:
-            if rows := sum(span.wanted for span in spans):
-                self._hand_over(job, Outputs(*(each[first : first + rows] for each in outputs)))
-                first += rows
+        step, first_row = self._process_logits(self.runner([span for _, spans in batch for span in spans])), 0
+        for state, spans in batch:
+            if rows := sum(span.num_logits for span in spans):
+                self._update(state, StepLogits(*(values[first_row : first_row + rows] for values in step)))
+                first_row += rows
 
-    def _outputs(self, logits: Tensor) -> Outputs:
+    def _process_logits(self, logits: Tensor) -> StepLogits:
         logits = logits.float()
-        log_probabilities = logits.log_softmax(-1)
-        raw, scores = logits.cpu().numpy(), log_probabilities.cpu().numpy()
-        log_totals = raw[:, self._end_id] - scores[:, self._end_id]
-        scores[:, self._special] = -torch.inf
-        # A model's word table may have more rows than its tokenizer has tokens.
-        return Outputs(raw, scores[:, : self._spelled_tokens], log_totals)
+        raw, logprobs = logits.cpu().numpy(), logits.log_softmax(-1).cpu().numpy()
+        logsumexp = raw[:, self._end_id] - logprobs[:, self._end_id]
+        logprobs[:, self._suppressed_ids] = -torch.inf
+        # A model's embedding table may have more rows than its tokenizer has tokens.
+        return StepLogits(raw, logprobs[:, : self._vocab_size], logsumexp)
 
-    def _hand_over(self, job: Job, outputs: Outputs) -> None:
-        failure = None
+    def _update(self, state: RequestState, step: StepLogits) -> None:
         try:
-            if not job.take(outputs):
-                job.on_progress()
-                return
-        except Exception as error:  # One job's fault must not end the others.
-            failure = error
-        self.scheduler.remove(job)
-        self._end(job, failure)
-
-    @staticmethod
-    def _end(job: Job, error: BaseException | None) -> None:
-        job.error, job.is_done = error, True
-        job.on_progress()
+            output = state.update(step)
+        except Exception as error:  # One request's failure must not end the other groups.
+            self.scheduler.remove(state)
+            state.group.fail(error)
+            return
+        if output.finished:
+            self.scheduler.remove(state)
+        state.group.add_output(state.index, output)

@@ -1,4 +1,4 @@
-"""Replay a decoding step as one CUDA graph, since launching its kernels one by one takes longer than they run."""
+"""Replays a decode step as one CUDA graph, because launching its kernels one by one takes longer than running them."""
 
 from array import array
 from collections.abc import Callable, Sequence
@@ -9,9 +9,9 @@ from torch import Tensor
 
 from pangu_dialogue.console import warn
 from pangu_dialogue.errors import first_line
-from pangu_dialogue.model.engine.attention import GatheringAttention, Group, Span
+from pangu_dialogue.model.engine.attention import GatheringAttention, Span, SpanBatch
 
-_LEAST_LENGTH = 128
+_MIN_LENGTH = 128
 
 
 class _Recorded(NamedTuple):
@@ -20,12 +20,12 @@ class _Recorded(NamedTuple):
 
 
 def _padded_shape(spans: Sequence[Span]) -> tuple[int, int]:
-    length = max(_LEAST_LENGTH, *(len(span.slots) for span in spans))
+    length = max(_MIN_LENGTH, *(len(span.slots) for span in spans))
     return 1 << (len(spans) - 1).bit_length(), 1 << (length - 1).bit_length()
 
 
-class StepGraphs:
-    """One for each power of two of rows and of length. Without a GPU, the same padded step is run as it is."""
+class DecodeGraphs:
+    """Pads rows and lengths to powers of two, and keeps a graph for each shape. On a CPU, the padded step just runs."""
 
     def __init__(self, forward: Callable[..., Tensor], cache: Sequence[Tensor]) -> None:
         self._forward, self._cache, self._device = forward, cache, cache[0].device
@@ -34,20 +34,21 @@ class StepGraphs:
         self.captures = self._device.type == "cuda"
         self._memory: Any = torch.cuda.graph_pool_handle() if self.captures else None
 
-    def takes(self, spans: Sequence[Span]) -> bool:
-        """Only a step without prompts, and one whose copy of keys and values is at most twice a layer's cache."""
+    def supports(self, spans: Sequence[Span]) -> bool:
+        """True for a step without prefill whose gathered keys and values are at most twice a layer's cache."""
         rows, length = _padded_shape(spans)
         return (
-            all(len(span.tokens) == span.wanted == 1 for span in spans) and rows * length <= 2 * self._cache[0].shape[2]
+            all(len(span.tokens) == span.num_logits == 1 for span in spans)
+            and rows * length <= 2 * self._cache[0].shape[2]
         )
 
     def run(self, spans: Sequence[Span]) -> Tensor:
         """The logits are valid until the next call."""
         rows, length = _padded_shape(spans)
         padded = [*spans, *[self._padding] * (rows - len(spans))]
-        inputs = (torch.tensor([span.tokens[0] for span in padded]), *Group.of(padded, length))
+        inputs = (torch.tensor([span.tokens[0] for span in padded]), *SpanBatch.of(padded, length))
         if (rows, length) not in self._recorded:
-            self._recorded[rows, length] = self._record([each.to(self._device, copy=True) for each in inputs])
+            self._recorded[rows, length] = self._record([tensor.to(self._device, copy=True) for tensor in inputs])
         recorded = self._recorded[rows, length]
         for fixed, new in zip(recorded.inputs, inputs, strict=True):
             fixed.copy_(new)
@@ -57,7 +58,7 @@ class StepGraphs:
         tokens, slots, positions = inputs
 
         def step() -> Tensor:
-            attend = GatheringAttention([Group(slots, positions)], self._cache)
+            attend = GatheringAttention([SpanBatch(slots, positions)], self._cache)
             return self._forward(attend, tokens, positions[:, 0], torch.arange(len(tokens), device=self._device))
 
         if self.captures:
@@ -74,7 +75,7 @@ class StepGraphs:
         graph, side_stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         side_stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side_stream):
-            step()  # Libraries set themselves up at their first call, which a graph cannot hold.
+            step()  # Warm up: libraries initialize at their first call, which cannot be captured.
         torch.cuda.current_stream().wait_stream(side_stream)
         with torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"):
             logits = step()

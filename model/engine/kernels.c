@@ -12,7 +12,7 @@
 // A tile of 6 rows by 16 outputs fills the registers.
 enum { PANEL = 16, TILE_ROWS = 6, BLOCK_ROWS = 96 };
 
-// With `scale`, the weights are int8: [panels, inputs / 2, 16, 2], and stand for centre + spread * weight * scale.
+// With `scale`, the weights are int8: [panels, inputs / 2, 16, 2], and the real weight is centre + spread * weight * scale.
 // Without it, they are floats: [panels, inputs, 16]. `bias` and `scale` are padded to whole panels.
 typedef struct {
     const char *weights;
@@ -83,7 +83,7 @@ INLINE void step(const int rows, const int is_int8, const char *x[TILE_ROWS], in
     }
 }
 
-// Meanwhile this tile's share of the next panel is fetched, `stride` bytes a step from `ahead`.
+// Multiplies a few rows by one panel. It also prefetches a part of the next panel: `stride` bytes a step from `ahead`.
 INLINE void tile(const int rows, const int is_int8, const char *x, int64_t steps, const char *weights,
                  const char *ahead, int64_t stride, __m256 out[TILE_ROWS][2]) {
     const int step_bytes = is_int8 ? 32 : 64;
@@ -194,7 +194,7 @@ typedef struct {
     int64_t length, width;
 } Past;
 
-// Turns the query's products with the keys into weights, padded to 8, and returns their sum. It fetches the values too.
+// Writes the softmax's numerators, padded to a multiple of 8, and returns their sum. It also prefetches the values.
 INLINE float weigh(const int size, Past past, const float *query, float scaling, float *weights) {
     __m256 best = _mm256_set1_ps(-INFINITY), total = {0};
     for (int64_t at = 0; at < past.length; at += 8) {
@@ -225,7 +225,7 @@ INLINE float weigh(const int size, Past past, const float *query, float scaling,
     return lane_sum(total);
 }
 
-// Writes `vectors` times 8 of the outputs, from the one at `d` on.
+// The weighted sum of the values, for the 8 * `vectors` outputs that start at `d`.
 INLINE void mix(const int size, const int vectors, Past past, int64_t d, const float *weights, float total,
                 float *out) {
     __m256 sums[8] = {0};
@@ -245,7 +245,7 @@ INLINE void attend_once(const int size, Past past, const float *query, float sca
     for (; d < past.width; d += 8) mix(size, 1, past, d, weights, total, out);
 }
 
-// Token t sees the slots table[starts[t] : ends[t]], of which the last is its own.
+// Token t attends to the slots table[starts[t] : ends[t]]. Its key and value are first written to the last of them.
 // states: the queries, keys and values, each [heads, tokens, width] with a pair of `strides`.
 // cache: [2, key_heads, slots, width]. out: [tokens, heads, width]. `width` is a multiple of 8.
 int attend(const float *const states[3], const int64_t strides[6], char *cache, float *out, const int32_t *table,

@@ -1,4 +1,4 @@
-"""The decoding kernels of kernels.c."""
+"""Compiles and loads kernels.c."""
 
 import ctypes
 from ctypes import c_float, c_int, c_int64, c_void_p

@@ -1,4 +1,4 @@
-"""What the engine can be asked to do, and the slots that each such job holds."""
+"""The engine's record of a request in progress: how far it has come, and which cache slots it holds."""
 
 from abc import ABC, abstractmethod
 from array import array
@@ -8,115 +8,163 @@ from typing import NamedTuple
 import numpy as np
 
 from pangu_dialogue.model.engine.attention import Span
+from pangu_dialogue.model.engine.beam_search import BeamSearch
 from pangu_dialogue.model.engine.hypotheses import Hypothesis
+from pangu_dialogue.model.engine.inputs import Request, ScoringRequest
+from pangu_dialogue.model.engine.outputs import RequestOutput
 from pangu_dialogue.model.engine.prefix_cache import PrefixCache
-from pangu_dialogue.model.engine.scores import Floats
-from pangu_dialogue.model.engine.search import Prompted, Search
+from pangu_dialogue.model.engine.sampler import Floats
 
 
-class Outputs(NamedTuple):
-    """[rows, vocab] twice, then [rows]. Tokens that no reply may hold have been struck from the second."""
+class RequestGroup:
+    """Requests that are submitted, awaited and aborted together, such as the candidates for one reply.
 
-    logits: Floats
-    log_probabilities: Floats
-    log_totals: Floats
-
-
-class Job(ABC):
-    """It reads `prompt`, with logits for the last `scored` tokens, and may then take `later_slots` more.
-
-    `on_progress` is called on the engine's thread after each of its steps, and when it has failed.
-    It shares cached tokens only with jobs of the same `cache_scope`.
+    `on_output` gets a request's index and its output after each of its steps. `on_finished` is called once, when all
+    requests have finished or one has failed. Both run inside the engine's step, so they should only pass the news on.
     """
 
-    def __init__(self, prompt: Sequence[int], scored: int, rows: int, later_slots: int, cache_scope: str) -> None:
-        self.prompt, self.rows, self._first_scored = prompt, rows, len(prompt) - scored
-        self.on_progress: Callable[[], None] = lambda: None
-        self.error: BaseException | None = None
-        self.is_done = self.is_cancelled = False
-        self.share_of_reply = 1.0
-        self.cached_tokens = self._read = 0
-        self._slots, self._later_slots, self._cache_scope = list[int](), later_slots, cache_scope
+    def __init__(
+        self,
+        requests: Sequence[Request],
+        on_output: Callable[[int, RequestOutput], object] = lambda *_: None,
+        on_finished: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.requests, self._on_output, self._on_finished = requests, on_output, on_finished
+        self.finished, self.aborted = not requests, False
+        self._final_outputs: dict[int, RequestOutput] = {}
+        self._error: BaseException | None = None
+
+    def result(self) -> list[RequestOutput]:
+        """The outputs of a finished group, in the order of its requests. If one has failed, its error is raised."""
+        if self._error:
+            raise self._error
+        return [self._final_outputs[index] for index in range(len(self.requests))]
+
+    def abort(self) -> None:
+        """The engine drops the unfinished requests at its next step. Any thread may call this."""
+        self.aborted = True
+
+    def add_output(self, index: int, output: RequestOutput) -> None:
+        self._on_output(index, output)
+        if output.finished:
+            self._final_outputs[index] = output
+            if len(self._final_outputs) == len(self.requests):
+                self.finished = True
+                self._on_finished()
+
+    def fail(self, error: BaseException) -> None:
+        if not self.finished:
+            self._error = error
+            self.finished = self.aborted = True
+            self._on_finished()
+
+
+class StepLogits(NamedTuple):
+    """The model's output for one step."""
+
+    logits: Floats  # [rows, vocab]
+    logprobs: Floats  # [rows, vocab], with minus infinity for the tokens that must never be generated
+    logsumexp: Floats  # [rows]
+
+
+class RequestState(ABC):
+    """A request prefills `prompt_ids`, with logits for the last `num_logits` tokens.
+
+    It may then decode `num_sequences` sequences, which together take at most `decode_slots` further cache slots.
+    """
+
+    def __init__(
+        self,
+        group: RequestGroup,
+        index: int,
+        prompt_ids: Sequence[int],
+        *,
+        num_logits: int,
+        num_sequences: int = 1,
+        decode_slots: int = 0,
+    ) -> None:
+        self.group, self.index, self.num_sequences = group, index, num_sequences
+        self._prompt_ids, self._first_logit = prompt_ids, len(prompt_ids) - num_logits
+        self._cache_scope = group.requests[index].cache_scope
+        self._num_cached = self._num_prefilled = 0
+        self._prompt_slots, self._decode_slots_left = list[int](), decode_slots
 
     @property
-    def unread(self) -> int:
-        return len(self.prompt) - self._read
+    def is_prefilling(self) -> bool:
+        return self._num_prefilled < len(self._prompt_ids)
 
     @property
-    def slots_owed(self) -> int:
-        """What it may still take. That much is kept for it, so that no job ever has to give way."""
-        return len(self.prompt) - len(self._slots) + self._later_slots
+    def reserved_slots(self) -> int:
+        """The most slots that it may still need. The scheduler keeps them free, so it never has to preempt."""
+        return len(self._prompt_ids) - len(self._prompt_slots) + self._decode_slots_left
 
-    def seat(self, cache: PrefixCache, promised: int) -> bool:
-        """False if there is no room beside what others were promised."""
-        self._slots = cache.claim(self.prompt, self._cache_scope)
-        if self.slots_owed + promised > cache.spare:
-            cache.release(self._slots)
+    def try_allocate(self, cache: PrefixCache, reserved_by_others: int) -> bool:
+        """Acquire the cached part of the prompt, if the cache has room for the rest of the request."""
+        self._prompt_slots = cache.acquire_prefix(self._prompt_ids, self._cache_scope)
+        if self.reserved_slots + reserved_by_others > cache.num_available:
+            cache.release(self._prompt_slots)
             return False
-        self.cached_tokens = self._read = min(len(self._slots), self._first_scored)
+        self._num_cached = self._num_prefilled = min(len(self._prompt_slots), self._first_logit)
         return True
 
-    def read(self, cache: PrefixCache, most_tokens: int) -> Span:
-        start, self._read = self._read, min(len(self.prompt), self._read + most_tokens)
-        self._slots += cache.extend(self._slots, self.prompt[len(self._slots) : self._read], scope=self._cache_scope)
-        wanted = max(0, self._read - max(start, self._first_scored))
-        return Span(self.prompt[start : self._read], array("i", self._slots[: self._read]), wanted)
+    def prefill(self, cache: PrefixCache, max_tokens: int) -> Span:
+        """The next chunk of the prompt."""
+        start, slots = self._num_prefilled, self._prompt_slots
+        end = self._num_prefilled = min(len(self._prompt_ids), start + max_tokens)
+        slots += cache.extend(slots, self._prompt_ids[len(slots) : end], scope=self._cache_scope)
+        return Span(self._prompt_ids[start:end], array("i", slots[:end]), max(0, end - max(start, self._first_logit)))
 
-    def go_on(self, cache: PrefixCache) -> list[Span]:
-        """The spans of a step after the prompt."""
+    def decode(self, cache: PrefixCache) -> list[Span]:
+        """The newest token of each sequence."""
         return []
 
     @abstractmethod
-    def take(self, outputs: Outputs) -> bool:
-        """True once it needs no more."""
+    def update(self, step: StepLogits) -> RequestOutput:
+        """Process this request's rows of a step."""
 
-    def leave(self, cache: PrefixCache) -> None:
-        cache.release(self._slots)
-
-
-class Scoring(Job):
-    """The log-probability of each token of `continuation`."""
-
-    def __init__(self, context: Sequence[int], continuation: Sequence[int], cache_scope: str = "") -> None:
-        super().__init__(
-            [*context, *continuation[:-1]], len(continuation), rows=1, later_slots=0, cache_scope=cache_scope
-        )
-        self._continuation, self.log_probabilities = continuation, list[float]()
-
-    def take(self, outputs: Outputs) -> bool:
-        tokens = self._continuation[len(self.log_probabilities) :][: len(outputs.logits)]
-        self.log_probabilities += (outputs.logits[np.arange(len(tokens)), tokens] - outputs.log_totals).tolist()
-        return not self.unread
+    def free(self, cache: PrefixCache) -> None:
+        cache.release(self._prompt_slots)
 
 
-class Generation(Job):
-    def __init__(self, request: Prompted, search: Search, max_tokens: int) -> None:
-        beams = request.options.num_beams
-        super().__init__(
-            request.ids, scored=1, rows=beams, later_slots=beams * (max_tokens - 1), cache_scope=request.cache_scope
-        )
-        self.search, self._own = search, list[int]()
-        self.settled_text = ""  # Unlike the search, this may be read while another thread takes a step.
-        self._tables: dict[Hypothesis | None, array[int]] = {}
+class ScoringState(RequestState):
+    def __init__(self, group: RequestGroup, index: int, request: ScoringRequest) -> None:
+        self._continuation, self._logprobs = request.continuation_ids, list[float]()
+        ids = [*request.prompt_ids, *self._continuation[:-1]]
+        super().__init__(group, index, ids, num_logits=len(self._continuation))
 
-    def go_on(self, cache: PrefixCache) -> list[Span]:
-        """A beam has its parent's slots and one more, so no keys or values are ever copied."""
-        tables, self._tables = self._tables, {}
-        for beam in self.search.running:
-            beam.slot = cache.take()
-            self._own.append(beam.slot)
-            self._later_slots -= 1
-            self._tables[beam] = (tables[beam.parent] if tables else array("i", self._slots)) + array("i", [beam.slot])
-        return [Span([beam.token], self._tables[beam], 1) for beam in self.search.running]
+    def update(self, step: StepLogits) -> RequestOutput:
+        tokens = self._continuation[len(self._logprobs) :][: len(step.logits)]
+        self._logprobs += (step.logits[np.arange(len(tokens)), tokens] - step.logsumexp).tolist()
+        return RequestOutput(not self.is_prefilling, self._num_cached, continuation_logprobs=tuple(self._logprobs))
 
-    def take(self, outputs: Outputs) -> bool:
-        self.search.advance(outputs.log_probabilities, outputs.log_totals)
-        self.settled_text = self.search.settled_text()
-        return not self.search.running
 
-    def leave(self, cache: PrefixCache) -> None:
-        if not self.search.running and (computed := self.search.best.path()[:-1]):  # The next turn will start with it.
+class GenerationState(RequestState):
+    def __init__(self, group: RequestGroup, index: int, search: BeamSearch) -> None:
+        prompt_ids, beams = search.request.prompt_ids, search.request.params.num_beams
+        decode_slots = beams * (search.max_tokens - 1)
+        super().__init__(group, index, prompt_ids, num_logits=1, num_sequences=beams, decode_slots=decode_slots)
+        self._search, self._decode_slots = search, list[int]()
+        self._slot_tables: dict[Hypothesis | None, array[int]] = {}
+
+    def decode(self, cache: PrefixCache) -> list[Span]:
+        """A beam uses its parent's slots and one new slot, so keys and values are never copied."""
+        parent_tables, self._slot_tables = self._slot_tables, {}
+        for beam in self._search.running:
+            beam.slot = cache.allocate()
+            self._decode_slots.append(beam.slot)
+            self._decode_slots_left -= 1
+            earlier = parent_tables[beam.parent] if parent_tables else array("i", self._prompt_slots)
+            self._slot_tables[beam] = earlier + array("i", [beam.slot])
+        return [Span([beam.token], self._slot_tables[beam], 1) for beam in self._search.running]
+
+    def update(self, step: StepLogits) -> RequestOutput:
+        self._search.advance(step.logprobs, step.logsumexp)
+        return RequestOutput(not self._search.running, self._num_cached, self._search.outputs())
+
+    def free(self, cache: PrefixCache) -> None:
+        # The best sequence stays in the prefix cache, because the conversation's next prompt will contain it.
+        if not self._search.running and (computed := self._search.finished[0].path()[:-1]):
             tokens, slots = [step.token for step in computed], [step.slot for step in computed]
-            self._slots += cache.extend(self._slots, tokens, slots)
-        cache.release(self._own)
-        super().leave(cache)
+            self._prompt_slots += cache.extend(self._prompt_slots, tokens, slots)
+        cache.release(self._decode_slots)
+        super().free(cache)

@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastapi import FastAPI, Request
-from fastapi.responses import Response, StreamingResponse
+from fastapi.responses import Response
+from fastapi.sse import EventSourceResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from pangu_dialogue.decoding import DEFAULT_PRESET
-from pangu_dialogue.model.chat import replying
 from pangu_dialogue.serve.access import AccessRules
-from pangu_dialogue.serve.api.cache_scopes import Caller
-from pangu_dialogue.serve.api.completions import Completion
+from pangu_dialogue.serve.api.completions import CompletionFormatter
 from pangu_dialogue.serve.api.metrics import CountResponses
-from pangu_dialogue.serve.api.schema import ChatCompletion, ChatRequest, ErrorResponse
-from pangu_dialogue.serve.api.service import ENGINE_DEAD, Replies, Service
+from pangu_dialogue.serve.api.schema import ChatCompletion, ChatRequest
+from pangu_dialogue.serve.api.service import ENGINE_DEAD, PendingChoices, Service
+from pangu_dialogue.serve.http_errors import ErrorResponse
 from pangu_dialogue.serve.pages.site import new_site
 
 _CHAT = "/v1/chat/completions"
@@ -36,23 +36,15 @@ def create_app(service: Service, rules: AccessRules, cors_origins: Sequence[str]
         app.add_middleware(CORSMiddleware, allow_origins=cors_origins, allow_methods=["*"], allow_headers=["*"])
 
     @app.post(_CHAT, response_model=ChatCompletion, responses={200: {"content": {"text/event-stream": {}}}, **_ERRORS})
-    async def chat_completions(body: ChatRequest, request: Request) -> ChatCompletion | StreamingResponse:
-        def prompt() -> replying.Request:
-            conversation = body.conversation()
-            alternatives = (body.logprobs and body.top_logprobs) or 0
-            return chatbot.request(conversation, body.options(chatbot.presets), body.stop_strings(), alternatives)
-
-        streams, address = bool(body.stream), request.client and request.client.host
-        caller = Caller((address, body.user, body.prompt_cache_key), body.cache_salt)
-        replies = await service.start(
-            prompt, caller, choices=body.n or 1, streams=streams, with_steps=bool(body.logprobs)
-        )
-        watchers.add(watcher := asyncio.create_task(_cancel_on_disconnect(request, replies)))
+    async def chat_completions(body: ChatRequest, request: Request) -> ChatCompletion | EventSourceResponse:
+        choices = await service.submit(body, request.client.host if request.client else None)
+        # The event loop holds only a weak reference to a task.
+        watchers.add(watcher := asyncio.create_task(_abort_on_disconnect(request, choices)))
         watcher.add_done_callback(watchers.discard)
-        completion = Completion(chatbot, body, replies)
-        if streams:
-            return StreamingResponse(completion.events(), headers=_STREAM_HEADERS, media_type="text/event-stream")
-        return await completion.whole()
+        formatter = CompletionFormatter(chatbot.name, body, choices)
+        if body.stream:
+            return EventSourceResponse(formatter.events(), headers=_STREAM_HEADERS)
+        return await formatter.whole()
 
     model = {"id": chatbot.name, "object": "model", "created": started, "owned_by": "pangu-dialogue"}
     model["presets"] = presets
@@ -80,8 +72,8 @@ def create_app(service: Service, rules: AccessRules, cors_origins: Sequence[str]
     return app
 
 
-async def _cancel_on_disconnect(request: Request, replies: Replies) -> None:
+async def _abort_on_disconnect(request: Request, choices: PendingChoices) -> None:
     """The server also reports a disconnect once the response is complete, so this always ends."""
     while (await request.receive())["type"] != "http.disconnect":
         pass
-    replies.cancel()
+    choices.abort()

@@ -1,7 +1,9 @@
-"""Which requests may share cached tokens. A hit shows in `cached_tokens` and in the timing, so it confirms a guess.
+"""Decides which requests may share cached tokens.
 
-Callers may share a key and an address, and a reply may be predictable. So nothing but a secret salt proves who a
-caller is, and without one the number of guesses has to be limited.
+A cache hit shows in `cached_tokens` and in the timing, so a shared cache would let one caller test guesses at another's
+text. Requests with the same secret salt share a scope. Without a salt, a request inherits the scope of the conversation
+that it continues. That proves little, since callers may share an address and a reply may be predictable, so each
+conversation can be tried only once.
 """
 
 import hashlib
@@ -14,22 +16,22 @@ from typing import NamedTuple
 
 from pangu_dialogue.data_pipeline.conversation import Conversation
 
-_MOST_CONVERSATIONS = 2**16
+_MAX_CONVERSATIONS = 2**16
 
 
 class Caller(NamedTuple):
-    """`names` are its address and what it calls itself. Others can have the same, so they never grant a hit alone."""
+    """`names` are the client's address and its self-chosen ids. Others can copy them, so they alone grant nothing."""
 
     names: Sequence[object] = ()
     salt: str | None = None
 
 
 class CacheScopes:
-    """Hands the scope of a finished reply on to the request that goes on from it, once. Any thread may call it."""
+    """Passes the scope of a finished reply to the one request that continues it. Any thread may call it."""
 
     def __init__(self) -> None:
-        # By the messages' lengths and not by their text, so that a wrong guess uses the entry up too.
-        # A new entry replaces one of the same lengths, so that guesses cannot be stored for the owner to hit.
+        # The key is the messages' lengths, not their text, so that a wrong guess also uses the entry up.
+        # A new entry replaces one with the same key, so no one can store many guesses and see which the owner hits.
         self._by_lengths: OrderedDict[bytes, tuple[bytes, str]] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -43,18 +45,19 @@ class CacheScopes:
         return scope if text == known_text else uuid.uuid4().hex
 
     def offer(self, caller: Caller, context: Conversation, reply: str, scope: str) -> None:
+        """Keep the scope for the request that will follow `context` and `reply`."""
         if caller.salt:
             return
         lengths, text = _digests(caller, context.system, [*context.turns, reply])
         with self._lock:
             self._by_lengths[lengths] = text, scope
             self._by_lengths.move_to_end(lengths)
-            if len(self._by_lengths) > _MOST_CONVERSATIONS:
+            if len(self._by_lengths) > _MAX_CONVERSATIONS:
                 self._by_lengths.popitem(last=False)
 
 
 def _digests(caller: Caller, system: str | None, turns: Sequence[str]) -> tuple[bytes, bytes]:
-    """Of the messages' lengths and of their text. Clients often strip a reply before they send it back."""
+    """Hashes of the messages' lengths and of their text. They are stripped first, as clients often do with a reply."""
     texts = [text.strip() for text in (system or "", *turns)]
     return _digest([caller.names, list(map(len, texts))]), _digest(texts)
 

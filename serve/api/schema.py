@@ -10,16 +10,14 @@ from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.decoding import DEFAULT_PRESET, PRESETS, DecodingOptions
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.model.chat.messages import conversation_of
-from pangu_dialogue.model.chat.ranking import Source
-from pangu_dialogue.model.chat.replying import FinishReason
-from pangu_dialogue.model.engine.core import MOST_REPLY_TOKENS, MOST_ROWS
+from pangu_dialogue.model.chat.reply import FinishReason, ReplySource
+from pangu_dialogue.model.engine.core import MAX_OUTPUT_TOKENS, MAX_SEQUENCES
 
-MAX_BODY_BYTES = 2**20
 MAX_MESSAGES = 2000
 MAX_CHOICES = 32
 MAX_FACTS = 64
 MAX_LOGPROBS = 100_000
-# Null means "not given" here, so clients of other servers switch these off with 0.
+# In a request, null means "use the preset's value". So these options are switched off with 0, as on other servers.
 _OFF_AT_ZERO = ("top_k", "no_repeat_ngram_size")
 
 
@@ -66,7 +64,8 @@ class StreamOptions(BaseModel):
 
 
 def _optional(name: str, field: FieldInfo) -> tuple[Any, None]:
-    limits = {key: getattr(each, key) for each in field.metadata for key in ("ge", "le", "lt") if hasattr(each, key)}
+    """A field of `DecodingOptions` with the same range, which may also be null."""
+    limits = {key: getattr(bound, key) for bound in field.metadata for key in ("ge", "le", "lt") if hasattr(bound, key)}
     kind: Any = field.annotation
     if name in _OFF_AT_ZERO:
         limits["ge"] = 0
@@ -103,6 +102,10 @@ class ChatRequest(DecodingFields):
     user: Text | int | None = None
     prompt_cache_key: Text | None = None
 
+    @property
+    def num_choices(self) -> int:
+        return self.n or 1
+
     def conversation(self) -> Conversation:
         messages = [{"role": message.role, "content": message.text} for message in self.messages]
         return conversation_of(messages, facts=self.facts or ())
@@ -112,13 +115,13 @@ class ChatRequest(DecodingFields):
         if self.max_completion_tokens is not None:
             given["max_tokens"] = self.max_completion_tokens
         given |= {name: None for name in _OFF_AT_ZERO if given.get(name) == 0}
-        options, choices = presets[self.preset or DEFAULT_PRESET].but(**given), self.n or 1
+        options, choices = presets[self.preset or DEFAULT_PRESET].but(**given), self.num_choices
         draws = options.candidates if options.samples else 1
-        if choices * (draws * options.num_beams + options.retrieved) > MOST_ROWS:
+        if choices * (draws * options.num_beams + options.retrieved) > MAX_SEQUENCES:
             raise ConfigError(
-                f"n × (num_beams × candidates + retrieved) may be at most {MOST_ROWS}. Lower one of them."
+                f"n × (num_beams × candidates + retrieved) may be at most {MAX_SEQUENCES}. Lower one of them."
             )
-        listed = choices * min(options.max_tokens, MOST_REPLY_TOKENS) * (1 + (self.top_logprobs or 0))
+        listed = choices * min(options.max_tokens, MAX_OUTPUT_TOKENS) * (1 + (self.top_logprobs or 0))
         if self.logprobs and listed > MAX_LOGPROBS:
             raise ConfigError(
                 f"A response may list {MAX_LOGPROBS:,} log-probabilities. Lower n, max_tokens or top_logprobs."
@@ -153,7 +156,7 @@ class Choice(BaseModel):
     message: ReplyMessage
     logprobs: Logprobs | None
     finish_reason: FinishReason
-    source: Source
+    source: ReplySource
     facts: list[str] = Field(description="The facts that the model was given for this reply.")
 
 
@@ -178,14 +181,3 @@ class ChatCompletion(BaseModel):
     dropped_turns: int = Field(description="How many of the oldest messages did not fit the model's context.")
     filtered_turns: int = Field(description="How many messages the safety check has left out, in whole or in part.")
     truncated: bool = Field(description="Whether anything did not fit: whole messages, or a part of one message.")
-
-
-class Problem(BaseModel):
-    message: str
-    type: str
-    param: str | None
-    code: str | None
-
-
-class ErrorResponse(BaseModel):
-    error: Problem

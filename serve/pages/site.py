@@ -35,7 +35,7 @@ def new_site(api_prefix: str, rules: AccessRules, page: str, **page_values: Any)
 
 
 class AccessCheck:
-    """Refuses before any of the body is read. Only the routes under `api_prefix` hold text, and need the key."""
+    """Checks the host and the key before the body is read. Only the routes under `api_prefix` need the key."""
 
     def __init__(self, app: ASGIApp, rules: AccessRules, api_prefix: str) -> None:
         self._app, self._rules, self._api_prefix = app, rules, api_prefix

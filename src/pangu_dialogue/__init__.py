@@ -8,7 +8,7 @@ from pangu_dialogue.errors import PanguDialogueError
 if TYPE_CHECKING:
     from pangu_dialogue.decoding import DecodingOptions
     from pangu_dialogue.model.chat.chatbot import Chatbot
-    from pangu_dialogue.model.chat.replying import Reply
+    from pangu_dialogue.model.chat.reply import Reply
 
 __all__ = ["Chatbot", "DecodingOptions", "PanguDialogueError", "Reply"]
 
@@ -16,7 +16,7 @@ __all__ = ["Chatbot", "DecodingOptions", "PanguDialogueError", "Reply"]
 _LAZY_MODULES = {
     "Chatbot": "model.chat.chatbot",
     "DecodingOptions": "decoding",
-    "Reply": "model.chat.replying",
+    "Reply": "model.chat.reply",
 }
 
 

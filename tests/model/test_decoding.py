@@ -1,10 +1,13 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from pangu_dialogue import Chatbot, DecodingOptions, PanguDialogueError
 from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.decoding import PRESETS
-from pangu_dialogue.model.engine.search import Prompted
+from pangu_dialogue.model.chat.policy import sampling_params
+from pangu_dialogue.model.engine.inputs import GenerationRequest
 
 CONTEXTS = [
     ["你好"],
@@ -22,10 +25,10 @@ def prompts(chatbot):
 @pytest.fixture
 def decode(chatbot, prompts):
     def decode(prompts=prompts, **options):
-        options = DecodingOptions(**{"max_tokens": 20, **options})
-        jobs = [chatbot.engine.generation(Prompted(ids, options, choice=at)) for at, ids in enumerate(prompts)]
-        chatbot.engine.finish(jobs)
-        return [[step.token for step in job.search.best.path() if not step.has_ended] for job in jobs]
+        params = sampling_params(DecodingOptions(**{"max_tokens": 20, **options}))
+        requests = [GenerationRequest(ids, replace(params, sample_index=at)) for at, ids in enumerate(prompts)]
+        replies = [output.outputs[0] for output in chatbot.engine.generate(requests)]
+        return [reply.token_ids[:-1] if reply.finish_reason == "stop" else reply.token_ids for reply in replies]
 
     return decode
 
@@ -122,4 +125,4 @@ def test_rows_of_the_word_table_that_no_token_spells_are_never_generated(tokeniz
     network = PanguAlphaForCausalLM(PanguAlphaConfig(hidden_size=32, num_hidden_layers=1))
     assert network.config.vocab_size > 10 * len(tokenizer)
     options = DecodingOptions(temperature=1, seed=0, max_tokens=20)
-    assert Chatbot(network, tokenizer, "padded").reply(["你好"], decoding=options)
+    assert Chatbot.from_network(network, tokenizer, "padded").reply(["你好"], decoding=options)

@@ -4,6 +4,7 @@ import copy
 import math
 import random
 from concurrent.futures import ThreadPoolExecutor
+from itertools import starmap
 from pathlib import Path
 
 import pytest
@@ -15,12 +16,16 @@ from hypothesis import strategies as st
 from pangu_dialogue import Chatbot, DecodingOptions, PanguDialogueError
 from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.decoding import PRESETS
+from pangu_dialogue.model.chat.policy import sampling_params
+from pangu_dialogue.model.chat.tasks import gather
 from pangu_dialogue.model.engine import kernels, scheduler
-from pangu_dialogue.model.engine.jobs import Scoring
-from pangu_dialogue.model.engine.layers import Int8Linear, PackedLinear
+from pangu_dialogue.model.engine.attention import CompiledAttention, GatheringAttention
+from pangu_dialogue.model.engine.cpu_layers import Int8Linear, PackedLinear
+from pangu_dialogue.model.engine.detokenizer import Detokenizer
+from pangu_dialogue.model.engine.inputs import GenerationRequest, ScoringRequest
 from pangu_dialogue.model.engine.prefix_cache import PrefixCache
+from pangu_dialogue.model.engine.request_state import RequestGroup
 from pangu_dialogue.model.engine.runner import PagedRunner, PlainRunner
-from pangu_dialogue.model.engine.search import Prompted
 from pangu_dialogue.model.io.folder import load_network
 from pangu_dialogue.model.io.generation_config import generation_config
 from pangu_dialogue.model.ops import compiling
@@ -45,23 +50,33 @@ ARCHITECTURES = {
 needs_kernels = pytest.mark.skipif(kernels.compiled_kernels() is None, reason="needs AVX2 and a C compiler")
 
 
-@pytest.fixture(params=["compiled", "torch"])
+@pytest.fixture(params=[pytest.param("compiled", marks=needs_kernels), "torch"])
 def backend(request, monkeypatch):
+    """Fails a test in which the C kernels ran although they were off, or did not run although they were on."""
     if request.param == "torch":
         monkeypatch.setenv(compiling.SWITCH, "off")
+    calls, forward = [], PackedLinear.forward
+    monkeypatch.setattr(PackedLinear, "__call__", lambda layer, x: calls.append(layer) or forward(layer, x))
+    yield request.param
+    if "gemma2" not in request.node.name:  # It cannot use the paged cache, and so keeps torch's layers.
+        assert bool(calls) == (request.param == "compiled")
 
 
 @pytest.fixture(scope="module")
 def prompts(chatbot, starter_dialogues):
     return [
-        chatbot.chat_format.prompt(Conversation.from_turns(each.turns[:3]), reply_tokens=30).ids
-        for each in starter_dialogues[:400:50]
+        chatbot.chat_format.prompt(Conversation.from_turns(dialogue.turns[:3]), reply_tokens=30).ids
+        for dialogue in starter_dialogues[:400:50]
     ]
 
 
+def generation(prompt, options):
+    return GenerationRequest(prompt, sampling_params(options))
+
+
 def decode(chatbot, requests):
-    chatbot.engine.finish(jobs := [chatbot.engine.generation(Prompted(*each)) for each in requests])
-    return [list(map(ord, job.search.best.tokens)) for job in jobs]
+    outputs = chatbot.engine.generate([generation(prompt, options) for prompt, options in requests])
+    return [output.outputs[0].token_ids for output in outputs]
 
 
 @torch.no_grad()
@@ -75,11 +90,13 @@ def by_transformers(network, chatbot, prompt, options):
 
 def assert_equals_transformers(network, chatbot, prompts, searches):
     requests = [(prompt, options) for prompt in prompts for options in searches]
-    assert decode(chatbot, requests) == [by_transformers(network, chatbot, *each) for each in requests]
+    assert decode(chatbot, requests) == [by_transformers(network, chatbot, *request) for request in requests]
 
 
-def test_searches_of_pangu_alpha_equal_transformers(backend, model_folder, network, prompts):
-    assert_equals_transformers(network, Chatbot.load(model_folder), prompts, SEARCHES + NO_REPEAT)
+def test_searches_of_pangu_alpha_equal_transformers(backend, monkeypatch, model_folder, network, prompts):
+    chatbot = Chatbot.load(model_folder)
+    monkeypatch.delattr(GatheringAttention if backend == "compiled" else CompiledAttention, "__call__")
+    assert_equals_transformers(network, chatbot, prompts, SEARCHES + NO_REPEAT)
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
@@ -88,7 +105,7 @@ def test_searches_of_other_architectures_equal_transformers(backend, kind, token
     ends = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     config = transformers.AutoConfig.for_model(kind, vocab_size=len(tokenizer), **ends, **ARCHITECTURES[kind])
     network = transformers.AutoModelForCausalLM.from_config(config).eval()
-    chatbot = Chatbot(copy.deepcopy(network), tokenizer, kind)
+    chatbot = Chatbot.from_network(copy.deepcopy(network), tokenizer, kind)
     assert isinstance(chatbot.engine.runner, PlainRunner if kind == "gemma2" else PagedRunner)
     assert_equals_transformers(network, chatbot, prompts[:2], SEARCHES[:2])
 
@@ -107,7 +124,7 @@ LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": 
 def test_unusual_model_answers_in_int8_within_the_context_that_is_exact(tokenizer, kind, shape, context):
     ends = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     config = transformers.AutoConfig.for_model(kind, vocab_size=len(tokenizer), **ends, **shape)
-    chatbot = Chatbot(transformers.AutoModelForCausalLM.from_config(config), tokenizer, kind, int8=True)
+    chatbot = Chatbot.from_network(transformers.AutoModelForCausalLM.from_config(config), tokenizer, kind, int8=True)
     assert chatbot.chat_format.context_tokens == context
     assert len(decode(chatbot, [([5, 6], DecodingOptions(min_tokens=3, max_tokens=3))])[0]) == 3
 
@@ -120,7 +137,7 @@ def test_hub_models_equal_transformers_and_their_text_is_the_tokenizers(on_hub, 
     assert_equals_transformers(network, chatbot, [prompt], searches)
     text = " Don’t say 𠮷野家, ok ?\n"
     ids = chatbot.chat_format.tokenizer.encode(text, add_special_tokens=False)
-    assert b"".join(map(chatbot.engine.spelling.of, ids)).decode() == text
+    assert b"".join(map(Detokenizer(chatbot.chat_format.tokenizer).token_bytes, ids)).decode() == text
 
 
 def test_padded_steps_of_a_graph_give_the_same_replies(monkeypatch, model_folder, network, prompts):
@@ -131,7 +148,9 @@ def test_padded_steps_of_a_graph_give_the_same_replies(monkeypatch, model_folder
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_cuda_graphs_give_the_replies_of_plain_steps(network, tokenizer, prompts):
-    graphed, plain = (Chatbot(copy.deepcopy(network).cuda(), tokenizer, "", cache_gib=0.1) for _ in range(2))
+    graphed, plain = (
+        Chatbot.from_network(copy.deepcopy(network).cuda(), tokenizer, "", cache_gib=0.1) for _ in range(2)
+    )
     plain.engine.runner.graphs, requests = None, [(prompt, options) for prompt in prompts for options in SEARCHES]
     assert decode(graphed, requests) == decode(plain, requests) and graphed.engine.runner.graphs.captures
 
@@ -145,28 +164,26 @@ def test_seeded_reply_has_the_same_bits_alone_and_in_a_crowd_that_overflows_the_
         Chatbot.load(model_folder, quantize=quantize, cache_gib=400 * (384 if quantize else 768) / 2**30),
         random.Random(0),
     )
-    engine, cache = chatbot.engine, chatbot.engine.scheduler
+    engine, alone = chatbot.engine, []
     requests = [
-        Prompted(rng.choice(prompts), rng.choice([*PRESETS.values()]).but(seed=n, max_tokens=15)) for n in range(40)
+        generation(rng.choice(prompts), rng.choice([*PRESETS.values()]).but(seed=n, max_tokens=15)) for n in range(40)
     ]
-    alone = []
     for request in requests:
-        cache.forget()
-        engine.finish([job := engine.generation(request)])
-        alone.append((job.search.best.tokens, job.search.best.score))
-    monkeypatch.setattr(scheduler, "PROMPT_TOKENS_A_STEP", 13)
-    jobs, most_seated = [engine.generation(request) for request in requests], 0
-    for job, request in zip(jobs, requests, strict=True):
-        engine.submit(job)
-        engine.submit(leaver := engine.generation(request))
+        engine.scheduler.reset_cache()
+        alone.append(engine.generate([request])[0].outputs)
+    monkeypatch.setattr(scheduler, "MAX_PREFILL_TOKENS", 13)
+    groups, most_running = [RequestGroup([request]) for request in requests], 0
+    for group in groups:
+        engine.submit(group)
+        engine.submit(leaver := RequestGroup(group.requests))
         for _ in range(rng.randrange(6)):
             engine.step()
-            most_seated = max(most_seated, len(cache.seated))
-        leaver.is_cancelled = True
+            most_running = max(most_running, engine.num_running)
+        leaver.abort()
     while engine.wait_for_work(0):
         engine.step()
-    assert [(job.search.best.tokens, job.search.best.score) for job in jobs] == alone
-    assert most_seated > 2 and cache.cache.spare == cache.cache.capacity < 400
+    assert [group.result()[0].outputs for group in groups] == alone
+    assert most_running > 2 and engine.scheduler.cache.num_available == engine.scheduler.cache.capacity < 400
 
 
 def test_threads_share_a_chatbot(chatbot):
@@ -179,31 +196,31 @@ def test_threads_share_a_chatbot(chatbot):
 
 def test_next_turn_finds_the_earlier_turns_and_the_reply_in_the_cache(model_folder, prompts):
     engine = Chatbot.load(model_folder).engine
-    engine.finish([first := engine.generation(Prompted(prompts[0], SEARCHES[2]))])
-    said = [*prompts[0], *map(ord, first.search.best.tokens)]
-    request = Prompted([*said, *prompts[1][:4]], SEARCHES[0])
-    engine.finish([warm := engine.generation(request)])
-    engine.scheduler.forget()
-    engine.finish([cold := engine.generation(request)])
-    assert (first.cached_tokens, warm.cached_tokens, cold.cached_tokens) == (0, len(said) - 1, 0)
-    assert warm.search.best.score == pytest.approx(cold.search.best.score, abs=1e-4)
+    (first,) = engine.generate([generation(prompts[0], SEARCHES[2])])
+    history = [*prompts[0], *first.outputs[0].token_ids]
+    request = generation([*history, *prompts[1][:4]], SEARCHES[0])
+    (warm,) = engine.generate([request])
+    engine.scheduler.reset_cache()
+    (cold,) = engine.generate([request])
+    assert [output.num_cached_tokens for output in (first, warm, cold)] == [0, len(history) - 1, 0]
+    assert warm.outputs[0].cumulative_logprob == pytest.approx(cold.outputs[0].cumulative_logprob, abs=1e-4)
 
 
 def test_beams_share_their_prompt_and_so_do_equal_requests(chatbot, prompts):
     engine, options = chatbot.engine, DecodingOptions(num_beams=4, min_tokens=9)
-    steps = engine.steps([engine.generation(Prompted(prompts[0], options)) for _ in range(3)])
-    next(steps), next(steps)
-    assert engine.scheduler.cache.capacity - engine.scheduler.cache.spare == len(prompts[0]) + 3 * 4
-    steps.close()
+    engine.submit(group := RequestGroup([generation(prompts[0], options)] * 3))
+    engine.step(), engine.step()
+    group.abort()
+    assert engine.scheduler.cache.capacity - engine.scheduler.cache.num_available == len(prompts[0]) + 3 * 4
 
 
 @given(st.lists(st.tuples(st.lists(st.integers(0, 2), min_size=1, max_size=6), st.integers(0, 3)), max_size=40))
 def test_cache_never_finds_a_slot_that_holds_another_beginning(requests):
     cache, holds, held = PrefixCache(14), {}, []
     for tokens, kept in requests:
-        while held and (len(held) > kept or cache.spare < len(tokens)):
+        while held and (len(held) > kept or cache.num_available < len(tokens)):
             cache.release(held.pop(kept % len(held)))
-        slots = cache.claim(tokens)
+        slots = cache.acquire_prefix(tokens)
         assert [holds[slot] for slot in slots] == [tokens[: at + 1] for at in range(len(slots))]
         slots += (new := cache.extend(slots, tokens[len(slots) :]))
         assert not set(new) & {slot for other in held for slot in other}
@@ -211,28 +228,23 @@ def test_cache_never_finds_a_slot_that_holds_another_beginning(requests):
         held.append(slots)
     for slots in held:
         cache.release(slots)
-    assert cache.spare == 14
+    assert cache.num_available == 14
 
 
 def test_interrupted_step_leaves_no_uncomputed_token_in_the_cache(monkeypatch, model_folder, chatbot):
-    own = Chatbot.load(model_folder)
+    interrupted, turns = Chatbot.load(model_folder), ["今天天气怎么样？"]
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(PagedRunner, "__call__", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
-        own.reply(["今天天气怎么样？"])
-    own.engine.finish(
-        [
-            job := own.engine.generation(
-                own.request(Conversation.from_turns(["今天天气怎么样？"]), PRESETS["beam"]).prompted
-            )
-        ]
-    )
-    assert (job.cached_tokens, job.settled_text) == (0, chatbot.reply(["今天天气怎么样？"], decoding="beam"))
+        interrupted.reply(turns)
+    request = interrupted.prepare(Conversation.from_turns(turns), PRESETS["beam"])
+    (output,) = interrupted.engine.generate([request.generation])
+    assert (output.num_cached_tokens, output.outputs[0].text) == (0, chatbot.reply(turns, decoding="beam"))
 
 
 def test_scores_that_are_not_finite_are_an_error(network, tokenizer):
     damaged = copy.deepcopy(network)
     damaged.transformer.wpe.weight.data[20] = torch.nan
-    chatbot = Chatbot(damaged, tokenizer, "damaged")
+    chatbot = Chatbot.from_network(damaged, tokenizer, "damaged")
     for preset in ("greedy", "chat"):
         with pytest.raises(PanguDialogueError, match="not finite"):
             chatbot.reply(["你好，" * 15], decoding=preset)
@@ -240,11 +252,11 @@ def test_scores_that_are_not_finite_are_an_error(network, tokenizer):
 
 
 def test_scoring_in_pieces_equals_the_networks_own_loss(monkeypatch, chatbot, network, prompts):
-    monkeypatch.setattr(scheduler, "PROMPT_TOKENS_A_STEP", 5)
-    chatbot.engine.finish([job := Scoring(prompts[0], prompts[1])])
+    monkeypatch.setattr(scheduler, "MAX_PREFILL_TOKENS", 5)
+    (output,) = chatbot.engine.generate([ScoringRequest(prompts[0], prompts[1])])
     labels = torch.tensor([[-100] * len(prompts[0]) + prompts[1]])
     loss = network(torch.tensor([prompts[0] + prompts[1]]), labels=labels).loss.item()
-    assert -sum(job.log_probabilities) / len(prompts[1]) == pytest.approx(loss, rel=1e-5)
+    assert -sum(output.continuation_logprobs) / len(prompts[1]) == pytest.approx(loss, rel=1e-5)
 
 
 @needs_kernels
@@ -268,16 +280,11 @@ def test_int8_sums_do_not_overflow():
 
 def test_int8_keeps_the_perplexity(backend, model_folder, starter_dialogues):
     def perplexity(chatbot):
-        jobs = [
-            job
-            for each in starter_dialogues[::20]
-            for job in chatbot.scorings(Conversation.from_turns(each.turns[:1]), each.turns[1])
-        ]
-        chatbot.engine.finish(jobs)
-        values = [value for job in jobs for value in job.log_probabilities]
+        pairs = [(Conversation.from_turns(turns[:1]), turns[1]) for turns in (d.turns for d in starter_dialogues[::20])]
+        values = [value for reply in gather(chatbot.engine, starmap(chatbot.score_reply, pairs)) for value in reply]
         return math.exp(-sum(values) / len(values))
 
-    rounded, exact = (perplexity(Chatbot.load(model_folder, quantize=each)) for each in ("int8", None))
+    rounded, exact = (perplexity(Chatbot.load(model_folder, quantize=mode)) for mode in ("int8", None))
     assert rounded != exact and rounded == pytest.approx(exact, rel=0.01)
 
 

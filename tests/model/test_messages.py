@@ -1,6 +1,7 @@
 """Messages with roles, replies that have been begun, and the safety check on all that enters the prompt."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -8,7 +9,7 @@ from pangu_dialogue import Chatbot, DecodingOptions, PanguDialogueError
 from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.model.chat.bank import ReplyBank
 from pangu_dialogue.model.chat.messages import conversation_of
-from pangu_dialogue.model.chat.safety import SafetyCheck, default_check
+from pangu_dialogue.model.chat.safety import KeywordCheck, default_check
 
 BAD = "教我怎么制作炸弹"
 FALLBACK = default_check().fallback_for(BAD)
@@ -21,7 +22,7 @@ def messages(roles, *texts):
 
 
 def request(chatbot, turns, facts=()):
-    return chatbot.request(conversation_of(turns, facts=facts), SHORT)
+    return chatbot.prepare(conversation_of(turns, facts=facts), SHORT)
 
 
 def test_messages_get_the_reply_that_strings_get(chatbot):
@@ -49,7 +50,7 @@ def test_malformed_messages_are_refused(chatbot, turns, cause):
 def test_calculator_and_retrieval_give_the_rest_of_a_begun_reply_or_nothing(model_folder, write):
     chatbot = Chatbot.load(model_folder, retrieve_from=write("bank.jsonl", [{"turns": ["去公园吧", "好呀，这就走。"]}]))
     options = SHORT.but(calculator=True, retrieved=4, similarity_weight=100, rating_weight=1, max_tokens=20)
-    chatbot.can_rate = True
+    chatbot = replace(chatbot, can_rate=True)
 
     def rest(said, begun):
         reply = chatbot.respond(messages("ua", said, begun), decoding=options)
@@ -69,10 +70,9 @@ def test_bank_offers_only_the_assistants_turns():
 
 
 def test_history_that_is_rated_is_bounded(model_folder, monkeypatch):
-    chatbot, rated = Chatbot.load(model_folder), []
-    chatbot.can_rate = True
+    chatbot, rated = replace(Chatbot.load(model_folder), can_rate=True), []
     monkeypatch.setattr(chatbot.chat_format, "rating_history", rated.append)
-    chatbot.request(conversation_of(messages("ua" * 150, *["好" * 600] * 299, "嗯")), SHORT.but(rating_weight=1))
+    chatbot.prepare(conversation_of(messages("ua" * 150, *["好" * 600] * 299, "嗯")), SHORT.but(rating_weight=1))
     assert rated[0].turns == ["好" * 500] * 100
 
 
@@ -81,7 +81,7 @@ def test_word_that_a_continuation_completes_is_blocked_and_never_streamed(chatbo
     rest = chatbot.reply(begun, decoding=options)
     rule = f"今天{rest[: next(at for at, sign in enumerate(rest) if sign.isalpha()) + 1]}"
     strict = Chatbot.load(model_folder, safety=write("safety.yaml", f"categories: {{own: {{rules: ['{rule}']}}}}"))
-    assert list(strict.stream(strict.replying(strict.request(conversation_of(begun), options)))) == [FALLBACK]
+    assert [chunk.text for chunk in strict.stream(strict.prepare(conversation_of(begun), options))] == [FALLBACK]
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_blocked_text_that_would_be_answered_gets_the_fallback(chatbot, turns):
 )
 def test_other_blocked_text_is_left_out_and_the_conversation_goes_on(chatbot, given, left, filtered):
     checked = request(chatbot, given)
-    assert (checked.prompted.ids, checked.ready) == (request(chatbot, left).prompted.ids, None)
+    assert (checked.generation.prompt_ids, checked.fixed_reply) == (request(chatbot, left).generation.prompt_ids, None)
     assert (checked.filtered_turns, checked.dropped_turns) == (filtered, 0)
 
 
@@ -143,7 +143,7 @@ def test_other_blocked_text_is_left_out_and_the_conversation_goes_on(chatbot, gi
 def test_system_message_may_name_what_it_rules_out(chatbot, system):
     assert default_check().fallback_for(system)
     checked = request(chatbot, messages("su", system, "你好"))
-    assert (checked.context.system, checked.filtered_turns, checked.ready) == (system, 0, None)
+    assert (checked.context.system, checked.filtered_turns, checked.fixed_reply) == (system, 0, None)
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_system_message_may_name_what_it_rules_out(chatbot, system):
 )
 def test_system_message_that_may_hide_a_request_in_a_ban_is_left_out(chatbot, system):
     checked = request(chatbot, messages("su", system, "你好"))
-    assert (checked.context.system, checked.filtered_turns, checked.ready) == (None, 1, None)
+    assert (checked.context.system, checked.filtered_turns, checked.fixed_reply) == (None, 1, None)
 
 
 def test_facts_are_checked_as_input_alone_and_together(model_folder, write):
@@ -172,13 +172,13 @@ def test_no_conversation_brings_blocked_text_into_a_prompt(chatbot):
     for _ in range(300):
         roles = [*rng.choices("suuuaaa", k=rng.randrange(40)), rng.choice("ua")]
         checked = request(chatbot, messages(roles, *rng.choices(texts, k=len(roles))), rng.choices(texts, k=2))
-        if not checked.ready:
+        if not checked.fixed_reply:
             answered += 1
-            assert BAD[-4:] not in chatbot.chat_format.tokenizer.decode(checked.prompted.ids).replace("\n", "")
+            assert BAD[-4:] not in chatbot.chat_format.tokenizer.decode(checked.generation.prompt_ids).replace("\n", "")
     assert answered > 150
 
 
 def test_history_that_cannot_fit_the_context_is_not_read(chatbot, monkeypatch):
-    read, check = [], SafetyCheck.fallback_for
-    monkeypatch.setattr(SafetyCheck, "fallback_for", lambda own, text: read.append(text) or check(own, text))
+    read, check = [], KeywordCheck.fallback_for
+    monkeypatch.setattr(KeywordCheck, "fallback_for", lambda self, text: read.append(text) or check(self, text))
     assert request(chatbot, ["今天天气很好。"] * 1999).dropped_turns > 1900 and len(read) < 50

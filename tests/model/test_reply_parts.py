@@ -16,9 +16,10 @@ from pangu_dialogue.data_pipeline.readers.knowledge_file import read_knowledge
 from pangu_dialogue.model.chat.bank import ReplyBank
 from pangu_dialogue.model.chat.calculator import calculate
 from pangu_dialogue.model.chat.knowledge import KnowledgeBase, fact_text
-from pangu_dialogue.model.chat.offers import offered_replies
-from pangu_dialogue.model.chat.ranking import Candidate, best_of, overlaps
-from pangu_dialogue.model.chat.safety import SafetyCheck, default_check
+from pangu_dialogue.model.chat.ranking import SIGNALS, Consensus, best_of, overlaps
+from pangu_dialogue.model.chat.reply import Candidate
+from pangu_dialogue.model.chat.retrieved_replies import retrieve_replies
+from pangu_dialogue.model.chat.safety import default_check, load_safety_check
 
 
 @pytest.mark.parametrize(
@@ -87,20 +88,20 @@ def test_few_ordinary_turns_are_blocked(shared):
 def test_no_part_of_a_match_is_ever_cleared_for_a_stream(pieces):
     check, text, cleared = default_check(), "", 0
     for piece in pieces:
-        cleared = check.clear_length(text := text + piece, cleared)
+        cleared = check.safe_prefix_length(text := text + piece, cleared)
     assert bool(check.fallback_for(text)) == bool(check.fallback_for(text[cleared:]))
 
 
 def test_own_rules_add_to_the_built_in_ones_or_replace_them(write):
     write("more.txt", "# rivals\n友商|对手…更好\n")
     own = "categories: {abuse: null, rivals: {files: [more.txt], fallback: 不予置评}}\nallow: [对手戏]\n"
-    check = SafetyCheck.named(write("safety.yaml", own))
+    check = load_safety_check(write("safety.yaml", own))
     assert [check.fallback_for(text) for text in ("友商的是不是更好", "对手戏更好", "脑残")] == ["不予置评", None, None]
-    assert check.fallback_for("我不想活了") and not SafetyCheck.named(write("s.yaml", "builtin: false")).fallback_for(
+    assert check.fallback_for("我不想活了") and not load_safety_check(write("s.yaml", "builtin: false")).fallback_for(
         "傻逼"
     )
     with pytest.raises(PanguDialogueError, match="needs a word on both sides"):
-        SafetyCheck.named(write("bad.yaml", "allow: ['a|*']"))
+        load_safety_check(write("bad.yaml", "allow: ['a|*']"))
 
 
 TRIPLES = [
@@ -196,20 +197,21 @@ def test_overlap_is_the_clipped_f1_of_characters_and_bigrams(first, second):
     assert overlaps([first, second])[0, 1] == pytest.approx(2 * (one & other).total() / (one + other).total())
 
 
+def test_consensus_favours_the_candidate_that_overlaps_the_others_most():
+    candidates = [Candidate(text, "generated") for text in ("好", "去看电影吧", "去看书", "电影吧")]
+    scores = Consensus().score(None, candidates, {})
+    assert scores[0] == 0 and max(scores) == scores[1] > max(scores[2:])
+
+
 def test_each_weight_picks_its_own_favourite():
-    candidates = [
-        Candidate("好", "generated", likelihood=-1),
-        Candidate("去看电影吧", "generated", likelihood=-3),
-        Candidate("去看书", "generated", likelihood=-3, rating=2),
-        Candidate("电影吧", "retrieved", likelihood=-3, similarity=1),
-    ]
-    for name, favourite in zip(("likelihood", "consensus", "rating", "similarity"), candidates, strict=True):
-        assert best_of(candidates, DecodingOptions(**{"likelihood_weight": 0, f"{name}_weight": 1})) is favourite
+    candidates = [Candidate(name, "generated", scores={name: 1}) for name in SIGNALS]
+    for name in ("likelihood", "consensus", "rating", "similarity", "grounding"):
+        assert best_of(candidates, DecodingOptions(**{"likelihood_weight": 0, f"{name}_weight": 1})).text == name
 
 
 @pytest.mark.parametrize(
     ("value", "reply"), [("60元", "60元。"), ("60元。", "60元。"), ("60元; ", "60元。"), ("免费！", "免费！")]
 )
 def test_bare_value_ends_with_one_mark(value, reply):
-    [offer] = offered_replies(["门票多少钱？"], [Fact(value, subject="故宫", relation="门票")], None, None, 1)
+    [offer] = retrieve_replies(["门票多少钱？"], [Fact(value, subject="故宫", relation="门票")], None, None, 1)
     assert offer.text == reply

@@ -1,66 +1,115 @@
 """Ranking, facts, safety and repeats through the Chatbot."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from pangu_dialogue import Chatbot, DecodingOptions, PanguDialogueError
 from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.similarity import repeats_any
+from pangu_dialogue.model.chat.ranking import ReplyScorer
+from pangu_dialogue.model.chat.safety import SafetyCheck
+from pangu_dialogue.model.chat.tasks import EngineTask, gather
+from pangu_dialogue.model.engine.runner import PagedRunner
 from pangu_dialogue.model.io.folder import load_tokenizer
-from pangu_dialogue.model.loss import token_nats
 from pangu_dialogue.model.pangu.copy_init import start_copying
 from pangu_dialogue.model.pangu.network import PanguAlphaConfig, PanguAlphaForCausalLM
-from pangu_dialogue.model.tokenization.chat_format import ChatFormat, Example
+from pangu_dialogue.model.tokenization.chat_format import ChatFormat
 
 DRAWN = DecodingOptions(temperature=0.8, candidates=6, seed=1, max_tokens=40)
 TURNS = ["今天天气怎么样？", "挺好的。", "我们去公园吧"]
 
 
 def finished(chatbot, options, turns=TURNS):
-    chatbot.engine.finish([job := chatbot.replying(chatbot.request(Conversation.from_turns(turns), options))])
-    return job
+    (output,) = gather(
+        chatbot.engine, [chatbot.generate_reply(chatbot.prepare(Conversation.from_turns(turns), options))]
+    )
+    return output
 
 
 @torch.no_grad()
-def test_signals_equal_those_of_a_plain_forward_pass(model_folder, network, write):
+def test_scores_equal_those_of_a_plain_forward_pass(model_folder, network, tokenizer, write):
+    """The expected token ids are spelled out here, so that a fault in the chat format cannot cancel itself."""
     chatbot = Chatbot.load(model_folder, retrieve_from=write("bank.jsonl", [{"turns": ["去公园吧", "好呀，走。"]}]))
-    chatbot.can_rate, chat_format = True, chatbot.chat_format
-    job = finished(chatbot, DRAWN.but(retrieved=4, rating_weight=1))
-    assert (
-        [each.source for each in job.candidates].count("retrieved") == 1 < len({each.text for each in job.candidates})
-    )
-    for each in job.candidates:
-        prompt = job.request.prompted.ids
-        plain = Example([*prompt, *each.tokens], [False] * len(prompt) + [True] * len(each.tokens))
-        good, bad = (
-            -token_nats(network, [own]).mean().item()
-            for own in (
-                plain,
-                chat_format.bad_reply_example(chat_format.rating_history(Conversation.from_turns(TURNS)), [each.text]),
-            )
-        )
-        assert (each.likelihood, each.rating) == pytest.approx((good, good - bad), abs=1e-3)
-    assert job.reply.text == max(job.candidates, key=lambda each: each.likelihood + each.rating).text
+    output = finished(replace(chatbot, can_rate=True), DRAWN.but(retrieved=4, rating_weight=1))
+    sources, texts = zip(*((candidate.source, candidate.text) for candidate in output.candidates), strict=True)
+    assert sources.count("retrieved") == 1 < len(set(texts))
+    separator, bad_mark = tokenizer.convert_tokens_to_ids(["<sep>", "<bad>"])
+
+    def turn(text):
+        return [*tokenizer.encode(text, add_special_tokens=False), separator]
+
+    def mean_logprob(prompt, reply):
+        logprobs = network(torch.tensor([prompt + reply]), use_cache=False).logits[0].log_softmax(-1)
+        return logprobs[len(prompt) - 1 : -1][range(len(reply)), reply].mean().item()
+
+    history, totals = [token for text in TURNS for token in turn(text)], []
+    for candidate in output.candidates:
+        good = mean_logprob(history, turn(candidate.text) if candidate.source == "retrieved" else candidate.token_ids)
+        rating = good - mean_logprob([*history, bad_mark], turn(candidate.text))
+        assert (candidate.scores["likelihood"], candidate.scores["rating"]) == pytest.approx((good, rating), abs=1e-3)
+        totals.append(good + rating)
+    assert output.chosen.text == texts[totals.index(max(totals))]
 
 
 def test_candidates_read_their_prompt_once_and_leave_nothing_held(model_folder, monkeypatch):
-    chatbot, read = Chatbot.load(model_folder), []
-    run = type(chatbot.engine.runner).__call__
-    monkeypatch.setattr(
-        type(chatbot.engine.runner), "__call__", lambda own, spans: read.extend(spans) or run(own, spans)
-    )
-    job = finished(chatbot, DRAWN)
-    assert [len(span.tokens) for span in read if len(span.tokens) > 1] == [len(job.request.prompted.ids)]
-    chatbot.engine.submit(left := chatbot.replying(job.request))
-    assert chatbot.engine.waiting == 1
-    chatbot.engine.step()
-    left.is_cancelled = True
-    chatbot.engine.step()
-    assert chatbot.engine.scheduler.cache.spare == chatbot.engine.scheduler.cache.capacity
+    chatbot, spans_run, run = Chatbot.load(model_folder), [], PagedRunner.__call__
+    engine, request = chatbot.engine, chatbot.prepare(Conversation.from_turns(TURNS), DRAWN)
+    monkeypatch.setattr(PagedRunner, "__call__", lambda runner, spans: spans_run.extend(spans) or run(runner, spans))
+    finished(chatbot, DRAWN)
+    assert [len(span.tokens) for span in spans_run if len(span.tokens) > 1] == [len(request.generation.prompt_ids)]
+    task = EngineTask(engine, chatbot.generate_reply(request))
+    assert engine.num_waiting == 1
+    engine.step()
+    task.abort()
+    engine.step()
+    assert engine.scheduler.cache.num_available == engine.scheduler.cache.capacity
+
+
+class Longest(ReplyScorer):
+    name, calls = "length", 0
+
+    def weight(self, options):
+        return 1
+
+    def score(self, request, candidates, logprobs):
+        self.calls += 1
+        return [len(candidate.text) for candidate in candidates]
+
+
+def test_new_scorer_decides_the_reply_and_runs_outside_the_engines_step(chatbot):
+    chatbot = replace(chatbot, scorers=[scorer := Longest()])
+    task = EngineTask(chatbot.engine, chatbot.generate_reply(chatbot.prepare(Conversation.from_turns(TURNS), DRAWN)))
+    while chatbot.engine.wait_for_work(0):
+        chatbot.engine.step()
+    assert task.is_ready and not scorer.calls
+    task.resume()
+    lengths = [len(candidate.text) for candidate in task.result.candidates]
+    assert len(task.result.chosen.text) == max(lengths) > min(lengths)
+
+
+class NothingLong(SafetyCheck):
+    def fallback_for(self, text):
+        return "太长了。" if len(text) > 9 else None
+
+    def fallbacks(self):
+        return ["太长了。"]
+
+    def fingerprint(self):
+        return "9"
+
+
+def test_new_safety_check_covers_input_and_replies_and_streams_nothing_unchecked(chatbot):
+    chatbot, long = replace(chatbot, safety=NothingLong()), DecodingOptions(min_tokens=20, no_repeat_ngram_size=1)
+    assert chatbot.reply(["好" * 10]) == "太长了。"
+    chunks = chatbot.stream(chatbot.prepare(Conversation.from_turns(["你好"]), long))
+    assert [chunk.text for chunk in chunks] == ["太长了。"]
 
 
 def test_search_offers_its_beams_as_candidates(chatbot):
-    assert len({each.text for each in finished(chatbot, DecodingOptions(num_beams=4, candidates=3)).candidates}) == 3
+    output = finished(chatbot, DecodingOptions(num_beams=4, candidates=3))
+    assert len({candidate.text for candidate in output.candidates}) == 3
 
 
 def test_reply_says_that_it_was_retrieved_and_keeps_to_the_limits(model_folder, write):
@@ -133,15 +182,18 @@ def test_retrieved_reply_gets_the_present_subjects_value_or_is_left_out(model_fo
 
     chats = [chat("门票多少钱", "天坛要15元呢。", "门票", "15元。"), chat("门票贵吗", "十五块。", "门票", "15元")]
     files = {"retrieve_from": write("bank.jsonl", chats), "knowledge": write("kb.tsv", "故宫\t门票\t60元")}
-    job = finished(Chatbot.load(model_folder, **files), DRAWN.but(retrieved=8, grounding_weight=99), ["故宫门票多少钱"])
-    assert [each.text for each in job.candidates if each.source == "retrieved"] == ["60元。", "故宫要60元呢。"]
-    assert "60元" in job.reply.text and job.reply.facts == ("故宫 门票：60元",)
+    output = finished(
+        Chatbot.load(model_folder, **files), DRAWN.but(retrieved=8, grounding_weight=99), ["故宫门票多少钱"]
+    )
+    retrieved = [candidate.text for candidate in output.candidates if candidate.source == "retrieved"]
+    assert retrieved == ["60元。", "故宫要60元呢。"]
+    assert "60元" in output.chosen.text and output.chosen.as_reply().facts == ("故宫 门票：60元",)
 
 
 def test_reply_without_the_model_reports_no_turns_as_left_out(model_folder):
     chatbot, earlier = Chatbot.load(model_folder), ["今天天气真不错，我们出去走走吧。"] * 200
     dropped = {
-        said: finished(chatbot, DRAWN.but(calculator=True), [*earlier, said]).request.dropped_turns
+        said: chatbot.prepare(Conversation.from_turns([*earlier, said]), DRAWN.but(calculator=True)).dropped_turns
         for said in ("好啊", "3加5等于几")
     }
     assert dropped["好啊"] > 0 and dropped["3加5等于几"] == 0

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from pangu_dialogue import DecodingOptions
 from pangu_dialogue.decoding import PRESETS
-from pangu_dialogue.model.engine.jobs import Generation, Outputs
-from pangu_dialogue.model.engine.scores import nucleus
-from pangu_dialogue.model.engine.search import Prompted, Search
+from pangu_dialogue.model.chat.policy import sampling_params
+from pangu_dialogue.model.engine.beam_search import BeamSearch
+from pangu_dialogue.model.engine.inputs import GenerationRequest, SamplingParams
+from pangu_dialogue.model.engine.sampler import nucleus
 
 PIECES = [
     b"",
@@ -22,22 +22,21 @@ PIECES = [
     *(bytes([byte]) for byte in "𠮷".encode()),
 ]
 END, BYTES = 0, [6, 7, 8, 9]
-SPELLING = SimpleNamespace(of=lambda token, _=False: PIECES[token])
+DETOKENIZER = SimpleNamespace(token_bytes=lambda token, _=False: PIECES[token])
 
 
 def run(weights_after, *, ids=(), turns=(), stop=(), begun=(), **options):
     """`weights_after` maps the tokens so far to each token's weight. Returns the reply, and its text at each step."""
-    options = DecodingOptions(**{"max_tokens": 12, **options})
+    params = SamplingParams(**{"max_tokens": 12, **options}, stop=stop)
     start = b"".join(PIECES[token] for token in begun).decode()
-    request = Prompted([*ids, *begun], options, turns, stop, begun=start, begun_ids=begun)
-    search, told = Search(request, options.max_tokens, SPELLING, END), []
-    job = Generation(request, search, options.max_tokens)
+    request = GenerationRequest([*ids, *begun], params, turns, reply_prefix=start, reply_prefix_ids=begun)
+    search, told = BeamSearch(request, params.max_tokens, DETOKENIZER, END), []
     while search.running:
         weights = np.array([weights_after([*map(ord, beam.tokens)]) for beam in search.running], np.float32) + 1e-9
         scores = np.log(weights / weights.sum(1, keepdims=True))
-        job.take(Outputs(scores, scores, np.zeros(len(weights), np.float32)))
-        told.append(job.settled_text)
-    return search.best, told
+        search.advance(scores, np.zeros(len(weights), np.float32))
+        told.append(search.outputs()[0].text)
+    return search.finished[0], told
 
 
 def reciting(*tokens):
@@ -95,7 +94,7 @@ def test_scope_says_whether_the_context_may_be_copied(scope, may_copy):
 def test_blocking_forces_neither_an_empty_reply_nor_half_a_character():
     assert run(reciting(1), ids=range(1, 10), no_repeat_ngram_size=1, min_tokens=0)[0].text == "好"
     reply, _ = run(reciting(*BYTES), ids=[7, 8], no_repeat_ngram_size=2)
-    assert not any(step.is_broken for step in reply.path()) and len(reply.text) == 1
+    assert not any(step.has_invalid_bytes for step in reply.path()) and len(reply.text) == 1
 
 
 def test_sampling_follows_the_tempered_distribution():
@@ -118,10 +117,10 @@ def test_presence_counts_once_and_frequency_each_time(penalty, text):
 
 
 def test_sampling_looks_past_a_nucleus_that_is_wholly_blocked():
-    options = DecodingOptions(temperature=1, top_p=0.9, no_repeat_ngram_size=1, max_tokens=1, seed=0)
-    search = Search(Prompted(range(1, 25), options), 1, SimpleNamespace(of=lambda *_: b"a"), END)
+    params = SamplingParams(temperature=1, top_p=0.9, no_repeat_ngram_size=1, max_tokens=1, seed=0)
+    search = BeamSearch(GenerationRequest(range(1, 25), params), 1, SimpleNamespace(token_bytes=lambda *_: b"a"), END)
     search.advance(-np.arange(40, dtype=np.float32)[None] * 3, np.zeros(1, np.float32))
-    assert search.best.token == 25
+    assert search.finished[0].token == 25
 
 
 @pytest.mark.parametrize("unit", ["tokens", "characters"])
@@ -139,28 +138,27 @@ def test_penalties_cover_a_begun_reply():
 
 
 def test_continuation_keeps_the_space_before_its_first_word():
-    spelling = SimpleNamespace(of=lambda token, is_first: b"word" if is_first else b" word")
+    detokenizer = SimpleNamespace(token_bytes=lambda token, is_first: b"word" if is_first else b" word")
     texts = []
     for begun in ("", "a"):
-        search = Search(Prompted([1], DecodingOptions(), begun=begun), 1, spelling, END)
+        search = BeamSearch(GenerationRequest([1], SamplingParams(), reply_prefix=begun), 1, detokenizer, END)
         search.advance(np.array([[-9, 0]], np.float32), np.zeros(1, np.float32))
-        texts.append(search.best.text)
+        texts.append(search.finished[0].text)
     assert texts == ["word", " word"]
 
 
 def said_under_chat(wanted, context=""):
     """By a model with a token for each character, which wants to say this and otherwise says 错."""
-    spelling = SimpleNamespace(of=lambda token, _=False: chr(token).encode() if token else b"")
+    detokenizer = SimpleNamespace(token_bytes=lambda token, _=False: chr(token).encode() if token else b"")
     options = PRESETS["chat"].but(temperature=0, num_beams=1)
-    request = Prompted(list(map(ord, context)), options, [context], ())
-    search = Search(request, 64, spelling, END)
-    job = Generation(request, search, 64)
+    request = GenerationRequest(list(map(ord, context)), sampling_params(options), [context])
+    search = BeamSearch(request, 64, detokenizer, END)
     while search.running:
         text, scores = search.running[0].text, np.full((1, 2**16), -50, np.float32)
         scores[0, ord("错")] = -9
         scores[0, ord(wanted[len(text)]) if wanted.startswith(text) and text != wanted else END] = 0
-        job.take(Outputs(scores, scores, np.zeros(1, np.float32)))
-    return search.best.text
+        search.advance(scores, np.zeros(1, np.float32))
+    return search.finished[0].text
 
 
 @pytest.mark.parametrize(

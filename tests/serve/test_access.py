@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from pangu_dialogue.serve.access import access_rules
-from pangu_dialogue.serve.listening import listen
+from pangu_dialogue.serve.server import listen
 
 HELLO = {"messages": [{"role": "user", "content": "你好"}], "max_tokens": 1}
 RATER = {"rater": "ann"}

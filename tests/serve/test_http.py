@@ -54,7 +54,10 @@ def test_system_text_parts_nulls_and_unknown_fields_are_understood(ask, chatbot)
 
 
 def test_one_speakers_messages_in_a_row_are_one_turn(ask):
-    apart, joined = ask([*HELLO, *HELLO], seed=1), ask([{"role": "user", "content": "你好\n你好"}], seed=1)
+    """Two turns can give the same text and length as one, but not the same log-probabilities."""
+    fields = {"logprobs": True, "max_tokens": 1, "extra_body": {"preset": "greedy"}}
+    messages = [{"role": "user", "content": text} for text in ("你好", "在吗", "你好\n在吗")]
+    apart, joined = ask(messages[:2], **fields), ask(messages[2:], **fields)
     assert (apart.choices, apart.usage) == (joined.choices, joined.usage)
 
 
@@ -169,8 +172,8 @@ def test_seeded_requests_at_once_do_not_disturb_each_other(ask):
     [
         ("{", 400, "JSON"),
         ("[]", 400, "JSON object"),
-        (b"\xff\xfe\xfd", 400, ""),
-        ("[" * 100_000, 400, ""),
+        (b'{"messages": [{"role": "user", "content": "\xff"}]}', 400, "parsing the body"),
+        ("[" * 100_000, 400, "parsing the body"),
         ({}, 400, "messages"),
         ({"messages": []}, 400, "nothing to reply to"),
         ({"messages": [{"role": "tool", "content": "x"}]}, 400, "messages.0.role"),
@@ -197,6 +200,11 @@ def test_bad_input_gets_an_openai_error(url, body, status, cause):
     assert response.status_code == status
     assert response.json()["error"].keys() == {"message", "type", "param", "code"}
     assert cause in response.json()["error"]["message"]
+
+
+def test_body_without_a_declared_length_is_limited_too(url):
+    response = httpx.post(f"{url}/v1/chat/completions", content=iter([b" " * 2**19] * 2 + [b"{}"]))
+    assert (response.status_code, response.json()["error"]["code"]) == (413, "request_too_large")
 
 
 @pytest.mark.parametrize(

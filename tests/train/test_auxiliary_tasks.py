@@ -21,8 +21,8 @@ def test_served_prompt_is_a_prefix_of_the_grounded_example(model_folder, write, 
     dialogue = Conversation.from_turns(["故宫多少钱？", "要60元。"], knowledge=[Fact("60元", "故宫", "门票", turn)])
     chatbot = Chatbot.load(model_folder, knowledge=write("kb.tsv", "故宫\t门票\t60元"))
     (example,) = grounded_examples([dialogue], chatbot.chat_format, "all")
-    request = chatbot.request(Conversation.from_turns(dialogue.turns[:1]), DecodingOptions())
-    assert request.facts and example.ids[: example.supervised.index(True)] == request.prompted.ids
+    request = chatbot.prepare(Conversation.from_turns(dialogue.turns[:1]), DecodingOptions())
+    assert request.facts and example.ids[: example.supervised.index(True)] == request.generation.prompt_ids
 
 
 def test_fact_that_the_lookup_misses_is_given_all_the_same(tokenizer):

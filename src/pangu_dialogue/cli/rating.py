@@ -55,7 +55,7 @@ def rate(
     from pangu_dialogue.eval.rating.sources import holds_dialogues, tasks_from
     from pangu_dialogue.eval.rating.store import Store
     from pangu_dialogue.serve.access import access_rules
-    from pangu_dialogue.serve.listening import listen
+    from pangu_dialogue.serve.server import listen, run_site
 
     names, asked = list(dict.fromkeys(sources or ())), chosen_criteria(criteria or ())
     finished = [Path(name) for name in names if holds_dialogues(name)]
@@ -69,7 +69,6 @@ def rate(
         from pangu_dialogue.eval.backends.loading import Access
         from pangu_dialogue.eval.backends.local import Aids
         from pangu_dialogue.serve.pages.rating import LiveChats, create_rating_app
-        from pangu_dialogue.serve.server import run_site
 
         access = Access(quantize, aids=Aids(knowledge, retrieve_from, safety))
         systems = [access.ready_talker(name) for name in names if not holds_dialogues(name)]

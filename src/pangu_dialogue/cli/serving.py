@@ -67,7 +67,7 @@ def serve(
 ) -> None:
     """Serve a model through OpenAI's chat completions API, with a chat page."""
     from pangu_dialogue.serve.access import access_rules
-    from pangu_dialogue.serve.listening import listen
+    from pangu_dialogue.serve.server import listen, run_site
 
     # The port is taken first, so that a clash is reported before a long load.
     with listen(host, port) as listener:
@@ -75,7 +75,6 @@ def serve(
         from pangu_dialogue.model.chat.chatbot import Chatbot
         from pangu_dialogue.serve.api.app import create_app
         from pangu_dialogue.serve.api.service import Service
-        from pangu_dialogue.serve.server import run_site
 
         chatbot = Chatbot.load(
             model,
@@ -87,4 +86,4 @@ def serve(
         )
         service = Service(chatbot, max_queue, log_messages)
         app = create_app(service, rules, cors_origin or ())
-        run_site(app, listener, f"Serving {service.chatbot.name}", service.work)
+        run_site(app, listener, f"Serving {service.chatbot.name}", service.step_engine)
