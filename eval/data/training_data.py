@@ -18,7 +18,7 @@ from pangu_dialogue.eval.backends.base import System
 from pangu_dialogue.eval.backends.local import LocalModel
 from pangu_dialogue.eval.data.items import Item, seeded_hash
 from pangu_dialogue.model.io.lineage import read_lineage, recorded_selection
-from pangu_dialogue.model.retrieval.tfidf import TextIndex
+from pangu_dialogue.model.retrieval.tfidf import TfidfRetriever
 
 _MOST_INDEXED_PAIRS = 200_000
 
@@ -106,5 +106,5 @@ def overlap_with(sources: Sequence[Source], items: Sequence[Item], replies: Iter
         indexed = heapq.nsmallest(_MOST_INDEXED_PAIRS, exchanges(progress), key=lambda pair: seeded_hash(0, *pair))
     if not indexed:
         return None
-    nearest = TextIndex([said for said, _ in indexed]).nearest([item.context.turns[-1] for item in items])
+    nearest = TfidfRetriever([said for said, _ in indexed]).nearest([item.context.turns[-1] for item in items])
     return TrainingOverlap(turns, pairs, [indexed[at][1] for at in nearest], counts | {"searched": len(indexed)})

@@ -10,7 +10,8 @@ from pangu_dialogue.data_pipeline.records import Record
 from pangu_dialogue.data_pipeline.similarity import match_key
 from pangu_dialogue.errors import CorpusError
 from pangu_dialogue.model.chat.knowledge import KnowledgeBase
-from pangu_dialogue.model.retrieval.tfidf import TextIndex
+from pangu_dialogue.model.retrieval.retriever import RetrieverFactory
+from pangu_dialogue.model.retrieval.tfidf import TfidfRetriever
 
 MOST_REPLIES = 500_000
 _TURN_CHARS, _EARLIER_TURN_WEIGHT, _MOST_TO_RESTATE = 200, 0.25, 100
@@ -25,7 +26,7 @@ class Retrieved(NamedTuple):
 
 
 class ReplyBank:
-    def __init__(self, records: Iterable[Record], place: str) -> None:
+    def __init__(self, records: Iterable[Record], place: str, retriever: RetrieverFactory = TfidfRetriever) -> None:
         self.dialogues, is_reply, count = list[Conversation](), list[bool](), 0
         for dialogue in (record.merged() for record in records if isinstance(record, Conversation)):
             if replies := set(dialogue.replies()):
@@ -44,13 +45,13 @@ class ReplyBank:
             for at in range(len(each.turns))
         ]
         self._is_annotated = any(self._facts)
-        self._index = TextIndex([turn[-_TURN_CHARS:] for turn in self._turns])
+        self._index = retriever([turn[-_TURN_CHARS:] for turn in self._turns])
 
     def retrieve(self, turns: Sequence[str], count: int) -> list[Retrieved]:
         """Best first."""
-        closeness = self._index.cosines(turns[-1][-_TURN_CHARS:])
+        closeness = self._index.scores(turns[-1][-_TURN_CHARS:])
         if len(turns) > 1:
-            earlier = np.roll(self._index.cosines(turns[-2][-_TURN_CHARS:]), 1) * ~self._opens
+            earlier = np.roll(self._index.scores(turns[-2][-_TURN_CHARS:]), 1) * ~self._opens
             closeness = closeness + _EARLIER_TURN_WEIGHT * (earlier - closeness)
         of_reply = np.roll(closeness, 1) * self._is_reply
         related = np.flatnonzero(of_reply > 0)

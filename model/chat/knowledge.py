@@ -13,7 +13,8 @@ import numpy as np
 from pangu_dialogue.data_pipeline.conversation import Fact
 from pangu_dialogue.data_pipeline.similarity import match_key
 from pangu_dialogue.data_pipeline.words import cuts_latin_word, read_word_list
-from pangu_dialogue.model.retrieval.tfidf import KeywordIndex
+from pangu_dialogue.model.retrieval.bm25 import Bm25Retriever
+from pangu_dialogue.model.retrieval.retriever import RetrieverFactory
 
 # A longer value is a passage, and is looked up a piece at a time.
 WHOLE_VALUE_CHARS, _PIECE_CHARS = 100, 50
@@ -91,7 +92,7 @@ def _recent(turns: Sequence[str]) -> list[str]:
 
 
 class KnowledgeBase:
-    def __init__(self, facts: Iterable[Fact]) -> None:
+    def __init__(self, facts: Iterable[Fact], retriever: RetrieverFactory = Bm25Retriever) -> None:
         pieces = (piece for fact in facts for piece in pieces_of(fact))
         self.facts = [Fact(*each) for each in dict.fromkeys((own.value, own.subject, own.relation) for own in pieces)]
         self._rows_of: dict[str, list[int]] = {}
@@ -106,7 +107,7 @@ class KnowledgeBase:
                 if len(name) > 1 and short_name(full):  # One character would be found in every turn.
                     self._names.add_word(name, name)
         self._names.make_automaton()
-        self._index = KeywordIndex(
+        self._index = retriever(
             [
                 f"{(fact.subject or '') * own} {fact.relation or ''} {fact.value}"
                 for fact, own in zip(self.facts, searched, strict=True)

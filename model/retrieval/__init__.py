@@ -1,1 +1,1 @@
-"""Find the stored texts that are most like a query."""
+"""Text search. TF-IDF and BM25 both implement `Retriever`."""

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pangu_dialogue.model.retrieval.tfidf import TextIndex
+from pangu_dialogue.model.retrieval.tfidf import TfidfRetriever
 
 
 @given(st.lists(st.text("甲乙丙𠮷", min_size=1, max_size=6), min_size=1, max_size=8), st.text("甲乙丙丁", max_size=6))
@@ -24,4 +24,4 @@ def test_nearest_text_has_the_highest_cosine(texts, query):
         sum(weight * vector(query).get(term, 0) for term, weight in own.items()) / math.hypot(*own.values())
         for own in map(vector, texts)
     ]
-    assert cosines[TextIndex(texts).nearest([query])[0]] == pytest.approx(max(cosines), rel=1e-5)
+    assert cosines[TfidfRetriever(texts).nearest([query])[0]] == pytest.approx(max(cosines), rel=1e-5)
