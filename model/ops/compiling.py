@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 from pangu_dialogue.console import warn
+from pangu_dialogue.folders import cache_folder
 
 SWITCH = "PANGU_DIALOGUE_KERNELS"
 _FLAGS = ("-mavx2", "-mfma", "-mf16c", "-fopenmp", "-shared", "-fPIC", "-lm")
@@ -27,9 +28,8 @@ def compiled(source: Path, *flags: str) -> ctypes.CDLL | None:
 @cache
 def _library(source: Path, flags: tuple[str, ...]) -> ctypes.CDLL | None:
     digest = hashlib.sha256(source.read_bytes() + repr(flags).encode()).hexdigest()[:16]
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "pangu-dialogue"
     with tempfile.TemporaryDirectory() as scratch:
-        for place in (folder, Path(scratch)):  # A home folder may be read-only.
+        for place in (cache_folder(), Path(scratch)):  # A home folder may be read-only.
             with suppress(OSError, subprocess.CalledProcessError):
                 return _load(place / f"{source.stem}-{digest}.so", source, flags)
     warn(f"The CPU kernels do not compile, so slower ones are used. Install gcc, or set {SWITCH}=off.")

@@ -12,6 +12,7 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
+import platformdirs
 import xxhash
 from filelock import FileLock, Timeout
 
@@ -22,6 +23,11 @@ Manifest = dict[str, Any]
 # What macOS and Windows leave in a folder that has only been looked at.
 _LITTER = (".DS_Store", "Thumbs.db")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def cache_folder() -> Path:
+    """The user's cache folder for this package. On Linux it is ~/.cache/pangu-dialogue, or under XDG_CACHE_HOME."""
+    return platformdirs.user_cache_path("pangu-dialogue", appauthor=False)
 
 
 def unchanged(manifest: Manifest) -> Manifest:

@@ -1,15 +1,14 @@
 """Between steps, choose how the next step's collectives run: by OptCC past a slow link, or as the tuner says."""
 
-import os
 import socket
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
 
+from pangu_dialogue.folders import cache_folder
 from pangu_dialogue.train.backend import internals
 from pangu_dialogue.train.backend.process_group import DistributedJob
 from pangu_dialogue.train.collectives.choices import ALL_REDUCE
@@ -63,7 +62,7 @@ class CollectivesController:
             self._tuner = Tuner(
                 job,
                 self._router,
-                (config.table_dir or _cache_folder()) / cluster,
+                (config.table_dir or cache_folder() / "collectives") / cluster,
                 self._tell,
                 lambda: slow_phase("tuning", self._step),
             )
@@ -105,7 +104,3 @@ class CollectivesController:
             self._tuner.close()
         if error is None:
             self._router.switch({})
-
-
-def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pangu-dialogue/collectives"
