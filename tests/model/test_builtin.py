@@ -9,7 +9,7 @@ import pytest
 
 from pangu_dialogue import Chatbot
 from pangu_dialogue.data_pipeline.readers.inputs import Input
-from pangu_dialogue.data_pipeline.records import EVERYDAY_CORPUS, STARTER_CORPUS
+from pangu_dialogue.data_pipeline.records import CONTRASTS_CORPUS, EVERYDAY_CORPUS, STARTER_CORPUS
 from pangu_dialogue.data_pipeline.similarity import match_key
 from pangu_dialogue.eval.data.openers import read_openers
 from pangu_dialogue.model.io.folder import locate_model
@@ -60,12 +60,13 @@ def test_finetuning_finds_the_everyday_corpus_and_misses_nothing():
     assert plan.notes == []
 
 
-def test_everyday_corpus_holds_no_opener_of_a_benchmark():
+@pytest.mark.parametrize("corpus", [EVERYDAY_CORPUS, CONTRASTS_CORPUS], ids=lambda corpus: corpus.name)
+def test_training_corpus_holds_no_opener_of_a_benchmark(corpus):
     openers = [
         *(each.text for each in read_openers(None)),
         *(each.turns[0] for each in Input(STARTER_CORPUS).for_evaluation()),
     ]
-    turns = {match_key(turn) for dialogue in Input(EVERYDAY_CORPUS).for_training() for turn in dialogue.turns}
+    turns = {match_key(turn) for dialogue in Input(corpus).for_training() for turn in dialogue.turns}
     assert len(turns) > 100_000 and not turns.intersection(map(match_key, openers))
 
 
