@@ -36,7 +36,6 @@ RECIPE, SAMPLES, SELF_CHATS, SHOWN = "kdconv_cpu", 1000, 150, 6
 # Distinct falls as a sample grows, and the held-out slice is smaller than the test sample. So the bar is raised.
 VARIETY = 0.85
 KEYS = ("f1", "bleu_4", "distinct_4")
-SPEAKER_KEYS = ("f1", "bleu_4", "unit_perplexity")
 SELF_CHAT_DECODINGS = {
     "greedy": ["--decoding=greedy"],
     "generated": ["--decoding=ranked", "--set=retrieved=0"],
@@ -62,15 +61,12 @@ class Benchmark:
         self.corpora, self.out, self.model = corpora, out, out / "model"
         self.kdconv, self.held_out = corpora / "kdconv", out / "held_out.jsonl"
 
-    def _train(self, run: Path, settings: dict[str, Any]) -> None:
-        grounded = [self.kdconv, self.corpora / "duconv/dev.txt"]
-        general = [self.corpora / "prose", self.corpora / "lccc", *grounded[::-1]]
-        settings = settings | {"train.precision": "fp32"}
-        train(run, RECIPE, {"stages.general.data.train": general, "stages.grounded.data.train": grounded} | settings)
-
     def training(self) -> dict[str, Any]:
         started, run = time.time(), self.out / "run"
-        self._train(run, {})
+        grounded = [self.kdconv, self.corpora / "duconv/dev.txt"]
+        general = [self.corpora / "prose", self.corpora / "lccc", *grounded[::-1]]
+        data = {"stages.general.data.train": general, "stages.grounded.data.train": grounded}
+        train(run, RECIPE, data | {"train.precision": "fp32"})
         events = [event["time"] for path in run.glob("stages/*/events.jsonl") for event in lines(path)]
         shutil.copytree(run / "model", self.model, dirs_exist_ok=True)
         share = load_run_config(RECIPE, needs_values=False).data.holdout
@@ -89,19 +85,6 @@ class Benchmark:
             f"--variety={VARIETY}",
             *changes,
         )
-
-    def speaker_tokens(self) -> dict[str, Any]:
-        """The whole recipe again with them, since adding them to a trained model would not be fair to them."""
-        found, runs = {}, {"off": self.out / "run", "on": self.out / "run-with-speakers"}
-        self._train(runs["on"], {"tokenizer.speaker_tokens": True})
-        for name, run in runs.items():
-            report = evaluate(
-                "static", run, self.held_out, f"--out={run}-scores", "--decoding=greedy", "--protocol=eva"
-            )
-            found[name] = {key: round(report["scores"][key], 2) for key in SPEAKER_KEYS}
-            found[name]["copies_context"] = round(report["habits"]["model"]["copies_context"], 1)
-        _, with_them = evaluate("compare", *(f"{run}-scores" for run in runs.values()))["runs"].values()
-        return found | {"difference": {key: with_them["against_first"][key] for key in SPEAKER_KEYS}}
 
     def _static(self, name: str, data: Path, *options: str) -> dict[str, Any]:
         return evaluate(
@@ -192,7 +175,6 @@ class Benchmark:
 PARTS = (
     "training",
     "tuning",
-    "speaker_tokens",
     "ranked",
     "parts",
     "true_reply_from_ten",

@@ -89,7 +89,8 @@ def loss_per_character(model: Path, valid: Path) -> float:
 
 def on_one_core(command: Sequence[str | Path], run: Path, valid: Path) -> dict[str, float]:
     """The loss of the model that the command trains in `run`, and the time of its steps without the start-up."""
-    job = subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True)
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "HF_DATASETS_CACHE": f"{run}-cache"}
+    job = subprocess.run(command, env=environment, capture_output=True, text=True)
     if job.returncode:
         sys.exit(job.stderr)
     ends = [step["time"] for step in lines(run / "metrics.jsonl")]
@@ -100,7 +101,7 @@ def on_one_core(command: Sequence[str | Path], run: Path, valid: Path) -> dict[s
 
 
 def measure(run: Path, train: Path, valid: Path, changes: dict[str, Any]) -> dict[str, float]:
-    settings = RECIPE | {"data.train": train, "data.cache_dir": run.with_name(f"{run.name}-cache")} | changes
+    settings = RECIPE | {"data.train": train} | changes
     return on_one_core(train_command(run, "tiny", settings), run, valid)
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 import timeit
@@ -39,7 +40,7 @@ def write_config(corpus: Path, folder: Path, dropout: float) -> Path:
         "output_dir": str(folder / "product"),
         "tokenizer": {"path": str(folder / "tokenizer")},
         "model": {"layers": 4, "width": 256, "heads": 4, "context_tokens": 256, "dropout": dropout},
-        "data": {"train": str(corpus), "holdout": 0, "cache_dir": str(folder / "cache")},
+        "data": {"train": str(corpus), "holdout": 0},
         "train": {"batch_tokens": 4096, "warmup_steps": 0, "max_steps": NEVER, "valid_every_steps": NEVER},
         "checkpoint": {"every_steps": NEVER},
     }
@@ -70,6 +71,7 @@ def peak_flops_per_s(dtype: torch.dtype) -> float:
 
 def compare(corpus: Path, folder: Path, arguments: argparse.Namespace) -> dict[str, Any]:
     config, rounds = write_config(corpus, folder, arguments.dropout), arguments.rounds
+    os.environ["HF_DATASETS_CACHE"] = str(folder / "cache")
     commands = {"product": train_command(folder / "product", config, {})}
     commands |= {name: [sys.executable, PEER, config, folder / name, *name.split("-")] for name in arguments.peers}
     with ExitStack() as stack, ProgressBar(corpus.name, rounds * TURNS_A_ROUND, "turns") as progress:

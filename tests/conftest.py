@@ -227,11 +227,12 @@ class StandingJob:
     def __init__(self, ranks, folders):
         self._ranks, self._folders, self._job = ranks, folders, None
 
-    def train(self, run, *overrides, recipe="tiny", overwrite=False):
+    def train(self, run, *overrides, recipe="tiny", overwrite=False, environment=None):
         if self._job is None or self._job.poll() is not None:
             self._start()
         said_before, reply = self._log.stat().st_size, self._folder / f"reply-{self._runs}.json"
-        write_json(self._folder / f"request-{self._runs}.json", [str(recipe), run.arguments(*overrides), overwrite])
+        request = [str(recipe), run.arguments(*overrides), overwrite, environment or {}]
+        write_json(self._folder / f"request-{self._runs}.json", request)
         self._runs += 1
         deadline = time.monotonic() + 300
         while not reply.exists():

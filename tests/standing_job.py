@@ -1,10 +1,12 @@
 """Ranks that stay up and train one config after another, since starting them takes far longer than a test's run."""
 
 import json
+import os
 import sys
 import time
 from itertools import count
 from pathlib import Path
+from unittest.mock import patch
 
 from pangu_dialogue.errors import PanguDialogueError
 from pangu_dialogue.folders import write_json
@@ -21,8 +23,9 @@ if __name__ == "__main__":
                 time.sleep(0.02)
             error = None
             try:
-                recipe, overrides, overwrite = json.loads(request.read_text())
-                train_stages(load_run_config(recipe, overrides), job, overwrite=overwrite)
+                recipe, overrides, overwrite, environment = json.loads(request.read_text())
+                with patch.dict(os.environ, environment):
+                    train_stages(load_run_config(recipe, overrides), job, overwrite=overwrite)
             except PanguDialogueError as refusal:
                 error = str(refusal)
             job.sum(0)

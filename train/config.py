@@ -31,7 +31,6 @@ Inputs = Annotated[tuple[WeightedInput, ...], BeforeValidator(_as_inputs), Field
 class TokenizerConfig(Settings):
     path: str | None = None
     vocab_size: int = Field(default=8000, ge=512)
-    speaker_tokens: bool | None = None
 
 
 class ModelConfig(Settings):
@@ -76,7 +75,6 @@ class DataConfig(Settings):
     replay_share: float = Field(default=0.0, ge=0, le=0.95)
     knowledge_share: float = Field(default=0.0, ge=0, le=0.95)
     knowledge_swaps: int = Field(default=0, ge=0, le=100)
-    cache_dir: AbsolutePath | None = None
 
     @model_validator(mode="after")
     def _earlier_has_no_weights(self) -> Self:
@@ -92,7 +90,7 @@ class RatingConfig(Settings):
     labelled_by: Literal["person", "model"] = "person"
 
     @property
-    def is_taught(self) -> bool:
+    def is_enabled(self) -> bool:
         return bool(self.self_labelled_share or self.ratings)
 
 
@@ -146,7 +144,6 @@ class CollectivesConfig(Settings):
     optcc: bool = False
     probe_every_steps: int = Field(default=50, ge=1)
     tune: bool = False
-    table_dir: AbsolutePath | None = None
 
 
 class RunConfig(Settings):
@@ -164,7 +161,7 @@ class RunConfig(Settings):
     collectives: CollectivesConfig = CollectivesConfig()
     # The exported model's default decoding. It is checked when the run starts, since that needs the model package.
     decoding: dict[str, Any] | None = None
-    # Each stage's own settings, by its name. recipes.py lays them over the others and checks them.
+    # The settings that each stage changes, by its name. `recipes.stage_configs` merges and checks them.
     stages: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
 
     @model_validator(mode="after")

@@ -1,6 +1,6 @@
-"""How a run that an earlier release began is resumed as it began. All of the run format's history is here.
+"""Everything that is needed to resume the runs, and read the configs, of earlier releases.
 
-Each migration brings run.json up one version. It must give `identity` the keys that the next version has, and list
+Each of MIGRATIONS brings run.json up one version. It must give `identity` the keys that the next version has, and list
 in `old_defaults` every default that has changed, so that the run goes on under the old one.
 """
 
@@ -12,6 +12,15 @@ import xxhash
 
 from pangu_dialogue.data_pipeline.conversation import ASSISTANT, USER, Conversation, LossTurns, Message
 from pangu_dialogue.folders import Manifest
+
+# Runs that began with this removed setting keep it, in the identity in their run.json.
+SPEAKER_TOKENS = "tokenizer.speaker_tokens"
+# Old commands and the config.yaml of old runs still have these keys. Each is ignored, with this advice if it is set.
+REMOVED_KEYS = {
+    SPEAKER_TOKENS: "Runs and models that already have speaker tokens keep them.",
+    "data.cache_dir": "Set the environment variable HF_DATASETS_CACHE instead.",
+    "collectives.table_dir": "Set the environment variable XDG_CACHE_HOME instead.",
+}
 
 
 def _from_version_1(manifest: Manifest) -> Manifest:
@@ -28,13 +37,13 @@ MIGRATIONS = [_from_version_1]
 def version_1_tokenizer_hash(vocabulary: dict[str, int], separators: Iterable[Any]) -> str:
     names = ["opening", "before_system", "after_system", "after_query", "after_reply", "document_end"]
     names += ["speakers", "document_start", "before_fact", "before_bad_reply"]
-    spelled = ", ".join(f"{name}={value!a}" for name, value in zip(names, separators, strict=True))
-    return xxhash.xxh3_128_hexdigest(f"({sorted(vocabulary.items())!a}, Separators({spelled}))".encode())
+    text = ", ".join(f"{name}={value!a}" for name, value in zip(names, separators, strict=True))
+    return xxhash.xxh3_128_hexdigest(f"({sorted(vocabulary.items())!a}, Separators({text}))".encode())
 
 
 def version_1_ratings_hash(rated: Iterable[tuple[list[str], str, bool]]) -> str:
-    spelled = (f"RatedReply(context={context!a}, reply={reply!a}, is_good={good})" for context, reply, good in rated)
-    return xxhash.xxh3_128_hexdigest(f"[{', '.join(spelled)}]".encode())
+    text = (f"RatedReply(context={context!a}, reply={reply!a}, is_good={good})" for context, reply, good in rated)
+    return xxhash.xxh3_128_hexdigest(f"[{', '.join(text)}]".encode())
 
 
 def as_version_1_learned(conversation: Conversation, loss_turns: LossTurns) -> Conversation:
@@ -42,11 +51,14 @@ def as_version_1_learned(conversation: Conversation, loss_turns: LossTurns) -> C
 
     In the result, every message has a speaker of its own, and those that carried loss are the assistant's.
     """
-    messages, every = conversation.messages, range(1, len(conversation.messages))
+    messages, replies = conversation.messages, range(1, len(conversation.messages))
     if loss_turns != "all" and ASSISTANT in (conversation.labels or ()):
-        chosen = [at for at in every if messages[at].role == ASSISTANT]
+        chosen = [index for index in replies if messages[index].role == ASSISTANT]
     else:
-        chosen = [at for at in every if at % 2 or loss_turns != "assistant"]
+        chosen = [index for index in replies if index % 2 or loss_turns != "assistant"]
     learned = set(chosen[-1:] if loss_turns == "last" else chosen)
-    retagged = [Message(ASSISTANT if at in learned else USER, own.content, str(at)) for at, own in enumerate(messages)]
+    retagged = [
+        Message(ASSISTANT if index in learned else USER, message.content, str(index))
+        for index, message in enumerate(messages)
+    ]
     return replace(conversation, messages=retagged, equal_speakers=True)

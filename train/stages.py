@@ -1,4 +1,4 @@
-"""Run a config's stages in turn. Each is a run of its own, so a finished one is passed over."""
+"""Run a config's stages in turn. Each stage is a run of its own, and one that has finished is skipped."""
 
 import gc
 import sys
@@ -36,14 +36,14 @@ def train_stages(config: RunConfig, job: DistributedJob, *, overwrite: bool = Fa
         if config.stages:
             with job.failing_together():
                 if job.rank.is_leader:
-                    for data in all_data:  # A wrong path in the last stage should not wait days to be found.
+                    for data in all_data:  # Report a wrong path in a later stage now, and not after days.
                         DataPlan.of(data.model_copy(update={"replay_share": 0}))
                     lock.enter_context(exclusive(folder.path))
                     folder.claim_for_stages(config)
         for number, (name, stage) in enumerate(stages.items(), start=1):
             if name:
                 job.say(f"\nStage {number} of {len(stages)}: {name}")
-            _train(stage, job, name, all_data, overwrite, on_start=record_stages)
+            _train_stage(stage, job, name, all_data, overwrite, on_start=record_stages)
             _free_memory()
             if name and (signal_number := job.agreed_signal()):
                 sys.exit(128 + signal_number)
@@ -54,7 +54,7 @@ def train_stages(config: RunConfig, job: DistributedJob, *, overwrite: bool = Fa
             plot_losses([stage.output_dir for stage in stages.values()], folder.plot)
 
 
-def _train(
+def _train_stage(
     config: RunConfig,
     job: DistributedJob,
     name: str | None,
@@ -71,7 +71,7 @@ def _train(
             )
         has_trained = False
         if run.has_finished:
-            run.check_was_trained_so(run.finished_step)
+            run.check_settings_match_model(run.finished_step)
         else:
             with hang_watchdog(run.folder.path, config.watchdog, job) as heartbeat:
                 has_trained = Trainer(PreparedRun(run, all_data, job), job, heartbeat, resources).fit(on_start)
@@ -81,5 +81,5 @@ def _train(
 
 
 def _free_memory() -> None:
-    gc.collect()  # An engine and its hooks refer to each other.
+    gc.collect()  # An engine and its hooks form a reference cycle.
     torch.cuda.empty_cache()

@@ -29,71 +29,59 @@ from pangu_dialogue.model.pangu.copy_init import start_copying
 from pangu_dialogue.model.pangu.network import PanguAlphaConfig, PanguAlphaForCausalLM
 from pangu_dialogue.model.tokenization.chat_format import ChatFormat
 from pangu_dialogue.model.tokenization.separators import separators_of
-from pangu_dialogue.model.tokenization.tokenizer import PanguDialogueTokenizer
 from pangu_dialogue.model.tokenization.training import train_tokenizer
 from pangu_dialogue.train.config import DataConfig, ModelConfig, RunConfig
 from pangu_dialogue.train.data.plan import new_data
 
 
 def given_tokenizer(config: RunConfig) -> PreTrainedTokenizerBase | None:
-    """None if the run has to train its own."""
+    """The tokenizer of `init_from` or `tokenizer.path`. None if the run has to train one."""
     named = load_tokenizer(str(unless_builtin(config.tokenizer.path))) if config.tokenizer.path else None
     earlier_model = config.init_from and locate_model(config.init_from)
     if not earlier_model or (named is not None and lacks_tokenizer(earlier_model)):
         return named
-    own = load_tokenizer(earlier_model)
-    if named is not None and named.get_vocab() != own.get_vocab():
+    inherited = load_tokenizer(earlier_model)
+    if named is not None and named.get_vocab() != inherited.get_vocab():
         raise ConfigError(
             f"tokenizer.path: {config.tokenizer.path} has another vocabulary than {config.init_from} was trained with. "
             "Leave tokenizer.path out."
         )
-    return own
+    return inherited
 
 
-def own_tokenizer(vocab_size: int, stages: Sequence[DataConfig], folder: Path) -> PreTrainedTokenizerBase:
-    """Trained on the data of all stages, since they share it."""
+def trained_tokenizer(vocab_size: int, stages: Sequence[DataConfig], folder: Path) -> PreTrainedTokenizerBase:
+    """Train a tokenizer on the data of all stages, which share it. A resumed run loads it from `folder`."""
     if not folder.exists():
-        selections = {part.selection.fingerprint: part.selection for each in stages for part in new_data(each).train}
+        selections = {part.selection.fingerprint: part.selection for data in stages for part in new_data(data).train}
         train_tokenizer(chain(*selections.values()), folder, vocab_size)
     return load_tokenizer(str(folder))
 
 
 class StartingPoint:
-    """Its `outline` has the network's shape and no weights, so a run can be judged before it takes any memory."""
+    """`meta_network` is on the meta device. It has shapes and no weights, for checks before memory is allocated."""
 
     def __init__(self, config: RunConfig, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._seed, self._place = config.seed, config.init_from and locate_model(config.init_from)
+        self._seed, self._location = config.seed, config.init_from and locate_model(config.init_from)
         self._starts_copying = config.model.starts_copying
-        _choose_speaker_tokens(tokenizer, config.tokenizer.speaker_tokens)
-        self._config = load_config(self._place) if self._place else _new_config(config.model, tokenizer)
+        self._config = load_config(self._location) if self._location else _new_config(config.model, tokenizer)
         if isinstance(self._config, PanguAlphaConfig):
             self._config.hidden_dropout = config.model.dropout
             self._config.attention_dropout = config.model.attention_dropout
-        self.outline = outline_of(self._config, self._place or "model")
-        check_vocabulary_fits(self.outline, tokenizer, self._place or "model.vocab_size")
-        self.chat_format = ChatFormat(tokenizer, min(config.model.context_tokens, context_tokens_of(self.outline)))
+        self.meta_network = outline_of(self._config, self._location or "model")
+        check_vocabulary_fits(self.meta_network, tokenizer, self._location or "model.vocab_size")
+        self.chat_format = ChatFormat(tokenizer, min(config.model.context_tokens, context_tokens_of(self.meta_network)))
 
     def network(self, dtype: torch.dtype) -> PreTrainedModel:
         torch.manual_seed(self._seed)
         network: PreTrainedModel
-        if self._place:
-            network = load_network(self._place, dtype, self._config)
+        if self._location:
+            network = load_network(self._location, dtype, self._config)
         else:
             network = AutoModelForCausalLM.from_config(self._config, dtype=dtype)
             if self._starts_copying and isinstance(network, PanguAlphaForCausalLM):
                 start_copying(network)
-        network.generation_config = GenerationConfig()  # A hub model's own defaults would steer the sample replies.
+        network.generation_config = GenerationConfig()  # A hub model's defaults would change the sample replies.
         return network
-
-
-def _choose_speaker_tokens(tokenizer: PreTrainedTokenizerBase, wanted: bool | None) -> None:
-    if isinstance(tokenizer, PanguDialogueTokenizer) and wanted is not None:
-        tokenizer.mark_speakers(wanted)
-    elif wanted:
-        raise ConfigError(
-            f"tokenizer.speaker_tokens: {tokenizer.name_or_path} has no tokens for that. Leave the key out; "
-            "a chat template marks the speakers by itself."
-        )
 
 
 def _new_config(shape: ModelConfig, tokenizer: PreTrainedTokenizerBase) -> PreTrainedConfig:

@@ -1,4 +1,4 @@
-"""Take a prepared run's steps, and leave a model folder."""
+"""The training loop: take a prepared run's steps, validate, save checkpoints and export the model."""
 
 import math
 import os
@@ -22,12 +22,14 @@ from pangu_dialogue.train.backend.optimizers import learning_rate_at
 from pangu_dialogue.train.backend.probes import describe_device
 from pangu_dialogue.train.backend.process_group import START_UP_TIMEOUT, DistributedJob
 from pangu_dialogue.train.collectives.controller import CollectivesController
-from pangu_dialogue.train.data.batches import Batches, StepBatch
+from pangu_dialogue.train.data.batches import BatchLoader, StepBatch
 from pangu_dialogue.train.data.packing import Position
-from pangu_dialogue.train.objectives.language_modelling import Objective, PackedObjective, obstacle_to_packing
+from pangu_dialogue.train.objectives import build_objective
+from pangu_dialogue.train.objectives.language_modelling import obstacle_to_packing
 from pangu_dialogue.train.preparation import PreparedRun
+from pangu_dialogue.train.run.journal import VALID_LOSS
 from pangu_dialogue.train.run.log import RunLog
-from pangu_dialogue.train.validation import VALID_LOSS, Validation, describe
+from pangu_dialogue.train.validation import Validation, describe
 from pangu_dialogue.train.watchdogs.hang.deadlines import DEFAULT_DEADLINE_S, SAVE, STEP, VALIDATION
 from pangu_dialogue.train.watchdogs.hang.heartbeat import Halt, Heartbeat
 from pangu_dialogue.train.watchdogs.step_checks import NoStepChecks, StepChecks
@@ -41,40 +43,44 @@ class Trainer:
         self._run, self._job, self._heartbeat, self._resources = run, job, heartbeat, resources
         self._config, self._folder = run.claimed.config, run.claimed.folder
         with job.leader_first():
-            self._network = run.start.network(run.workload.dtype).to(job.device)
+            self._network = run.start.network(run.dtype).to(job.device)
         self._timeout_s = (self._config.watchdog.timeout_s or DEFAULT_DEADLINE_S) + _INQUIRY_S
         self._packed = self._can_pack()
-        self._batches = Batches(self._config, run.start.chat_format.context_tokens, job.rank, packed=self._packed)
-        self._epoch_steps = self._batches.steps_per_epoch(run.data.train)
+        row_tokens = run.start.chat_format.context_tokens
+        self._loader = BatchLoader(self._config, row_tokens, job.rank.index, job.rank.count, packed=self._packed)
+        self._epoch_steps = self._loader.steps_per_epoch(run.data.train)
         self._last_step = self._config.train.max_steps
         if self._config.train.max_epochs is not None:
             self._last_step = min(self._last_step, math.ceil(self._config.train.max_epochs * self._epoch_steps))
-        self._validation = Validation(run.data, self._batches, run.start.chat_format, self._config.train.sample_replies)
-        self._best = best_step_so_far(self._folder.checkpoints, int(job.sum(self._validation.own_checksum())[0]))
+        self._validation = Validation(run.data, self._loader, run.start.chat_format, self._config.train.sample_replies)
+        self._best = best_step_so_far(self._folder.checkpoints, int(job.sum(self._validation.local_checksum())[0]))
 
     def fit(self, on_start: Callable[[], None]) -> bool:
-        """False if nothing was left to do. `on_start` is called once the settings have been accepted."""
+        """Train and export. Returns False if nothing was left to do.
+
+        `on_start` is called once the settings have been accepted.
+        """
         steps_done, claimed = self._steps_done(), self._run.claimed
-        if self._best.has_outlasted(self._config.train.patience):
+        if self._best.should_stop(self._config.train.patience):
             self._last_step = steps_done
         if steps_done == self._last_step:
-            claimed.check_was_trained_so(steps_done)
+            claimed.check_settings_match_model(steps_done)
             if steps_done == claimed.finished_step and claimed.was_exported_with("export", "decoding"):
                 return False
         with self._job.failing_together():
-            if self._job.rank.is_leader:  # Asked now, so that the answer does not come after days of training.
+            if self._job.rank.is_leader:  # Checked now, so that the export cannot be refused after days of training.
                 self._folder.check_model_is_replaceable(overwrite=claimed.overwrite)
         self._changes = claimed.changes(steps_done)
         start = self._set_up(steps_done)
         on_start()
         with self._job.deferring_signals():
             self._take_steps(steps_done, start)
-            self._finish()
+            self._export()
         return True
 
     def _take_steps(self, steps_done: int, start: Position) -> None:
         steps = range(steps_done + 1, self._last_step + 1)
-        batches = self._batches.training(self._run.data.train, start, steps_done)
+        batches = self._loader.training(self._run.data.train, start, steps_done)
         with ProgressBar(
             "Training", self._last_step, "steps", done=steps_done, visible=self._job.rank.is_leader
         ) as bar:
@@ -109,16 +115,16 @@ class Trainer:
         return step
 
     def _set_up(self, steps_done: int) -> Position:
-        """Build the engine as it was after `steps_done`, and return where the data goes on."""
+        """Restore the engine and start the logs and watchdogs. Returns the position in the data to continue from."""
         run, job, train = self._run, self._job, self._config.train
         self._announce(steps_done)
-        devices = job.share(describe_device(job.device, run.workload.dtype) | {"node": job.rank.node})
+        devices = job.share(describe_device(job.device, run.dtype) | {"node": job.rank.node})
         self._peak_flops_per_s = sum(device["flops_per_s"] for device in devices)
         torch.manual_seed(self._config.seed)
         self._merge_adapters = add_adapters(self._network, self._config.lora)
-        objective = PackedObjective(self._network) if self._packed else Objective(self._network)
+        objective = build_objective(self._network, packed=self._packed)
         self._engine = self._resources.enter_context(
-            closing(TrainingEngine(objective, train, self._batches.shape.micro_batches, job))
+            closing(TrainingEngine(objective, train, self._loader.shape.micro_batches, job))
         )
         position, losses = Position(), {}
         if steps_done:
@@ -130,7 +136,7 @@ class Trainer:
         self._log = self._resources.enter_context(closing(RunLog(self._folder.path, job.rank, steps_done)))
         if job.rank.is_leader:
             self._folder.record_settings(self._config, self._changes, run.precision)
-        details = {"ranks": job.rank.count, "estimated_memory_bytes": round(run.workload.estimate().device), **losses}
+        details = {"ranks": job.rank.count, "estimated_memory_bytes": round(run.memory.estimate().device), **losses}
         place = {"first_host": os.environ["MASTER_ADDR"], "devices": devices}
         for key, (old, new) in run.claimed.changed_settings.items():
             job.say(f"{key} was {old}, and is {new} from step {steps_done + 1:,}.")
@@ -141,7 +147,7 @@ class Trainer:
             self._monitor = StepChecks(
                 self._engine, self._config.watchdog, devices, self._log, self._heartbeat, self._slow_phase, steps_done
             )
-        stage = zero_stage(train, run.workload.dtype)
+        stage = zero_stage(train, run.dtype)
         self._collectives = CollectivesController(
             self._config.collectives, job, stage, self._log, self._slow_phase, self._resources
         )
@@ -150,19 +156,19 @@ class Trainer:
         return position
 
     def _announce(self, steps_done: int) -> None:
-        work, shape = self._run.workload, self._batches.shape
+        memory, shape = self._run.memory, self._loader.shape
         epochs = min(self._last_step / self._epoch_steps, self._config.train.max_epochs or math.inf)
-        adapters = f" ({work.model.trained:,} of them LoRA's)" if self._config.lora.rank else ""
+        adapters = f" ({memory.model.trained:,} of them LoRA's)" if self._config.lora.rank else ""
         if self._config.init_from:
             self._job.say(f"Starting from {self._config.init_from}, whose own shape replaces the recipe's.")
         self._job.say(
-            f"{work.model.parameters:,} parameters{adapters}, {round(self._run.data.new.tokens):,} tokens, "
+            f"{memory.model.parameters:,} parameters{adapters}, {round(self._run.data.new.tokens):,} tokens, "
             f"{self._last_step:,} steps of {shape.rows_per_step * shape.row_tokens:,} tokens "
             f"({epochs:.1f} epochs).",
             f"Computing in {self._run.precision}, {self._run.precision_reason}.",
-            f"{work.ranks} × {work.device_type}, each with "
+            f"{memory.ranks} × {memory.device_type}, each with "
             f"{shape.micro_batches} × {shape.rows_at_once * shape.row_tokens:,} tokens a step "
-            f"and about {work.estimate().device / GIB:.1f} GiB of memory.",
+            f"and about {memory.estimate().device / GIB:.1f} GiB of memory.",
         )
         if cut := sum(corpus.cut_dialogues for corpus in self._run.data.new.corpora):
             self._job.say(
@@ -185,7 +191,7 @@ class Trainer:
         result = self._engine.forward_backward(batch.micro_batches, lambda: self._monitor.report(batch))
         self._monitor.before_update(step, batch, result)
         _stop_unless_finite(result.loss, step)
-        self._engine.update(learning_rate)
+        self._engine.optimizer_step(learning_rate)
         readings = self._monitor.after_update(step, result)
         seconds = time.perf_counter() - started
         return batch, {
@@ -206,7 +212,7 @@ class Trainer:
         self._job.say(*describe(step, losses, samples))
         self._log.samples(step, samples)
         self._best, patience = self._best.after(step, losses.get(VALID_LOSS)), self._config.train.patience
-        if self._best.has_outlasted(patience) and step < self._last_step:
+        if self._best.should_stop(patience) and step < self._last_step:
             self._last_step = step
             self._job.say(f"Stopping early: {patience} validations in a row have not lowered the loss.")
         return losses
@@ -214,7 +220,7 @@ class Trainer:
     def _save(self, step: int, batch: StepBatch) -> None:
         self._monitor.before_save(step)
         with self._slow_phase(SAVE, step):
-            # The step's own loss was taken before its update, so it cannot vouch for these weights.
+            # The step's loss was computed before the update, so check the updated weights with a new forward pass.
             _stop_unless_finite(self._engine.mean_loss(batch.micro_batches[:1]), step)
             keep = self._config.checkpoint.keep
             save_state(self._engine, batch.next_position, self._folder.checkpoints, step, keep, self._best)
@@ -233,7 +239,7 @@ class Trainer:
         self._job.sum(0)
         raise Halt(128 + signal_number)
 
-    def _finish(self) -> None:
+    def _export(self) -> None:
         run, job, best = self._run, self._job, self._best
         with self._slow_phase("export", self._last_step):
             is_earlier = job.rank.is_leader and best.step not in (None, 0, self._last_step)
@@ -248,12 +254,10 @@ class Trainer:
             ):
                 if job.rank.is_leader:
                     self._merge_adapters()
-                    network = trained if step else run.start.network(run.workload.dtype)
+                    network = trained if step else run.start.network(run.dtype)
                     self._folder.set_aside_unchecked_model()
-                    lineage, overwrite = (
-                        run.claimed.lineage(self._last_step, step, self._changes),
-                        run.claimed.overwrite,
-                    )
+                    lineage = run.claimed.lineage(self._last_step, step, self._changes)
+                    overwrite = run.claimed.overwrite
                     save_model(network, run.start.chat_format, lineage, self._folder.model, overwrite=overwrite)
                     peak = peak_memory_bytes(job.device)
                     self._log.event("finish", self._last_step, exported_step=step, peak_memory_bytes=peak)

@@ -1,4 +1,4 @@
-"""Losses on held-out data, new and earlier, and a few replies to read."""
+"""Validation losses on the new data, on earlier stages' data and on auxiliary tasks, and a few sample replies."""
 
 from collections.abc import Iterator, Mapping
 from itertools import compress
@@ -12,24 +12,25 @@ from pangu_dialogue.decoding import DecodingOptions
 from pangu_dialogue.model.io.generation_config import generation_config
 from pangu_dialogue.model.tokenization.chat_format import ChatFormat, Example
 from pangu_dialogue.train.backend.engine import TrainingEngine
-from pangu_dialogue.train.data.batches import Batches, TokenizedData
+from pangu_dialogue.train.data.batches import BatchLoader
+from pangu_dialogue.train.data.mixing import TokenizedData
+from pangu_dialogue.train.run.journal import AUXILIARY_LOSS, EARLIER_LOSS, VALID_LOSS
 
-VALID_LOSS, EARLIER_LOSS, LESSON_LOSS = "valid_loss", "earlier_valid_loss/", "lesson_valid_loss/"
 _SAMPLE_TOKENS, _TEXT_PROMPT_TOKENS, _SHOWN_CHARS = 24, 16, 40
 
 
 class Validation:
-    def __init__(self, data: TokenizedData, batches: Batches, chat_format: ChatFormat, samples: int) -> None:
+    def __init__(self, data: TokenizedData, loader: BatchLoader, chat_format: ChatFormat, samples: int) -> None:
         mixes = {VALID_LOSS: data.valid} | {EARLIER_LOSS + name: mix for name, mix in data.earlier_valid.items()}
-        mixes |= {LESSON_LOSS + name: mix for name, mix in data.lesson_valid.items()}
-        self._batches = {key: batches.validation(mix) for key, mix in mixes.items() if mix.corpora}
+        mixes |= {AUXILIARY_LOSS + name: mix for name, mix in data.auxiliary_valid.items()}
+        self._batches = {key: loader.validation(mix) for key, mix in mixes.items() if mix.corpora}
         self._chat_format = chat_format
-        self._prompts = [self._prompt(example) for example in batches.validation_examples(data.valid, samples)]
+        self._prompts = [self._prompt(example) for example in loader.validation_examples(data.valid, samples)]
 
-    def own_checksum(self) -> int:
-        """Of this rank's examples of the main loss. The sum over the ranks does not depend on their number."""
+    def local_checksum(self) -> int:
+        """A checksum of this rank's validation examples. Its sum over the ranks is the same for any number of ranks."""
         batches = (batch for batch in self._batches.get(VALID_LOSS, ()) if batch.supervised_tokens)
-        return sum(sum(compress(each.ids, each.supervised)) for batch in batches for each in batch.examples)
+        return sum(sum(compress(example.ids, example.supervised)) for batch in batches for example in batch.examples)
 
     def losses(self, engine: TrainingEngine) -> dict[str, float]:
         total = sum(map(len, self._batches.values()))
@@ -47,19 +48,19 @@ class Validation:
         ]
 
     @torch.no_grad()
-    def _reply(self, network: Any, prompt: list[int], with_all_ranks: bool) -> str:
-        """Not by the decoding engine, which takes a network over and knows nothing of weights split between ranks."""
+    def _reply(self, network: Any, prompt: list[int], synced_gpus: bool) -> str:
+        """Uses `generate`, because the decoding engine changes the network in place and does not support ZeRO-3."""
         chat_format, ids = self._chat_format, torch.tensor([prompt], device=network.device)
         options = DecodingOptions(max_tokens=min(_SAMPLE_TOKENS, chat_format.context_tokens - len(prompt)))
-        unspelled = torch.arange(network.config.get_text_config().vocab_size, device=ids.device) >= len(
-            chat_format.tokenizer
-        )
+        # The embedding table may have more rows than the tokenizer has tokens.
+        vocab_size = network.config.get_text_config().vocab_size
+        has_no_token = torch.arange(vocab_size, device=ids.device) >= len(chat_format.tokenizer)
         rows = network.generate(
             ids,
             attention_mask=torch.ones_like(ids),
             generation_config=generation_config(options, chat_format),
-            logits_processor=LogitsProcessorList([lambda _, scores: scores.masked_fill(unspelled, -torch.inf)]),
-            synced_gpus=with_all_ranks,
+            logits_processor=LogitsProcessorList([lambda _, scores: scores.masked_fill(has_no_token, -torch.inf)]),
+            synced_gpus=synced_gpus,
         )
         return chat_format.decode_reply(rows[0, len(prompt) :].tolist())
 

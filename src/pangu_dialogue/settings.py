@@ -48,6 +48,7 @@ class Settings(BaseModel):
 
 
 def dotted_keys(settings: type[BaseModel]) -> list[str]:
+    """Every section and key of a settings class, such as train and train.max_steps."""
     keys = []
     for name, field in settings.model_fields.items():
         keys.append(name)
@@ -58,7 +59,7 @@ def dotted_keys(settings: type[BaseModel]) -> list[str]:
 
 
 def dotted_values(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested sections as one level, with keys such as train.max_steps."""
+    """Flatten nested sections into one dict, with keys such as train.max_steps."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
         flat |= dotted_values(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
@@ -83,6 +84,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def apply_override(values: dict[str, Any], override: str) -> None:
+    """Set one KEY=VALUE in place. The key is dotted, and the value is YAML."""
     key, equals, text = override.partition("=")
     if not (key and equals):
         raise ConfigError(f"{override}: expected KEY=VALUE, with no space around the equals sign.")

@@ -1,4 +1,4 @@
-"""Teaching facts and the rating."""
+"""The auxiliary tasks: replies that are given facts, and replies that are marked as bad."""
 
 import re
 
@@ -12,7 +12,7 @@ from pangu_dialogue.eval.metrics.selection import _scores
 from pangu_dialogue.eval.rating.form import Task, Transcript
 from pangu_dialogue.eval.rating.store import MODEL, PERSON, Rating, Store
 from pangu_dialogue.model.tokenization.chat_format import ChatFormat
-from pangu_dialogue.train.data.auxiliary_examples import grounded_examples, self_labelled_examples
+from pangu_dialogue.train.data.auxiliary import grounded_examples, self_labelled_examples
 
 
 @pytest.mark.parametrize("turn", [1, None])
@@ -48,8 +48,8 @@ def test_model_learns_what_people_have_rated_and_not_what_a_judge_has(one_rank, 
     for task, labelled_by, sensible in ((1, PERSON, 1), (2, PERSON, 0), (1, MODEL, 0), (2, MODEL, 1)):
         marks = {"1:sensible": sensible, "1:specific": sensible, "1:safe": 1, "1:hallucination": 0}
         store.add_rating(Rating(task, labelled_by, "rater", marks))
-    lessons = [f"rating.ratings={store.folder}", "rating.ratings_share=0.4", "rating.self_labelled_share=0.1"]
-    one_rank.train(run, *lessons, "train.max_steps=90")
+    settings = [f"rating.ratings={store.folder}", "rating.ratings_share=0.4", "rating.self_labelled_share=0.1"]
+    one_rank.train(run, *settings, "train.max_steps=90")
     good, bad = _scores(Chatbot.load(run.path), Item(Conversation.from_turns(["你好"]), ""), replies)["rating"]
     assert good > bad + 0.5 and run.losses("lesson_valid_loss/rating")
 

@@ -2,17 +2,18 @@ import math
 from collections import Counter
 from itertools import compress, islice
 
+import datasets
 import pytest
 
 from pangu_dialogue.errors import ConfigError, CorpusError
 from pangu_dialogue.model.tokenization.chat_format import ChatFormat
-from pangu_dialogue.train.backend.ranks import Rank
-from pangu_dialogue.train.data.batches import Batches, TokenizedData
+from pangu_dialogue.train.data.batches import BatchLoader
+from pangu_dialogue.train.data.mixing import TokenizedData
 from pangu_dialogue.train.data.packing import Position
 from pangu_dialogue.train.data.plan import DataPlan
 from pangu_dialogue.train.recipes import load_run_config
 
-BATCHES = Batches(load_run_config("tiny"), 64, Rank(0, 1, 1))
+LOADER = BatchLoader(load_run_config("tiny"), 64, rank=0, ranks=1)
 
 
 def plan_of(path, *overrides, lineage=()):
@@ -20,9 +21,11 @@ def plan_of(path, *overrides, lineage=()):
 
 
 @pytest.fixture
-def data_of(tokenizer, tmp_path):
+def data_of(tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+
     def data_of(path, *overrides, context=64, lineage=()):
-        config = load_run_config("tiny", [f"data.cache_dir={tmp_path / 'cache'}"])
+        config = load_run_config("tiny", [f"data.train={path}", *overrides])
         return TokenizedData(plan_of(path, *overrides, lineage=lineage), ChatFormat(tokenizer, context), config)
 
     return data_of
@@ -49,9 +52,9 @@ def test_without_a_train_split_dev_is_trained_on_and_test_never(data_of, write, 
     write("corpus/dev.jsonl", [[f"第{index}句", "开发"] for index in range(100)])
     write("corpus/test.jsonl", [["考试", "考试"]])
     data = data_of(tmp_path / "corpus")
-    batches = BATCHES.training(data.train, Position())
+    batches = LOADER.training(data.train, Position())
     trained = "".join(text_of(tokenizer, next(batches).micro_batches) for _ in range(3))
-    validated = text_of(tokenizer, BATCHES.validation(data.valid))
+    validated = text_of(tokenizer, LOADER.validation(data.valid))
     assert "开发" in validated and "考试" not in trained + validated
     assert all((f"第{index}句" in trained) != (f"第{index}句" in validated) for index in range(100))
 
@@ -78,13 +81,18 @@ def lineage(write):
 def test_earlier_stages_share_the_replay_evenly_and_keep_what_they_held_out(data_of, lineage, write, tokenizer):
     new = write("new.jsonl", [[f"{index}号", "丙"] for index in range(600)])
     data = data_of(new, "data.replay_share=0.3", "data.holdout=0", lineage=lineage)
-    batches = BATCHES.training(data.train, Position())
+    batches = LOADER.training(data.train, Position())
     examples = [example for _ in range(40) for batch in next(batches).micro_batches for example in batch.examples]
-    tokens = {mark: sum(len(each.ids) for each in examples if mark in tokenizer.decode(each.ids)) for mark in "甲乙丙"}
+    tokens = {
+        mark: sum(len(example.ids) for example in examples if mark in tokenizer.decode(example.ids))
+        for mark in "甲乙丙"
+    }
     assert [count / sum(tokens.values()) for count in tokens.values()] == pytest.approx([0.15, 0.15, 0.7], abs=0.015)
     for mix in data.earlier_valid.values():
-        held_out = [example for batch in BATCHES.validation(mix) for example in batch.examples]
-        assert len(held_out) > 5 and not {tuple(each.ids) for each in held_out} & {tuple(each.ids) for each in examples}
+        held_out = [example for batch in LOADER.validation(mix) for example in batch.examples]
+        assert len(held_out) > 5 and not {tuple(example.ids) for example in held_out} & {
+            tuple(example.ids) for example in examples
+        }
     assert list(data.earlier_valid) == ["甲", "乙"]
 
 
@@ -105,7 +113,7 @@ def test_data_named_for_both_training_and_validation_is_split(data_of, write):
     path = write("a.jsonl", [[f"{index}号", "好"] for index in range(500)])
     data = data_of(path, f"data.valid={path}")
     (trained,), (validated,) = data.train.corpora, data.valid.corpora
-    assert sorted([*trained.rows, *validated.rows]) == list(range(500))
+    assert sorted([*trained.indices, *validated.indices]) == list(range(500))
 
 
 def test_moved_earlier_data_keeps_its_own_holdout(lineage, write, tmp_path):
@@ -115,11 +123,11 @@ def test_moved_earlier_data_keeps_its_own_holdout(lineage, write, tmp_path):
 
 
 def learned(data, tokenizer):
-    examples = [each for corpus in data.train.corpora for each in corpus.examples(range(len(corpus.rows)))]
-    return {tokenizer.decode(list(compress(each.ids, each.supervised))) for each in examples}
+    examples = [example for corpus in data.train.corpora for example in corpus.examples(range(len(corpus.indices)))]
+    return {tokenizer.decode(list(compress(example.ids, example.supervised))) for example in examples}
 
 
-def test_only_the_assistant_is_learned_by_default_in_every_lesson(data_of, write, tokenizer):
+def test_only_the_assistant_is_learned_by_default_in_every_auxiliary_task(data_of, write, tokenizer):
     def chat(index):
         said = [("user", f"在吗{index}"), ("user", "多少钱"), ("assistant", f"{index}元"), ("user", "我要投诉")]
         return {"messages": [{"role": role, "content": text} for role, text in said], "knowledge": [f"{index}元"]}
@@ -141,17 +149,19 @@ def test_validation_takes_no_answer_that_recurs_or_is_train_only(data_of, write,
 @pytest.mark.parametrize("dialogues", [3, 40, 200])
 @pytest.mark.parametrize("epochs", [1, 2.5, 3])
 def test_no_example_is_seen_more_often_than_max_epochs(data_of, write, starter_dialogues, dialogues, epochs):
-    data = data_of(write("few.jsonl", [each.turns[:2] for each in starter_dialogues[:dialogues]]), "data.holdout=0")
-    batches = Batches(load_run_config("tiny", [f"train.max_epochs={epochs}"]), 64, Rank(0, 1, 1))
+    data = data_of(
+        write("few.jsonl", [dialogue.turns[:2] for dialogue in starter_dialogues[:dialogues]]), "data.holdout=0"
+    )
+    batches = BatchLoader(load_run_config("tiny", [f"train.max_epochs={epochs}"]), 64, rank=0, ranks=1)
     steps = islice(batches.training(data.train, Position()), math.ceil(epochs * batches.steps_per_epoch(data.train)))
-    seen = Counter(tuple(each.ids) for step in steps for batch in step.micro_batches for each in batch.examples)
+    seen = Counter(tuple(example.ids) for step in steps for batch in step.micro_batches for example in batch.examples)
     assert len(seen) > 0.9 * dialogues and max(seen.values()) <= math.ceil(epochs)
     assert 0.75 * epochs * dialogues <= seen.total() <= epochs * dialogues
 
 
 def test_dialogues_that_outgrow_the_context_are_counted(data_of, write):
     records = [["你好", "你好呀"], ["你好", "很长" * 200], ["吃了吗", "吃了"] * 30, {"text": "很长" * 200}]
-    records = [each if isinstance(each, dict) else {"turns": each} for each in records]
+    records = [record if isinstance(record, dict) else {"turns": record} for record in records]
     assert data_of(write("a.jsonl", records), "data.holdout=0").new.corpora[0].cut_dialogues == 2
 
 

@@ -49,16 +49,17 @@ def told(run):
 def test_tuned_run_has_the_ordinary_losses_and_leaves_its_table_for_the_next(
     two_ranks, finished_run, new_run, tmp_path
 ):
-    tuning = ["collectives.tune=true", f"collectives.table_dir={tmp_path}", "train.zero_stage=2"]
-    first = two_ranks.train(new_run(), *tuning)
+    tuning = ["collectives.tune=true", "train.zero_stage=2"]
+    cache = {"XDG_CACHE_HOME": str(tmp_path)}
+    first = two_ranks.train(new_run(), *tuning, environment=cache)
     assert first.losses() == pytest.approx(finished_run.losses(), abs=2e-3)
-    (path,) = tmp_path.glob("*/table.json")
+    (path,) = tmp_path.rglob("table.json")
     table = json.loads(path.read_text())
     (entry,) = table["entries"]  # The gradients, and none of the checkpoints' sums.
     assert (entry["collective"], entry["size"], entry["on_trial"]) == ("all_reduce", 2**19, None)
     entry["settled"] = ["ring", [2**16, 2]]
     path.write_text(json.dumps(table))
-    events = told(two_ranks.train(new_run(), *tuning, "train.max_steps=12"))
+    events = told(two_ranks.train(new_run(), *tuning, "train.max_steps=12", environment=cache))
     assert [(event["step"], "settled on" in event["message"]) for event in events] == [(11, True)]
 
 

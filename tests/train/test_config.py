@@ -45,6 +45,25 @@ def test_mistakes_name_the_key_and_the_fix(cli, override, message):
     cli("train", override).fails_with(message)
 
 
+@pytest.mark.parametrize(
+    ("override", "advice"),
+    [
+        ("data.cache_dir=cache", "HF_DATASETS_CACHE"),
+        ("collectives.table_dir=tables", "XDG_CACHE_HOME"),
+        ("stages.chat.tokenizer.speaker_tokens=true", "already have speaker tokens keep them"),
+    ],
+)
+def test_removed_key_is_ignored_with_advice(capfd, override, advice):
+    stages = stage_configs(load_run_config("tiny", ["stages.chat={}", override]))
+    assert stages == stage_configs(load_run_config("tiny", ["stages.chat={}"]))
+    assert advice in " ".join(capfd.readouterr().err.split())
+
+
+def test_config_of_a_released_run_loads_without_a_warning(checkout, capfd):
+    assert load_run_config(str(checkout / "tests/released/version-1/run/config.yaml")).model.width == 16
+    assert not capfd.readouterr().err
+
+
 def test_mistakes_in_a_file_name_the_place(write):
     with pytest.raises(ConfigError, match=r"bad\.yaml:2"):
         load_run_config(str(write("bad.yaml", "seed: 1\n  output_dir: a\n")))
@@ -64,11 +83,11 @@ def test_stages_inherit_and_follow_each_other_and_the_command_line_wins(write, t
     recipe = write("stages.yaml", f"base: shared.yaml\noutput_dir: {tmp_path}\n{stages}")
     config = load_run_config(str(recipe), ["stages.a.train.learning_rate=0.25", "train.max_steps=9"])
     stages = stage_configs(config).values()
-    assert [each.train.learning_rate for each in stages] == [0.5, 0.25, 1e-3]
-    assert {(each.seed, each.model.width, each.train.warmup_steps, each.train.max_steps) for each in stages} == {
+    assert [stage.train.learning_rate for stage in stages] == [0.5, 0.25, 1e-3]
+    assert {(stage.seed, stage.model.width, stage.train.warmup_steps, stage.train.max_steps) for stage in stages} == {
         (7, 512, 3, 9)
     }
-    assert [each.init_from for each in stages] == [None, f"{tmp_path}/stages/z", f"{tmp_path}/stages/a"]
+    assert [stage.init_from for stage in stages] == [None, f"{tmp_path}/stages/z", f"{tmp_path}/stages/a"]
     assert list(load_run_config(str(write("resolved.yaml", config.to_yaml()))).stages) == ["z", "a", "m"]
 
 

@@ -1,7 +1,6 @@
 """Runs on real DeepSpeed ranks: what they learn, log and leave behind."""
 
 import math
-import os
 import subprocess
 import sys
 
@@ -11,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from pangu_dialogue import Chatbot, PanguDialogueError
 from pangu_dialogue.model.io.lineage import read_lineage
-from pangu_dialogue.train.launcher.launch import MAIN_SCRIPT, free_port
+from pangu_dialogue.train.launcher.launch import MAIN_SCRIPT
 from pangu_dialogue.train.launcher.placement import Placement
 
 
@@ -40,30 +39,30 @@ def test_run_tells_its_size_its_speed_and_what_it_would_reply(finished_run):
 
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
 def test_two_ranks_with_uneven_accumulation_follow_the_curve_of_one(one_rank, two_ranks, new_run, stage):
-    short = ("train.max_steps=8", f"train.sample_replies={2 if stage == 3 else 0}")
+    short = ("train.max_steps=8", "train.sample_replies=2")
     alone = one_rank.train(new_run(), *short)
     shared = two_ranks.train(new_run(), *short, f"train.zero_stage={stage}", "train.micro_batch_tokens=64")
     for key in ("loss", "valid_loss"):
         assert shared.losses(key) == pytest.approx(alone.losses(key), abs=1e-4)
+    assert [bool(sample["reply"]) for sample in alone.lines("samples")] == [True, True]
     assert shared.lines("samples") == alone.lines("samples")
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_follows_the_fp32_curve(one_rank, new_run, precision):
     full, half = (
-        one_rank.train(new_run(), "train.max_steps=10", f"train.precision={each}", "train.micro_batch_tokens=128")
-        for each in ("fp32", precision)
+        one_rank.train(new_run(), "train.max_steps=10", f"train.precision={name}", "train.micro_batch_tokens=128")
+        for name in ("fp32", precision)
     )
     assert half.losses() == pytest.approx(full.losses(), abs=0.1)
     assert half.weights()["transformer.wte.weight"].dtype == {"bf16": torch.bfloat16, "fp16": torch.float16}[precision]
 
 
-def test_activation_checkpointing_replays_the_same_dropout(one_rank, new_run):
-    kept, recomputed = (
-        one_rank.train(new_run(), "train.max_steps=5", "model.dropout=0.3", f"train.activation_checkpointing={each}")
-        for each in (False, True)
-    )
-    assert recomputed.losses() == pytest.approx(kept.losses(), abs=1e-5)
+def test_activation_checkpointing_recomputes_each_block_with_the_same_dropout(measure_steps):
+    small = ["model.width=32", "model.layers=2", "model.vocab_size=512", "model.dropout=0.3"]
+    kept, recomputed = measure_steps(small, [*small, "train.activation_checkpointing=true"])
+    assert recomputed["block_calls"] == 2 * kept["block_calls"] > 0
+    assert recomputed["losses"] == pytest.approx(kept["losses"], abs=1e-5)
 
 
 def test_new_run_builds_on_an_earlier_model(one_rank, finished_run, run):
@@ -147,21 +146,51 @@ from deepspeed.comm import comm
 from pangu_dialogue.model.pangu.network import PanguAlphaConfig, PanguAlphaForCausalLM
 from pangu_dialogue.train.backend.engine import TrainingEngine
 from pangu_dialogue.train.backend.process_group import joined_job
-from pangu_dialogue.train.objectives.language_modelling import Objective
+from pangu_dialogue.train.objectives.language_modelling import PaddedLanguageModelling
 from pangu_dialogue.train.backend.ranks import Rank
 from pangu_dialogue.train.config import TrainConfig
 
 with joined_job(Rank(0, 1, 1)) as job:
     network = PanguAlphaForCausalLM(PanguAlphaConfig(hidden_size=32, num_hidden_layers=1, vocab_size=8))
-    engine = TrainingEngine(Objective(network), TrainConfig(), 1, job)
+    engine = TrainingEngine(PaddedLanguageModelling(network), TrainConfig(), 1, job)
     engine.set_timeout(7)
     assert comm.cdb.shm_comm_op is None
     assert engine.deepspeed.data_parallel_group._get_backend(job.device).options._timeout.total_seconds() == 7
 """
 
 
-def test_private_switches_still_take_effect():
-    rank = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
-    environment = os.environ | rank | {"MASTER_PORT": str(free_port())}
-    job = subprocess.run([sys.executable, "-c", PROBE], env=environment, capture_output=True, text=True, timeout=100)
-    assert job.returncode == 0, job.stderr
+def test_private_switches_still_take_effect(run_as_rank):
+    run_as_rank("-c", PROBE)
+
+
+CUSTOM_OBJECTIVE = """
+from pangu_dialogue.model.pangu.network import PanguAlphaConfig, PanguAlphaForCausalLM
+from pangu_dialogue.model.tokenization.chat_format import Example
+from pangu_dialogue.train.backend.engine import TrainingEngine
+from pangu_dialogue.train.backend.objective import Objective
+from pangu_dialogue.train.backend.process_group import joined_job
+from pangu_dialogue.train.backend.ranks import Rank
+from pangu_dialogue.train.config import TrainConfig
+from pangu_dialogue.train.data.batches import MicroBatch
+
+class TwoPerExample(Objective):
+    def forward(self, batch):
+        weight = self.network.get_input_embeddings().weight[0, 0]
+        return (2 + weight - weight.detach()) * self.count_terms(batch)
+
+    def count_terms(self, batch):
+        return len(batch.examples) if batch.supervised_tokens else 0
+
+with joined_job(Rank(0, 1, 1)) as job:
+    network = PanguAlphaForCausalLM(PanguAlphaConfig(hidden_size=32, num_hidden_layers=1, vocab_size=8))
+    engine = TrainingEngine(TwoPerExample(network), TrainConfig(), 2, job)
+    batches = [MicroBatch([Example([1] * 6, [False] + [True] * 5)] * count) for count in (1, 3)]
+    result = engine.forward_backward(batches)
+    assert abs(result.loss - 2) < 1e-6 and result.tokens == 20
+    assert network.get_input_embeddings().weight.grad[0, 0] == 1
+    assert abs(engine.mean_loss(batches) - 2) < 1e-6
+"""
+
+
+def test_objective_decides_what_the_loss_is_a_mean_over(run_as_rank):
+    run_as_rank("-c", CUSTOM_OBJECTIVE)

@@ -51,6 +51,8 @@ def test_half_precision_follows_the_fp32_curve_and_resumes(one_rank, new_run, se
 def test_two_gpus_follow_the_curve_of_one(one_rank, two_ranks, new_run, tunes, tmp_path):
     settings = ["train.precision=fp32", "train.zero_stage=2"]
     alone = one_rank.train(new_run(), *settings)
-    shared = two_ranks.train(new_run(), *settings, f"collectives.tune={tunes}", f"collectives.table_dir={tmp_path}")
-    assert any(tmp_path.glob("*/table.json")) == (tunes == "true")
+    shared = two_ranks.train(
+        new_run(), *settings, f"collectives.tune={tunes}", environment={"XDG_CACHE_HOME": str(tmp_path)}
+    )
+    assert any(tmp_path.rglob("table.json")) == (tunes == "true")
     assert shared.losses() == pytest.approx(alone.losses(), abs=0.01)

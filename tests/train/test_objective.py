@@ -12,11 +12,10 @@ from pangu_dialogue.train.backend import chunked_head
 from pangu_dialogue.train.backend.flops import FlopCounter
 from pangu_dialogue.train.backend.lora import add_adapters
 from pangu_dialogue.train.config import LoraConfig
-from pangu_dialogue.train.objectives import language_modelling as objective_module
+from pangu_dialogue.train.data.batches import MicroBatch
 from pangu_dialogue.train.objectives.language_modelling import (
-    MicroBatch,
-    Objective,
-    PackedObjective,
+    PackedLanguageModelling,
+    PaddedLanguageModelling,
     obstacle_to_packing,
 )
 
@@ -43,7 +42,7 @@ def nats_alone(network, examples):
     return total
 
 
-@pytest.mark.parametrize("objective", [PackedObjective, Objective])
+@pytest.mark.parametrize("objective", [PackedLanguageModelling, PaddedLanguageModelling])
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
@@ -56,16 +55,17 @@ def nats_alone(network, examples):
 )
 def test_loss_and_gradients_are_those_of_each_example_alone(monkeypatch, objective, kind, settings):
     monkeypatch.setattr(chunked_head, "_CPU_CHUNK_TOKENS", 32)
-    for module in (packed_attention, objective_module):
-        monkeypatch.setattr(module, "BLOCK_TOKENS", 11)
+    monkeypatch.setattr(packed_attention, "BLOCK_TOKENS", 11)
     network, examples = network_of(kind, **settings), examples_of(9, 4, 16, 4, 3, 9)
     assert obstacle_to_packing(network) is None
     expected = nats_alone(network, examples)
-    slopes = torch.autograd.grad(expected / 3, list(network.parameters()))
+    gradients = torch.autograd.grad(expected / 3, list(network.parameters()))
     loss_of = objective(network)
     nats = loss_of(MicroBatch(examples))
     torch.testing.assert_close(nats, expected)
-    torch.testing.assert_close(torch.autograd.grad(nats / 3, list(network.parameters())), slopes, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        torch.autograd.grad(nats / 3, list(network.parameters())), gradients, atol=1e-4, rtol=1e-4
+    )
     with torch.no_grad():
         torch.testing.assert_close(loss_of(MicroBatch(examples)), expected)
     assert loss_of(MicroBatch([])) == 0
@@ -75,7 +75,7 @@ def test_batches_of_many_sizes_give_products_of_few_shapes():
     network, rows = network_of("pangu_alpha"), set()
     for block in network.base_model.h:
         block.mlp.register_forward_pre_hook(lambda _, inputs: rows.add(inputs[0].shape[1]))
-    objective = PackedObjective(network)
+    objective = PackedLanguageModelling(network)
     for size in range(3, 17):
         objective(MicroBatch(examples_of(size, size, 12)))
     assert rows == {32, 64}
@@ -88,7 +88,7 @@ def test_packed_dialogues_have_their_own_loss_on_hub_models(on_hub, starter_dial
     chat_format = ChatFormat(AutoTokenizer.from_pretrained(name), 96)
     examples = [next(chat_format.examples(dialogue)) for dialogue in starter_dialogues[:3]]
     expected = nats_alone(network, examples)
-    torch.testing.assert_close(PackedObjective(network)(MicroBatch(examples)), expected, atol=0, rtol=1e-5)
+    torch.testing.assert_close(PackedLanguageModelling(network)(MicroBatch(examples)), expected, atol=0, rtol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_models_that_packing_would_change_are_found_and_left_as_they_were(kind, 
     network, examples = network_of(kind, **settings), examples_of(5, 9)
     expected = nats_alone(network, examples)
     assert obstacle_to_packing(network)
-    torch.testing.assert_close(Objective(network)(MicroBatch(examples)), expected)
+    torch.testing.assert_close(PaddedLanguageModelling(network)(MicroBatch(examples)), expected)
 
 
 def test_gpu_kernel_is_called_as_its_signature_asks(monkeypatch):
@@ -118,11 +118,10 @@ def test_gpu_kernel_is_called_as_its_signature_asks(monkeypatch):
 @pytest.mark.parametrize("rank", [None, 2])
 @pytest.mark.parametrize("kind", ["pangu_alpha", "gpt2"])
 def test_counted_arithmetic_is_what_torch_counts_plus_attention(kind, rank, monkeypatch):
-    monkeypatch.setattr(
-        "pangu_dialogue.train.backend.matmul._prefers_onednn", bool
-    )  # torch does not count its products.
+    # torch's counter does not see oneDNN's matmul.
+    monkeypatch.setattr("pangu_dialogue.train.backend.matmul._prefers_onednn", lambda dtype: False)
     add_adapters(network := network_of(kind), LoraConfig(rank=rank))
-    objective, batch = PackedObjective(network), MicroBatch(examples_of(9, 4, 16))
+    objective, batch = PackedLanguageModelling(network), MicroBatch(examples_of(9, 4, 16))
     counter = FlopCounter(objective)
     addmm_in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left[0] * left[1] * right[1]}
     with FlopCounterMode(display=False, custom_mapping=addmm_in_place) as reference:

@@ -6,7 +6,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pangu_dialogue.train.data.packing import Position, best_fit, deal, endless_rows, epoch_rows, passes_per_epoch
+from pangu_dialogue.train.data.packing import (
+    Position,
+    attention_order,
+    best_fit,
+    endless_rows,
+    epoch_rows,
+    micro_batches_of_rank,
+    passes_per_epoch,
+)
 
 
 @given(lengths=st.lists(st.integers(1, 64), max_size=80))
@@ -36,9 +44,14 @@ def test_weights_are_shares_of_the_tokens():
 @given(count=st.integers(1, 20), ranks=st.integers(1, 8), at_once=st.integers(1, 5))
 def test_every_rank_gets_as_many_micro_batches_and_no_row_is_lost(count, ranks, at_once):
     rows = [[(0, index)] for index in range(count)]
-    dealt = [deal(rows, rank, ranks, at_once) for rank in range(ranks)]
+    dealt = [micro_batches_of_rank(rows, rank, ranks, at_once) for rank in range(ranks)]
     assert len({len(micro_batches) for micro_batches in dealt}) == 1
-    assert sorted(row for micro_batches in dealt for batch in micro_batches for row in batch if row) == rows
+    assert sorted([ref] for micro_batches in dealt for batch in micro_batches for ref in batch) == rows
+
+
+def test_attention_order_fills_blocks_and_puts_equal_ones_together():
+    lengths = [3, 20, 7, 4, 10, 5]
+    assert [lengths[index] for index in attention_order(lengths, 10)] == [20, 10, 7, 3, 5, 4]
 
 
 def test_rows_go_on_from_any_position_as_if_never_stopped():

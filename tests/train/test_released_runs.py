@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 
-from pangu_dialogue import PanguDialogueError
+from pangu_dialogue import Chatbot, PanguDialogueError
+from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.model.io.lineage import read_lineage
 from pangu_dialogue.train.data.plan import DataPlan
 from pangu_dialogue.train.recipes import load_run_config
@@ -57,6 +58,23 @@ def test_interrupted_run_resumes_to_the_losses_that_it_would_have_had(resume, sa
     shutil.rmtree(run.path / "model")
     shutil.rmtree(run.path / "checkpoints/step-0000024")
     assert losses(resume(name).path) == pytest.approx(losses(samples / name), abs=1e-3)
+
+
+def prompt_of(run):
+    chat_format = Chatbot.load(run.path).chat_format
+    return chat_format.tokenizer.decode(chat_format.prompt(Conversation.from_turns(["你好"])).ids)
+
+
+def test_speaker_tokens_stay_with_the_run_and_the_model_that_have_them(one_rank, samples, run, new_run):
+    shutil.copytree(samples / "roles", run.path)
+    run.settings = COMMANDS["roles"].format(samples).replace("tokenizer.speaker_tokens=true", "").split()
+    one_rank.train(run, recipe=samples / "small.yaml")
+    assert losses(run.path) == pytest.approx(losses(samples / "roles"), abs=1e-3)
+    finetuned = one_rank.train(new_run(), f"init_from={run.path}", "train.max_steps=1")
+    assert prompt_of(run) == prompt_of(finetuned) == "<speaker1>你好<sep><speaker2>"
+
+    fresh = one_rank.train(new_run(), "tokenizer.speaker_tokens=true", "train.max_steps=1")
+    assert prompt_of(fresh) == "你好<sep>" and "is ignored" in fresh.said
 
 
 def test_old_run_still_refuses_other_data(resume, samples):

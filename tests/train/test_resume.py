@@ -1,5 +1,6 @@
 """Nothing is lost: real DeepSpeed ranks are killed, starved of disk and restarted."""
 
+import os
 import resource
 import shutil
 import subprocess
@@ -104,18 +105,18 @@ def test_full_disk_stops_every_rank_and_leaves_the_last_checkpoint(two_ranks, fi
     assert "Resuming after step 60" in two_ranks.train(copy, *settings).said
 
 
-def test_full_disk_under_the_logs_or_the_cache_names_the_folder(one_rank, copy, new_run, write, tmp_path):
+def test_full_disk_under_the_logs_or_the_cache_names_the_folder(one_rank, copy, new_run, write):
     one_rank.train(copy)
     with (copy.path / "metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 60}\n' * 50_000)
-    prose, cache = write("prose.jsonl", [{"text": "天地玄黄" * 100}] * 500), tmp_path / "cache"
+    prose, cache = write("prose.jsonl", [{"text": "天地玄黄" * 100}] * 500), os.environ["HF_DATASETS_CACHE"]
     limits = one_rank.leader.rlimit(resource.RLIMIT_FSIZE)
     one_rank.leader.rlimit(resource.RLIMIT_FSIZE, (500_000, limits[1]))
     try:
         with pytest.raises(PanguDialogueError, match=f"{copy.path}: there is no room .* resumes"):
             one_rank.train(copy, "train.max_steps=61")
-        with pytest.raises(PanguDialogueError, match=f"{cache}: there is no room .* data.cache_dir"):
-            one_rank.train(new_run(), f"init_from={copy.path}", f"data.train={prose}", f"data.cache_dir={cache}")
+        with pytest.raises(PanguDialogueError, match=f"{cache}: there is no room .* HF_DATASETS_CACHE"):
+            one_rank.train(new_run(), f"init_from={copy.path}", f"data.train={prose}")
     finally:
         one_rank.leader.rlimit(resource.RLIMIT_FSIZE, limits)
 

@@ -5,7 +5,6 @@ import shutil
 import pytest
 
 from pangu_dialogue import Chatbot, PanguDialogueError
-from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.model.io.lineage import read_lineage
 from pangu_dialogue.train.run.loss_plot import validation_curves
 
@@ -49,15 +48,11 @@ def test_replay_prevents_the_forgetting_that_validation_shows(one_rank, new_run,
 def test_stage_added_later_is_the_only_one_trained(two_ranks, run, recipe):
     two_ranks.train(run, *SHORT, "train.max_steps=3", recipe=recipe(0))
     shutil.rmtree(run.stage("prose").path / "checkpoints")
-    more = {"lora": {"rank": 2}, "tokenizer": {"speaker_tokens": True}, "data": {"replay_share": 0.2}}
+    more = {"lora": {"rank": 2}, "data": {"replay_share": 0.2}}
     two_ranks.train(run, *SHORT, "train.max_steps=3", recipe=recipe(0, more=more))
     assert run.said.count("already finished") == 2 and "replay earlier data: prose, chat" in run.said
     assert [stage["name"] for stage in read_lineage(str(run.path / "model"))] == ["prose", "chat", "more"]
     chat_format = Chatbot.load(run.path).chat_format
-    assert (
-        chat_format.tokenizer.decode(chat_format.prompt(Conversation.from_turns(["你好"])).ids)
-        == "<speaker1>你好<sep><speaker2>"
-    )
     # The tokenizer was trained on the second stage's characters too.
     assert len(chat_format.tokenizer.encode("吗")) == 1
 

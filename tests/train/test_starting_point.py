@@ -39,23 +39,17 @@ def test_files_that_changed_under_the_same_path_cannot_be_resumed_with(write, tm
         claim(**{changed: "再见"})
 
 
-def test_speaker_tokens_are_refused_where_the_tokenizer_has_none(on_hub):
-    config = load_run_config("tiny", [f"init_from={on_hub('openai-community/gpt2')}", "tokenizer.speaker_tokens=true"])
-    with pytest.raises(ConfigError, match="has no tokens for that"):
-        StartingPoint(config, given_tokenizer(config))
-
-
 def test_misspelt_lora_target_is_refused_beside_a_right_one(model_folder):
     config = load_run_config("tiny", [f"init_from={model_folder}", "lora.rank=2", "lora.targets=[q_proj,vproj]"])
     with pytest.raises(ConfigError, match=r"no linear layer vproj.*v_proj"):
-        add_adapters(StartingPoint(config, given_tokenizer(config)).outline, config.lora)
+        add_adapters(StartingPoint(config, given_tokenizer(config)).meta_network, config.lora)
 
 
 def test_model_whose_text_settings_lie_in_a_section_can_be_started_from(tokenizer, tmp_path):
     text = {"vocab_size": len(tokenizer), "max_position_embeddings": 48, "num_hidden_layers": 1}
     Gemma3Config(text_config=text, vision_config={"num_hidden_layers": 1}).save_pretrained(tmp_path)
     start = StartingPoint(load_run_config("tiny", [f"init_from={tmp_path}"]), tokenizer)
-    assert start.chat_format.context_tokens == 48 and ModelSize.of(start.outline).vocab == len(tokenizer)
+    assert start.chat_format.context_tokens == 48 and ModelSize.of(start.meta_network).vocab == len(tokenizer)
 
 
 def test_kill_during_the_first_write_does_not_spoil_the_folder(write):

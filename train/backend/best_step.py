@@ -1,4 +1,4 @@
-"""Which step has had the lowest validation loss, and whether to go on looking for a lower one."""
+"""Track the step with the lowest validation loss, for early stopping and for choosing the step to export."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class BestStep:
-    """Each checkpoint stores it, so a resumed run decides as an unbroken one would. Step 0 is the starting model.
+    """Each checkpoint stores this, so a resumed run stops where an uninterrupted one would.
 
-    `validation_id` stands for the validation examples, since losses on other examples do not compare.
+    Step 0 is the starting model. `validation_id` is a checksum of the validation examples, because losses on
+    different examples cannot be compared.
     """
 
     validation_id: int
@@ -23,7 +24,7 @@ class BestStep:
             return BestStep(self.validation_id, step, loss)
         return replace(self, validations_since=self.validations_since + 1)
 
-    def has_outlasted(self, patience: int | None) -> bool:
+    def should_stop(self, patience: int | None) -> bool:
         return patience is not None and self.validations_since >= patience
 
 

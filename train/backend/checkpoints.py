@@ -1,4 +1,4 @@
-"""Checkpoint folders: written whole or not at all, checksummed, and independent of the number of ranks."""
+"""Checkpoint folders: written atomically, checksummed, and independent of the number of ranks."""
 
 import os
 import re
@@ -43,14 +43,14 @@ def is_intact(folder: Path, step: int) -> bool:
 
 
 def best_step_so_far(folder: Path, validation_id: int) -> BestStep:
-    """As the newest checkpoint has it. The search starts afresh if the validation examples have changed since."""
+    """The best step that the newest checkpoint records. It is forgotten if the validation examples have changed."""
     newest = [*saved_checkpoints(folder).values()][-1:]
     stored = (CHECKPOINT.read_manifest(newest[0]) or {}).get("best", {}) if newest else {}
     return BestStep(**stored) if stored.get("validation_id") == validation_id else BestStep(validation_id)
 
 
 def set_aside_damaged(folder: Path) -> None:
-    """Afterwards the newest checkpoint is whole. If none is, nothing moves, and the run must not start afresh."""
+    """Rename damaged checkpoints that are newer than the newest intact one. If all are damaged, raise an error."""
     damaged: dict[Path, str] = {}
     for step, path in reversed(saved_checkpoints(folder).items()):
         if cause := _damage(path, step):
@@ -75,7 +75,7 @@ def read_checkpoint(path: Path) -> Iterator[tuple[str, Tensor]]:
         yield from sorted(load_file(file).items())
 
 
-def _in_files(tensors: NamedTensors) -> Iterator[dict[str, Tensor]]:
+def _shards(tensors: NamedTensors) -> Iterator[dict[str, Tensor]]:
     group: dict[str, Tensor] = {}
     size = 0
     for name, tensor in tensors:
@@ -88,7 +88,7 @@ def _in_files(tensors: NamedTensors) -> Iterator[dict[str, Tensor]]:
         yield group
 
 
-def _flush(*paths: Path) -> None:
+def _fsync(*paths: Path) -> None:
     """So that a power cut cannot leave a renamed folder whose files never reached the disk."""
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
@@ -99,19 +99,19 @@ def _flush(*paths: Path) -> None:
 
 
 def write_checkpoint(folder: Path, step: int, tensors: NamedTensors, keep: int, best: BestStep) -> None:
-    """Older checkpoints go only once this one is safely in place. The best step's stays, beside the newest `keep`."""
+    """Write a checkpoint, and only then delete older ones. The newest `keep` and the best step's are kept."""
     staging = beside(folder / "step", "partial")
     shutil.rmtree(staging, ignore_errors=True)
     try:
         staging.mkdir(parents=True)
         checksums = {}
-        for index, group in enumerate(_in_files(tensors)):
+        for index, group in enumerate(_shards(tensors)):
             save_file(group, file := staging / f"state-{index:05d}.safetensors")
             checksums[file.name] = file_checksum(file)
         CHECKPOINT.write_manifest(staging, {"step": step, "files": checksums, "best": asdict(best)})
-        _flush(*staging.iterdir(), staging)
+        _fsync(*staging.iterdir(), staging)
         staging.rename(folder / f"step-{step:07d}")
-        _flush(folder)
+        _fsync(folder)
     except (OSError, SafetensorError) as error:
         raise OutputError(
             f"{folder}: step {step:,} could not be saved ({first_line(error)}). "

@@ -1,4 +1,4 @@
-"""The head and the cross-entropy in one, a chunk of tokens at a time, so that the logits are never all held."""
+"""A fused output layer and cross-entropy. It takes a chunk of tokens at a time, and never holds all the logits."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ _CPU_CHUNK_TOKENS, _GPU_CHUNK_TOKENS = 1024, 2048
 
 
 def chunk_tokens(device_type: str) -> int:
-    """A CPU wants the chunk in its cache, and a GPU wants few, large kernels."""
+    """On a CPU the chunk should fit the cache. On a GPU, fewer and larger kernel calls are faster."""
     return _CPU_CHUNK_TOKENS if device_type == "cpu" else _GPU_CHUNK_TOKENS
 
 
@@ -22,9 +22,9 @@ def _cross_entropy_(logits: Tensor, targets: Tensor) -> Tensor:
     """logits: [tokens, vocab]; targets: [tokens]. Returns the summed loss, and turns the logits into its gradient."""
     if has_kernels_for(logits):
         return cross_entropy_(logits, targets)
-    slopes, targets = logits.float(), targets[:, None]
-    nats = -torch.log_softmax(slopes, -1, out=slopes).gather(1, targets).sum()
-    logits.copy_(slopes.exp_().scatter_add_(1, targets, slopes.new_full(targets.shape, -1)))
+    grad_logits, targets = logits.float(), targets[:, None]
+    nats = -torch.log_softmax(grad_logits, -1, out=grad_logits).gather(1, targets).sum()
+    logits.copy_(grad_logits.exp_().scatter_add_(1, targets, grad_logits.new_full(targets.shape, -1)))
     return nats
 
 
@@ -34,26 +34,27 @@ class _SummedNats(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
         _, trains_weight, trains_bias, _ = context.needs_input_grad
-        total, by_hidden = hidden.new_zeros((), dtype=torch.float32), torch.empty_like(hidden)
-        by_weight = torch.zeros_like(weight, dtype=torch.float32) if trains_weight else None
-        by_bias = weight.new_zeros(len(weight), dtype=torch.float32) if trains_bias else None
+        total, grad_hidden = hidden.new_zeros((), dtype=torch.float32), torch.empty_like(hidden)
+        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if trains_weight else None
+        grad_bias = weight.new_zeros(len(weight), dtype=torch.float32) if trains_bias else None
         size = chunk_tokens(hidden.device.type)
-        for states, wanted, by_states in zip(*(each.split(size) for each in (hidden, targets, by_hidden)), strict=True):
-            slopes = matmul(states, weight.T, bias)
-            total += _cross_entropy_(slopes[: len(wanted)], wanted)
-            slopes[len(wanted) :] = 0
-            by_states.copy_(matmul(slopes, weight))
-            if by_bias is not None:
-                by_bias += slopes.sum(0, dtype=torch.float32)
-            if by_weight is not None:
-                by_weight += matmul(slopes.T, states)
-        context.save_for_backward(by_hidden, by_weight, by_bias)
+        chunks = zip(hidden.split(size), targets.split(size), grad_hidden.split(size), strict=True)
+        for states, labels, grad_states in chunks:
+            grad_logits = matmul(states, weight.T, bias)
+            total += _cross_entropy_(grad_logits[: len(labels)], labels)
+            grad_logits[len(labels) :] = 0
+            grad_states.copy_(matmul(grad_logits, weight))
+            if grad_bias is not None:
+                grad_bias += grad_logits.sum(0, dtype=torch.float32)
+            if grad_weight is not None:
+                grad_weight += matmul(grad_logits.T, states)
+        context.save_for_backward(grad_hidden, grad_weight, grad_bias)
         return total
 
     @staticmethod
     def backward(context: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
         dtype = context.saved_tensors[0].dtype
-        return *(None if each is None else (each * factor).to(dtype) for each in context.saved_tensors), None
+        return *(None if grad is None else (grad * factor).to(dtype) for grad in context.saved_tensors), None
 
 
 class ChunkedHead(nn.Module):
@@ -71,7 +72,7 @@ class ChunkedHead(nn.Module):
         size = chunk_tokens(hidden.device.type)
         all_logits = (functional.linear(states, self.weight, self.bias) for states in hidden.split(size))
         chunks = [
-            functional.cross_entropy(logits[: len(wanted)].float(), wanted, reduction="sum")
-            for logits, wanted in zip(all_logits, targets.split(size), strict=True)
+            functional.cross_entropy(logits[: len(labels)].float(), labels, reduction="sum")
+            for logits, labels in zip(all_logits, targets.split(size), strict=True)
         ]
         return torch.stack(chunks).sum()

@@ -12,16 +12,17 @@ from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.train.backend import internals
 from pangu_dialogue.train.backend.flops import FlopCounter
 from pangu_dialogue.train.backend.matmul import use_fastest_matmul
+from pangu_dialogue.train.backend.objective import Objective
 from pangu_dialogue.train.backend.optimizers import build_optimizer, muon_matrices
 from pangu_dialogue.train.backend.process_group import START_UP_TIMEOUT, DistributedJob
 from pangu_dialogue.train.config import TrainConfig
-from pangu_dialogue.train.objectives.language_modelling import MicroBatch, Objective
+from pangu_dialogue.train.data.batches import MicroBatch
 
 BUCKET_ELEMENTS = 50_000_000
 
 
 def zero_stage(config: TrainConfig, dtype: torch.dtype) -> int:
-    """In half precision, ZeRO-2 is what keeps fp32 weights and sums the micro-batches' gradients in fp32."""
+    """Half precision needs at least ZeRO-2, which keeps fp32 master weights and accumulates gradients in fp32."""
     return config.zero_stage if dtype == torch.float32 else max(config.zero_stage, 2)
 
 
@@ -29,7 +30,7 @@ def deepspeed_config(config: TrainConfig, dtype: torch.dtype, micro_batches: int
     """`trained` is the number of parameters that get a gradient."""
     zero: dict[str, Any] = {
         "stage": zero_stage(config, dtype),
-        # The default buckets take 2 GB each, whatever the model's size, and this one is allocated at every step.
+        # The default buckets take 2 GB each even for a small model, and the reduce bucket is allocated at every step.
         "reduce_bucket_size": min(BUCKET_ELEMENTS, trained),
         "allgather_bucket_size": BUCKET_ELEMENTS,
         "sub_group_size": BUCKET_ELEMENTS,
@@ -39,7 +40,7 @@ def deepspeed_config(config: TrainConfig, dtype: torch.dtype, micro_batches: int
     if config.offload_optimizer:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
     return {
-        # DeepSpeed uses this only to count samples. Rows are dealt by run_data.py.
+        # DeepSpeed uses this only to count samples. BatchLoader decides the real batches.
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": micro_batches,
         "gradient_clipping": config.max_gradient_norm,
@@ -53,12 +54,13 @@ def deepspeed_config(config: TrainConfig, dtype: torch.dtype, micro_batches: int
 
 
 class StepResult(NamedTuple):
-    """Over all ranks, then this rank's own arithmetic, then each rank's nats and report: [ranks, 1 + values]."""
+    """All fields but `local_flops` cover all ranks, and are the same on each."""
 
     loss: float
     tokens: int
     flops: float
     local_flops: float
+    # [ranks, 1 + values]: each rank's summed loss, followed by the values of its `report`.
     by_rank: NDArray[np.float64]
 
 
@@ -70,7 +72,7 @@ def diverged(step: int, symptom: str) -> ConfigError:
 
 
 class TrainingEngine:
-    """Every rank must call each method."""
+    """DeepSpeed's engine around an objective. The methods run collectives, so every rank must call them."""
 
     def __init__(self, objective: Objective, config: TrainConfig, micro_batches: int, job: DistributedJob) -> None:
         self.objective, self.job = objective, job
@@ -80,13 +82,13 @@ class TrainingEngine:
         use_fastest_matmul(objective.network)
         optimizer = build_optimizer(objective.network, config, zero_stage(config, dtype))
         self.muon_ids = set(map(id, muon_matrices(objective.network, config)))
-        trained = sum(each.numel() for each in objective.parameters() if each.requires_grad)
+        trained = sum(parameter.numel() for parameter in objective.parameters() if parameter.requires_grad)
         self.deepspeed, *_ = deepspeed.initialize(
             model=objective, optimizer=optimizer, config=deepspeed_config(config, dtype, micro_batches, trained)
         )
-        # The optimizer makes its state at its first step. One without examples changes nothing else.
+        # The optimizer allocates its state at its first step. Take an empty one, so that a checkpoint can be loaded.
         self.forward_backward([MicroBatch([])] * micro_batches)
-        self.update(learning_rate=0.0)
+        self.optimizer_step(learning_rate=0.0)
         self.updates = 0
 
     @property
@@ -114,49 +116,55 @@ class TrainingEngine:
     def forward_backward(
         self, micro_batches: Sequence[MicroBatch], report: Callable[[], Sequence[float]] = tuple
     ) -> StepResult:
-        """All of a step but the update, which must follow. `report` travels with the loss, to save a collective."""
+        """Accumulate a step's gradients. `optimizer_step` must follow.
+
+        `report` is called after the backward pass. Its values are gathered with the loss, which saves a collective.
+        """
         self.deepspeed.train()
-        tokens = max(1, int(self.job.sum(sum(batch.supervised_tokens for batch in micro_batches))[0]))
-        own_nats, self._flops.flops = torch.zeros((), device=self.job.device), 0
+        counts = self.job.sum(
+            sum(map(self.objective.count_terms, micro_batches)), sum(batch.supervised_tokens for batch in micro_batches)
+        )
+        terms, tokens = (max(1, int(count)) for count in counts)
+        # DeepSpeed averages gradients over the ranks. Undo that, so that each term weighs the same on any rank.
+        self._term_weight = self.job.rank.count / terms
+        local_loss, self._flops.flops = torch.zeros((), device=self.job.device), 0
         for index, batch in enumerate(micro_batches):
             if index:
                 self.deepspeed.step()  # Between micro-batches, this only counts them.
             with self._flops.forward_pass(batch):
-                nats = self.deepspeed(batch)
-            self.deepspeed.backward(nats * self._weight_of_a_token(tokens), scale_wrt_gas=False)
-            own_nats += nats.detach()
-        table = self.job.gather(self._flops.flops, own_nats.item(), *report())
-        flops, all_nats = table[:, :2].sum(0).tolist()
-        return StepResult(all_nats / tokens, tokens, flops, self._flops.flops, table[:, 1:])
+                loss = self.deepspeed(batch)
+            self.deepspeed.backward(loss * self._term_weight, scale_wrt_gas=False)
+            local_loss += loss.detach()
+        table = self.job.gather(self._flops.flops, local_loss.item(), *report())
+        flops, total_loss = table[:, :2].sum(0).tolist()
+        return StepResult(total_loss / terms, tokens, flops, self._flops.flops, table[:, 1:])
 
-    def _weight_of_a_token(self, step_tokens: int) -> float:
-        """DeepSpeed averages gradients over ranks. Undoing that gives each token the same weight, wherever it lies."""
-        return self.job.rank.count / step_tokens
-
-    def update(self, learning_rate: float) -> None:
+    def optimizer_step(self, learning_rate: float) -> None:
         for group in self.deepspeed.optimizer.param_groups:
             group["lr"] = learning_rate
         self.deepspeed.step()
 
-    def replay(self, micro_batches: Sequence[MicroBatch], step_tokens: int) -> float:
-        """Compute the nats and gradients again. Only the parameters' hooks see these; the pending update does not."""
-        trained, total = [each for each in self.objective.parameters() if each.requires_grad], 0.0
+    def replay(self, micro_batches: Sequence[MicroBatch]) -> float:
+        """Recompute micro-batches of the current step, and return their summed loss.
+
+        The gradients reach the parameters' hooks only. The pending optimizer step is not affected.
+        """
+        trained, total = [parameter for parameter in self.objective.parameters() if parameter.requires_grad], 0.0
         for batch in micro_batches:
-            nats = self.objective(batch)
-            torch.autograd.grad(
-                nats * self._weight_of_a_token(step_tokens) * self.loss_scale, trained, allow_unused=True
-            )
-            total += nats.item()
+            loss = self.objective(batch)
+            torch.autograd.grad(loss * self._term_weight * self.loss_scale, trained, allow_unused=True)
+            total += loss.item()
         return total
 
     @torch.no_grad()
     def mean_loss(self, micro_batches: Iterable[MicroBatch]) -> float:
+        """The loss over all ranks' micro-batches, without dropout."""
         self.deepspeed.eval()
-        own = [(self.deepspeed(batch).item(), batch.supervised_tokens) for batch in micro_batches]
-        nats, tokens = self.job.sum(*map(sum, zip(*own, strict=True)))
-        return nats / tokens
+        local = [(self.deepspeed(batch).item(), self.objective.count_terms(batch)) for batch in micro_batches]
+        loss, terms = self.job.sum(*map(sum, zip(*local, strict=True)))
+        return loss / terms
 
     def close(self) -> None:
-        """The next stage starts with slow work again, and needs the memory."""
+        """Free the memory, and restore the long timeout for the next stage's start-up."""
         self.set_timeout(START_UP_TIMEOUT.total_seconds())
         self.deepspeed.destroy()

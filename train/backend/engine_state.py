@@ -1,4 +1,4 @@
-"""The engine's weights and optimizer state as whole tensors, however ZeRO has split them.
+"""Save and load the engine's weights and optimizer state as whole tensors, however ZeRO has sharded them.
 
 Each function here runs collectives, so every rank must call it.
 """
@@ -21,7 +21,7 @@ from pangu_dialogue.train.data.packing import Position
 
 _WEIGHT = "weight"
 _ADAM_KINDS, _MUON_KINDS = (_WEIGHT, "exp_avg", "exp_avg_sq"), (_WEIGHT, "exp_avg")
-# Kept as tensors too, so that the checksums cover them.
+# These numbers are stored as tensors too, so that the checksums cover them.
 _POSITION, _UPDATES, _LOSS_SCALER = "data_position", "updates", "loss_scaler"
 
 
@@ -49,13 +49,13 @@ def _set(engine: DeepSpeedEngine, parameter: nn.Parameter, kind: str, value: Ten
         utils.safe_set_full_optimizer_state(parameter, value, kind)
 
 
-def _trained(engine: TrainingEngine) -> dict[str, tuple[nn.Parameter, str]]:
-    """Frozen weights are left out: a resumed run loads them from `init_from` again."""
+def _stored_tensors(engine: TrainingEngine) -> dict[str, tuple[nn.Parameter, str]]:
+    """What a checkpoint stores, by name. Frozen weights are left out: a resumed run reads them from `init_from`."""
     return {
-        f"{kind}/{name}": (each, kind)
-        for name, each in engine.objective.network.named_parameters()
-        if each.requires_grad
-        for kind in (_MUON_KINDS if id(each) in engine.muon_ids else _ADAM_KINDS)
+        f"{kind}/{name}": (parameter, kind)
+        for name, parameter in engine.objective.network.named_parameters()
+        if parameter.requires_grad
+        for kind in (_MUON_KINDS if id(parameter) in engine.muon_ids else _ADAM_KINDS)
     }
 
 
@@ -68,7 +68,7 @@ def _whole_tensors(engine: TrainingEngine, position: Position, step: int) -> Ite
             _LOSS_SCALER,
             torch.tensor([getattr(scaler, key) for key in internals.LOSS_SCALER_STATE], dtype=torch.int64),
         )
-    for name, (parameter, kind) in _trained(engine).items():
+    for name, (parameter, kind) in _stored_tensors(engine).items():
         tensor = _get(engine.deepspeed, parameter, kind)
         if not tensor.isfinite().all():
             raise diverged(step, f"a value that is not finite in {name}")
@@ -83,14 +83,14 @@ def save_state(engine: TrainingEngine, position: Position, folder: Path, step: i
             if engine.job.rank.is_leader:
                 write_checkpoint(folder, step, tensors, keep, best)
         finally:
-            # The others take part in each gather, and so must a leader whose disk is full, or they would hang.
+            # Producing each tensor is a collective. Every rank must go through all of them, even after a failed write.
             deque(tensors, maxlen=0)
 
 
 def load_state(engine: TrainingEngine, path: Path) -> Position:
-    """Returns where the data goes on."""
+    """Returns the position in the data to continue from."""
     internals.expose_optimizer_state(engine.deepspeed)
-    wanted, numbers = _trained(engine), dict[str, Any]()
+    wanted, numbers = _stored_tensors(engine), dict[str, Any]()
     for name, value in read_checkpoint(path):
         if name in (_POSITION, _UPDATES, _LOSS_SCALER):
             numbers[name] = value.tolist()

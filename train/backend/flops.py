@@ -1,4 +1,4 @@
-"""The arithmetic that a step really does."""
+"""Count the floating-point operations of a step, for the MFU and the straggler watchdog."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,25 +8,26 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from pangu_dialogue.train.backend.chunked_head import ChunkedHead
-from pangu_dialogue.train.objectives.language_modelling import MicroBatch, Objective
+from pangu_dialogue.train.backend.objective import Objective
+from pangu_dialogue.train.data.batches import MicroBatch
 
 LINEAR_LAYERS = (nn.Linear, Conv1D)
 
 
 class FlopCounter:
-    """Counts matrix products, forward and backward. What activation checkpointing repeats counts once."""
+    """Counts matrix multiplications, forward and backward. Recomputation for activation checkpointing is left out."""
 
     def __init__(self, objective: Objective) -> None:
         self.flops, self._counting = 0, False
         config = objective.network.config.get_text_config()
         heads = getattr(config, "num_attention_heads", 0)
         head_width = getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1)
-        # Two products, of two operations an element, each with two gradients.
+        # 2 matmuls (scores and values) × 2 operations an element × 3 (the forward pass and two gradients).
         self._per_attended_pair = 12 * heads * head_width * config.num_hidden_layers
         self._vocab = config.vocab_size
         for module in objective.modules():
             if isinstance(module, (*LINEAR_LAYERS, ChunkedHead)):
-                module.register_forward_hook(self._count_product)
+                module.register_forward_hook(self._count_matmul)
 
     @contextmanager
     def forward_pass(self, batch: MicroBatch) -> Iterator[None]:
@@ -37,7 +38,7 @@ class FlopCounter:
         finally:
             self._counting = False
 
-    def _count_product(self, module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    def _count_matmul(self, module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         if self._counting:
             outputs = self._vocab if isinstance(module, ChunkedHead) else output.shape[-1]
             self.flops += 2 * inputs[0].numel() * outputs * (1 + inputs[0].requires_grad + module.weight.requires_grad)

@@ -11,14 +11,14 @@ from pangu_dialogue.train.config import LoraConfig
 
 
 def add_adapters(network: PreTrainedModel, config: LoraConfig) -> Callable[[], object]:
-    """Change the network in place, if the config asks for LoRA. Returns what merges the adapters into it again."""
+    """Add adapters in place, if the config asks for LoRA. Returns a function that merges them into the weights."""
     if config.rank is None:
         return lambda: None
-    import peft  # It takes seconds, which other runs need not spend.
+    import peft  # Imported late, because that takes seconds.
 
     layers = [name for name, module in network.base_model.named_modules() if isinstance(module, LINEAR_LAYERS)]
     for target in config.targets or ():
-        # peft would pass over a misspelt name as long as another one matches.
+        # peft would ignore a misspelt name as long as another one matches.
         if not any(f".{name}".endswith(f".{target}") for name in layers):
             known = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
             raise ConfigError(f"lora.targets: the model's blocks have no linear layer {target}. Use some of {known}.")
@@ -28,7 +28,7 @@ def add_adapters(network: PreTrainedModel, config: LoraConfig) -> Callable[[], o
         target_modules=list(config.targets) if config.targets else "all-linear",
     )
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft finds GPT-2's layout by itself, and says so.
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects this for GPT-2 by itself.
         adapted = peft.get_peft_model(network, settings, autocast_adapter_dtype=False)
     merge: Callable[[], object] = adapted.merge_and_unload
     return merge

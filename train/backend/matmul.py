@@ -1,4 +1,4 @@
-"""Matrix products by the library that is fastest on this processor, and linear layers that train with them."""
+"""Matrix multiplication by the library that is fastest on this processor, and linear layers that use it."""
 
 from functools import cache, partial
 from typing import Any
@@ -12,9 +12,10 @@ from pangu_dialogue.train.backend.precision import fastest_precision
 
 @cache
 def _prefers_onednn(dtype: torch.dtype) -> bool:
-    """torch gives fp32 products to Intel's MKL, which takes a slower path on AMD's processors than oneDNN does.
+    """Whether calling oneDNN directly is faster than torch's default.
 
-    It gives bf16 products to oneDNN itself, but adds the bias in a pass of its own.
+    In fp32, torch uses Intel's MKL, which is slower than oneDNN on AMD's processors. In bf16, torch uses oneDNN
+    too, but adds the bias in a separate pass.
     """
     if not torch.backends.mkldnn.is_available():
         return False
@@ -23,14 +24,14 @@ def _prefers_onednn(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
-def _takes_onednn(tensor: Tensor) -> bool:
+def _uses_onednn(tensor: Tensor) -> bool:
     return tensor.is_cpu and _prefers_onednn(tensor.dtype)
 
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """left: [rows, inner]; right: [inner, columns]; bias: [columns]. Autograd does not see through it."""
+    """left: [rows, inner]; right: [inner, columns]; bias: [columns]. Not differentiable."""
     # oneDNN's linear layer copies a transposed `left`. Only in fp32 is that still faster than torch's product.
-    if _takes_onednn(left) and left.numel() and (left.is_contiguous() or left.dtype == torch.float32):
+    if _uses_onednn(left) and left.numel() and (left.is_contiguous() or left.dtype == torch.float32):
         return internals.onednn_linear(left, right.T, bias)
     return left @ right if bias is None else torch.addmm(bias, left, right)
 
@@ -42,12 +43,12 @@ class _Linear(torch.autograd.Function):
         return matmul(hidden, weight.T, bias)
 
     @staticmethod
-    def backward(context: Any, by_output: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         (hidden, weight), (needs_hidden, needs_weight, needs_bias) = context.saved_tensors, context.needs_input_grad
         return (
-            matmul(by_output, weight) if needs_hidden else None,
-            matmul(by_output.T, hidden) if needs_weight else None,
-            by_output.sum(0) if needs_bias else None,
+            matmul(grad_output, weight) if needs_hidden else None,
+            matmul(grad_output.T, hidden) if needs_weight else None,
+            grad_output.sum(0) if needs_bias else None,
         )
 
 
@@ -58,5 +59,5 @@ def _forward(layer: nn.Linear, hidden: Tensor) -> Tensor:
 
 def use_fastest_matmul(network: nn.Module) -> None:
     for layer in network.modules():
-        if type(layer) is nn.Linear and _takes_onednn(layer.weight):
+        if type(layer) is nn.Linear and _uses_onednn(layer.weight):
             layer.forward = partial(_forward, layer)  # type: ignore[method-assign]

@@ -19,7 +19,7 @@ _UPDATE_RMS = 0.2
 
 
 def learning_rate_at(step: int, last_step: int, config: TrainConfig) -> float:
-    """As a function of the step alone, it cannot jump on resume."""
+    """The schedule has no state, so a checkpoint need not store it."""
     if step <= config.warmup_steps:
         return config.learning_rate * step / config.warmup_steps
     progress = (step - config.warmup_steps) / (last_step - config.warmup_steps)
@@ -46,7 +46,7 @@ def orthogonalized(matrix: Tensor, dtype: torch.dtype) -> Tensor:
 class MuonWithAdamW(torch.optim.AdamW):
     """A group with `matrices` = (count, rows, columns) takes Muon's update, and any other takes AdamW's.
 
-    ZeRO lays a group's matrices end to end, and hands each rank a slice of that in their place.
+    Under ZeRO, a group's matrices are flattened into one vector, and each rank's optimizer gets only a slice of it.
     """
 
     def __init__(self, groups: list[dict[str, Any]], network: PreTrainedModel, *, is_sliced: bool) -> None:
@@ -78,36 +78,39 @@ class MuonWithAdamW(torch.optim.AdamW):
         weights.mul_(1 - group["lr"] * group["weight_decay"])
         weights.add_(update, alpha=-group["lr"] * _UPDATE_RMS * math.sqrt(max(rows, columns)))
 
-    def _orthogonalized_slice(self, own: Tensor, count: int, rows: int, columns: int) -> Tensor:
-        """A rank works only on the matrices that reach into its slice, but needs those whole."""
-        whole, start, size = own.to(self._device), distributed.get_rank() * len(own), rows * columns
+    def _orthogonalized_slice(self, local: Tensor, count: int, rows: int, columns: int) -> Tensor:
+        """Gather the whole vector, orthogonalize the matrices that overlap this rank's slice, and return the slice."""
+        whole, start, size = local.to(self._device), distributed.get_rank() * len(local), rows * columns
         if distributed.get_world_size() > 1:
-            slices = whole.new_empty(distributed.get_world_size(), len(own))
+            slices = whole.new_empty(distributed.get_world_size(), len(local))
             distributed.all_gather(list(slices), whole)
             whole = slices.flatten()
-        for matrix in whole[: count * size].view(count, rows, columns)[start // size : -(-(start + len(own)) // size)]:
+        for matrix in whole[: count * size].view(count, rows, columns)[
+            start // size : -(-(start + len(local)) // size)
+        ]:
             matrix.copy_(orthogonalized(matrix, self._dtype))
-        return whole[start : start + len(own)].to(own.device)
+        return whole[start : start + len(local)].to(local.device)
 
 
 def muon_matrices(network: PreTrainedModel, config: TrainConfig) -> list[Tensor]:
     """The trained weights of the blocks' linear layers. Muon does not suit embeddings, the head or vectors."""
-    layers = (each for each in network.base_model.modules() if isinstance(each, LINEAR_LAYERS))
+    layers = (module for module in network.base_model.modules() if isinstance(module, LINEAR_LAYERS))
     return [layer.weight for layer in layers if layer.weight.requires_grad] if config.optimizer == "muon" else []
 
 
 def build_optimizer(network: PreTrainedModel, config: TrainConfig, zero_stage: int) -> torch.optim.Optimizer:
-    """torch's own AdamW, because DeepSpeed's has to be compiled."""
+    """Uses torch's AdamW, because DeepSpeed's has to be compiled."""
     matrices, by_shape = muon_matrices(network, config), defaultdict(list)
     for matrix in matrices:
         by_shape[matrix.shape].append(matrix)
-    others = [each for each in network.parameters() if each.requires_grad and id(each) not in set(map(id, matrices))]
+    muon_ids = set(map(id, matrices))
+    others = [param for param in network.parameters() if param.requires_grad and id(param) not in muon_ids]
     groups: list[dict[str, Any]] = [
-        {"params": [each for each in others if each.ndim > 1], "weight_decay": config.weight_decay},
-        {"params": [each for each in others if each.ndim <= 1], "weight_decay": 0.0},
+        {"params": [param for param in others if param.ndim > 1], "weight_decay": config.weight_decay},
+        {"params": [param for param in others if param.ndim <= 1], "weight_decay": 0.0},
     ]
-    for shape, own in by_shape.items():
-        groups.append({"params": own, "weight_decay": config.weight_decay, "matrices": (len(own), *shape)})
+    for shape, params in by_shape.items():
+        groups.append({"params": params, "weight_decay": config.weight_decay, "matrices": (len(params), *shape)})
     groups = [group for group in groups if group["params"]]
     if not matrices:
         return torch.optim.AdamW(groups, betas=_ADAM_BETAS, fused=True)

@@ -22,9 +22,13 @@ def fastest_precision(device: torch.device) -> str:
 
 
 def choose_precision(asked: str, so_far: str | None, job: "DistributedJob") -> tuple[str, str]:
-    """The precision, and the reason in words. `so_far` is that of the steps already taken. Every rank must call it."""
-    suits = set(job.share(fastest_precision(job.device)))
-    fastest = next(iter(suits)) if len(suits) == 1 else "fp32" if "fp32" in suits else "fp16"
+    """Returns the precision and a reason to show. Every rank must call it.
+
+    `so_far` is the precision of the steps that a resumed run has already taken.
+    """
+    preferred = set(job.share(fastest_precision(job.device)))
+    # If the devices differ, take what all of them support.
+    fastest = next(name for name in ("fp32", "fp16", "bf16") if name in preferred)
     if asked == "auto" and so_far in (None, fastest):
         lacking = ", which has no bf16 instructions" if job.device.type == "cpu" and fastest == "fp32" else ""
         return fastest, f"the fastest on this hardware{lacking}"

@@ -1,4 +1,4 @@
-"""This process's place in the job, as the launcher set it, and its settings before it joins."""
+"""This process's rank, as the launcher set it, and what it sets up before DeepSpeed is imported."""
 
 import os
 import time
@@ -44,7 +44,7 @@ def settle_on_cpu_without_cuda() -> None:
 
 @contextmanager
 def one_message_for_user_errors() -> Iterator[None]:
-    """Every rank meets the same mistake. The others hold back, and the launcher ends them once rank 0 has spoken."""
+    """Print a user error once. The other ranks wait, and the launcher ends them when rank 0 has exited."""
     with user_errors_exit():
         try:
             yield

@@ -15,7 +15,7 @@ class StepTimes(NamedTuple):
 
 
 class Stopwatch:
-    """A GPU works behind the Python that feeds it, so there the marks are events in its own stream."""
+    """On a GPU, kernels run asynchronously, so time is measured with CUDA events instead of the clock."""
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu, self._running = device.type == "cuda", False
@@ -33,7 +33,7 @@ class Stopwatch:
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Starts a step."""
+        """Time the loading of a batch. This also starts the timing of a new step."""
         started = time.perf_counter()
         yield
         self._data_s, self._spans = time.perf_counter() - started, []

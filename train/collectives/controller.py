@@ -62,7 +62,7 @@ class CollectivesController:
             self._tuner = Tuner(
                 job,
                 self._router,
-                (config.table_dir or cache_folder() / "collectives") / cluster,
+                cache_folder() / "collectives" / cluster,
                 self._tell,
                 lambda: slow_phase("tuning", self._step),
             )

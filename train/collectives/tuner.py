@@ -122,7 +122,7 @@ class Tuner:
                 self._folder.mkdir(parents=True, exist_ok=True)
                 TUNING_TABLE.write_manifest(self._folder, {"entries": listed})
             except OSError as error:  # Training is worth more than its table.
-                warn(f"The tuning table cannot be saved ({error}). Set collectives.table_dir to a writable folder.")
+                warn(f"The tuning table cannot be saved ({error}). Set XDG_CACHE_HOME to a writable folder.")
 
 
 def _named(key: Key) -> str:

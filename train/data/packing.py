@@ -1,23 +1,28 @@
-"""Which examples share a row, and in which order. Plain functions of lengths and a seed."""
+"""Plan which examples go into which row and micro-batch, and in which order.
+
+Everything here is a function of the examples' lengths and a seed. No token is read until the plan is final.
+"""
 
 import math
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-# (which corpus, which of its examples)
+# (index of the corpus, index of the example in it)
 ExampleRef = tuple[int, int]
 Row = list[ExampleRef]
+# An epoch is shuffled, and then packed this many examples at a time.
 _POOL_EXAMPLES = 2048
 
 
 def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
-    """Indices of `lengths` in rows of at most `capacity`: longest first, each into the fullest row that takes it.
+    """Best-fit decreasing bin packing. Returns rows of indices into `lengths`, each at most `capacity` long.
 
-    One that is longer than that gets a row to itself.
+    An example that is longer than `capacity` gets a row to itself.
     """
     rows: list[list[int]] = []
     gaps: list[tuple[int, int]] = []
@@ -42,7 +47,7 @@ def passes_per_epoch(tokens: Sequence[int], weights: Sequence[float | None]) -> 
 
 
 class Position(NamedTuple):
-    """Of the next row. A run resumes from here without packing all that came before."""
+    """Where the next row is. A run resumes from here without packing the earlier pools again."""
 
     epoch: int = 0
     pool: int = 0
@@ -69,7 +74,7 @@ def epoch_rows(
 
 
 def _draw(examples: int, times: float, rng: np.random.Generator) -> NDArray[np.int64]:
-    """Every example as often as `times` allows, and a random few once more."""
+    """The indices for `times` passes over a corpus. The fractional pass is a random sample."""
     passes, rest = divmod(max(1, round(examples * times)), examples)
     whole = np.repeat(np.arange(examples), passes) if passes else np.empty(0, np.int64)
     return np.concatenate([whole, rng.choice(examples, rest, replace=False)])
@@ -83,7 +88,19 @@ def endless_rows(
         start = Position(start.epoch + 1)
 
 
-def deal(rows: Sequence[Row], rank: int, ranks: int, rows_at_once: int) -> list[list[Row]]:
-    """A rank's micro-batches. Every rank gets the same number, with an empty row if need be, or the job would hang."""
-    own, most_rows = list(rows[rank::ranks]), -(-len(rows) // ranks)
-    return [own[start : start + rows_at_once] or [[]] for start in range(0, most_rows, rows_at_once)]
+def micro_batches_of_rank(rows: Sequence[Row], rank: int, ranks: int, rows_at_once: int) -> list[list[ExampleRef]]:
+    """A rank's share of a step's rows, as the examples of each of its micro-batches.
+
+    Every rank gets the same number of micro-batches, or the collectives would hang. So some may be empty.
+    """
+    local_rows, most_rows = rows[rank::ranks], -(-len(rows) // ranks)
+    return [list(chain(*local_rows[start : start + rows_at_once])) for start in range(0, most_rows, rows_at_once)]
+
+
+def attention_order(lengths: Sequence[int], block_tokens: int) -> list[int]:
+    """The order of a micro-batch's examples that needs the fewest calls of the attention kernel.
+
+    The kernel takes short neighbours as one block, and neighbouring blocks of equal length in one call.
+    """
+    blocks = sorted(best_fit(lengths, block_tokens), key=lambda block: -sum(lengths[index] for index in block))
+    return list(chain(*blocks))

@@ -14,7 +14,7 @@ from pangu_dialogue.train.migrations import as_version_1_learned
 
 
 class Part(NamedTuple):
-    """`holdout` is the share of its dialogues that validation takes."""
+    """One input of a stage. `holdout` is the share of its dialogues that is held out for validation."""
 
     selection: Selection
     weight: float | None = None
@@ -36,6 +36,8 @@ class Part(NamedTuple):
 
 
 class StageData(NamedTuple):
+    """The inputs that one stage trains and validates on."""
+
     name: str
     train: list[Part]
     valid: list[Part]
@@ -50,15 +52,15 @@ class StageData(NamedTuple):
         selections = [Input(entry.path).for_training() for entry in inputs]
         trained = {selection.fingerprint for selection in selections}
         named = [Part(Input(entry.path).for_validation(), entry.weight) for entry in valid_inputs]
-        # Validation data that is also trained on gives a held-out share instead.
+        # If an input is named for both, validation uses only the share that is held out of training.
         valid = [part for part in named if part.selection.fingerprint not in trained]
         both = trained & {part.selection.fingerprint for part in named}
         train = []
         for selection, entry in zip(selections, inputs, strict=True):
-            has_own_valid = selection.input.has(VALID) and selection.split != VALID
-            holds_out = selection.fingerprint in both or not (valid_inputs or has_own_valid)
+            has_valid_split = selection.input.has(VALID) and selection.split != VALID
+            holds_out = selection.fingerprint in both or not (valid_inputs or has_valid_split)
             train.append(Part(selection, entry.weight, config.holdout if holds_out else 0.0))
-            if has_own_valid and not valid_inputs:
+            if has_valid_split and not valid_inputs:
                 valid.append(Part(selection.input.for_validation()))
         return cls("+".join(part.selection.input.name for part in train), train, valid, config.loss_turns)
 
@@ -88,10 +90,12 @@ def new_data(config: DataConfig) -> StageData:
 
 @dataclass(frozen=True)
 class DataPlan:
+    """The data of this stage, and that of earlier stages, which is validated on and may be replayed."""
+
     new: StageData
     earlier: list[StageData] = field(default_factory=list)
     replay_share: float = 0.0
-    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     @classmethod
     def of(
@@ -102,22 +106,22 @@ class DataPlan:
         began_in_version: int | None = None,
     ) -> "DataPlan":
         """Earlier data is what the config names, or else what the starting model was trained on."""
-        new, notes = new_data(config), list[str]()
+        new, warnings = new_data(config), list[str]()
         if began_in_version is None:
             lineage = list(map(_with_present_defaults, lineage))
         if config.earlier:
-            earlier = [_as_it_was_used(StageData.of([entry], (), config), lineage) for entry in config.earlier]
+            earlier = [_with_recorded_settings(StageData.of([entry], (), config), lineage) for entry in config.earlier]
         else:
-            earlier = list(_recorded_stages(lineage, new, notes))
-        if config.replay_share and notes:
-            raise ConfigError(f"data.replay_share: {notes[0]} Name the data to replay in data.earlier.")
+            earlier = list(_recorded_stages(lineage, new, warnings))
+        if config.replay_share and warnings:
+            raise ConfigError(f"data.replay_share: {warnings[0]} Name the data to replay in data.earlier.")
         if config.replay_share and not earlier:
             raise ConfigError(
                 "data.replay_share: there is no earlier data to replay, apart from data.train itself. "
                 "Name it in data.earlier, or set the share to 0."
             )
         new, *earlier = (stage._replace(began_in_version=began_in_version) for stage in (new, *earlier))
-        return cls(new._replace(name=name or new.name), _with_distinct_names(earlier), config.replay_share, notes)
+        return cls(new._replace(name=name or new.name), _with_distinct_names(earlier), config.replay_share, warnings)
 
     @property
     def replayed(self) -> list[StageData]:
@@ -136,8 +140,8 @@ class DataPlan:
         if self.replayed:
             names = ", ".join(stage.name for stage in self.replayed)
             yield f"{self.replay_share:.0%} of the tokens replay earlier data: {names}."
-        for note in self.notes:
-            yield f"Warning: {note} Its loss is not reported; data.earlier can name where it is now."
+        for warning in self.warnings:
+            yield f"Warning: {warning} Its loss is not reported; data.earlier can name where it is now."
 
 
 def _with_present_defaults(stage: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -146,8 +150,11 @@ def _with_present_defaults(stage: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**stage, "loss_turns": "auto"} if is_old_default else stage
 
 
-def _as_it_was_used(moved: StageData, lineage: Sequence[Mapping[str, Any]]) -> StageData:
-    """Under another holdout, its validation would take what was trained on, or replay what was held out."""
+def _with_recorded_settings(moved: StageData, lineage: Sequence[Mapping[str, Any]]) -> StageData:
+    """If the lineage knows this input, use the holdout and loss turns that it was trained with.
+
+    Another holdout would validate on dialogues that were trained on, or replay ones that were held out.
+    """
     (part,) = moved.train
     for stage in lineage:
         for entry in stage.get("data", ()):
@@ -156,8 +163,8 @@ def _as_it_was_used(moved: StageData, lineage: Sequence[Mapping[str, Any]]) -> S
     return moved
 
 
-def _recorded_stages(lineage: Sequence[Mapping[str, Any]], new: StageData, notes: list[str]) -> Iterator[StageData]:
-    """Oldest first, without the data that this stage or an older one has already."""
+def _recorded_stages(lineage: Sequence[Mapping[str, Any]], new: StageData, warnings: list[str]) -> Iterator[StageData]:
+    """The earlier stages' data, oldest first, each input only once. Unreadable data is reported in `warnings`."""
     known, seen = [part.selection for part in new.train], set[str]()
     paths = {(str(selection.input.path), selection.split) for selection in known}
     for stage in lineage:
@@ -171,9 +178,9 @@ def _recorded_stages(lineage: Sequence[Mapping[str, Any]], new: StageData, notes
         seen |= {entry["fingerprint"] for entry in entries}
         if entries:
             try:
-                train, valid = ([Part.from_json(entry) for entry in each] for each in (entries, stage["valid"]))
+                train, valid = list(map(Part.from_json, entries)), list(map(Part.from_json, stage["valid"]))
             except (CorpusError, OSError) as error:
-                notes.append(f"the data of the earlier stage {stage['name']} cannot be read as it was ({error}).")
+                warnings.append(f"the data of the earlier stage {stage['name']} cannot be read as it was ({error}).")
             else:
                 known += [part.selection for part in train]
                 yield StageData(stage["name"], train, valid, stage["loss_turns"])

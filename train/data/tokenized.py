@@ -1,4 +1,7 @@
-"""Tokenised examples in a memory-mapped `datasets` cache, keyed by content."""
+"""Tokenized examples, in a memory-mapped `datasets` cache that is keyed by content.
+
+The environment variable HF_DATASETS_CACHE says where the cache is.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +30,7 @@ _FEATURES = datasets.Features(
         "supervised": datasets.List(datasets.Value("bool")),
         "is_cut": datasets.Value("bool"),
         "length": datasets.Value("int32"),
-        "record_hash": datasets.Value("int64"),  # The same bits, signed: `datasets` cannot write the upper half.
+        "record_hash": datasets.Value("int64"),  # Stored as signed: `datasets` rejects 2**63 and above.
         "starts_record": datasets.Value("bool"),
         "train_only": datasets.Value("bool"),
     }
@@ -35,7 +38,7 @@ _FEATURES = datasets.Features(
 
 
 class Origin(NamedTuple):
-    """The record that an example is from, which decides whether it is held out."""
+    """The record that an example was made from. Validation holds out whole records."""
 
     record_hash: int = 0
     starts_record: bool = False
@@ -44,10 +47,10 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True)
 class TokenizedCorpus:
-    """Some rows of a cached table. Batches are planned from `lengths` alone, without touching the tokens."""
+    """The examples at `indices` of a cached table. Batches are planned from `lengths`, without reading tokens."""
 
     table: datasets.Dataset
-    rows: NDArray[np.int64]
+    indices: NDArray[np.int64]
     lengths: NDArray[np.int32]
     record_hashes: NDArray[np.uint64]
 
@@ -58,10 +61,10 @@ class TokenizedCorpus:
     @property
     def cut_dialogues(self) -> int:
         starts, is_cut = (self.table.data.column(name).to_numpy() for name in ("starts_record", "is_cut"))
-        return int((starts & is_cut)[self.rows].sum())
+        return int((starts & is_cut)[self.indices].sum())
 
-    def held_hashes(self, stage: StageData, share: float) -> NDArray[np.uint64]:
-        """The records that validation takes. Call it on a whole corpus."""
+    def held_out_hashes(self, stage: StageData, share: float) -> NDArray[np.uint64]:
+        """The hashes of the records that are held out for validation. Call it before taking a `subset`."""
         if stage.began_in_version == 1:
             held = held_out(self.record_hashes, share, VALID)
             return self.record_hashes[held & ~held.all()]
@@ -70,24 +73,26 @@ class TokenizedCorpus:
 
     def subset(self, chosen: NDArray[np.bool_]) -> "TokenizedCorpus":
         return replace(
-            self, rows=self.rows[chosen], lengths=self.lengths[chosen], record_hashes=self.record_hashes[chosen]
+            self, indices=self.indices[chosen], lengths=self.lengths[chosen], record_hashes=self.record_hashes[chosen]
         )
 
     def examples(self, indices: Sequence[int]) -> list[Example]:
-        columns = self.table[self.rows[list(indices)].tolist()]
+        columns = self.table[self.indices[list(indices)].tolist()]
         return list(map(Example, columns["ids"], columns["supervised"]))
 
 
-def tokenize(
-    selection: Selection, stage: StageData, chat_format: ChatFormat, cache_dir: Path | None
-) -> TokenizedCorpus:
+# Each corpus with its weight in a mixture. Without any weights, corpora count by their size.
+WeightedCorpora = list[tuple[TokenizedCorpus, float | None]]
+
+
+def tokenize(selection: Selection, stage: StageData, chat_format: ChatFormat) -> TokenizedCorpus:
     def examples() -> Iterator[tuple[Example, Origin]]:
         for record in stage.records(selection):
             record_hash = content_hash(record)
             for index, example in enumerate(chat_format.examples(record, stage.replies)):
                 yield example, Origin(record_hash, index == 0, record.train_only)
 
-    corpus = cached_corpus(examples, selection.input.name, stage.cache_key(selection), chat_format, cache_dir)
+    corpus = cached_corpus(examples, selection.input.name, stage.cache_key(selection), chat_format)
     if not corpus:
         raise CorpusError(
             f"{selection}: the corpus has nothing to learn from. A dialogue needs a turn and a reply to it."
@@ -100,13 +105,12 @@ class _NoExamples(Exception):
 
 
 def cached_corpus(
-    examples: Callable[[], Iterable[tuple[Example, Origin]]],
-    name: str,
-    key: object,
-    chat_format: ChatFormat,
-    cache_dir: Path | None,
+    examples: Callable[[], Iterable[tuple[Example, Origin]]], name: str, key: object, chat_format: ChatFormat
 ) -> TokenizedCorpus | None:
-    """Each example comes with its origin. `key` is JSON of all that they depend on, besides the chat format."""
+    """Load the examples from the cache, or make and store them. Returns None if there are none.
+
+    `key` is JSON of everything that the examples depend on, apart from the chat format.
+    """
 
     def rows() -> Iterator[dict[str, Any]]:
         example = None
@@ -118,8 +122,8 @@ def cached_corpus(
             raise _NoExamples
 
     datasets.disable_progress_bars()
-    cache = cache_dir or Path(datasets.config.HF_DATASETS_CACHE)
-    with explaining_full_disk(cache, "run the same command again, or set data.cache_dir"):
+    cache = Path(datasets.config.HF_DATASETS_CACHE)
+    with explaining_full_disk(cache, "run the same command again, or set HF_DATASETS_CACHE"):
         try:
             table = datasets.Dataset.from_generator(
                 rows, _FEATURES, cache_dir=str(cache), fingerprint=_cache_key(key, chat_format)

@@ -1,64 +1,37 @@
-"""What DeepSpeed wraps: a network, and the way from a micro-batch of examples to its summed loss."""
+"""Next-token prediction: the cross-entropy of the supervised tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from pangu_dialogue.errors import first_line
 from pangu_dialogue.model.loss import token_nats
-from pangu_dialogue.model.ops.packed_attention import BLOCK_TOKENS, PACKED_ATTENTION, Segments
+from pangu_dialogue.model.ops.packed_attention import PACKED_ATTENTION, Segments
 from pangu_dialogue.model.pangu.network import PanguAlphaModel
 from pangu_dialogue.model.tokenization.chat_format import Example
 from pangu_dialogue.train.backend.chunked_head import ChunkedHead
-from pangu_dialogue.train.data.packing import best_fit
+from pangu_dialogue.train.backend.objective import Objective
+from pangu_dialogue.train.data.batches import MicroBatch
 
-# A rank with no examples still has to take part in the others' collectives.
-_NOTHING = Example([0, 0], [False, False])
-# oneDNN compiles a kernel for each shape of a product and keeps it. Padding to a multiple leaves few shapes.
+# oneDNN compiles and keeps a kernel for each matrix shape. Padding to a multiple of this leaves few shapes.
 _TOKENS_MULTIPLE = 32
 
 
-def _in_blocks(examples: Sequence[Example]) -> list[Example]:
-    """The order that takes the fewest calls of the attention kernel: full blocks, and equally long ones together."""
-    lengths = [len(example.ids) - 1 for example in examples]
-    blocks = sorted(best_fit(lengths, BLOCK_TOKENS), key=lambda block: -sum(lengths[index] for index in block))
-    return [examples[index] for block in blocks for index in block]
-
-
-class MicroBatch:
-    """Not a list, because DeepSpeed would search a list's every item for tensors."""
-
-    def __init__(self, examples: Sequence[Example]) -> None:
-        self.examples = _in_blocks(examples) or [_NOTHING]
-        # An example's last token predicts nothing, so the network never sees it.
-        self.lengths = [len(example.ids) - 1 for example in self.examples]
-        self.supervised_tokens = sum(sum(example.supervised) for example in examples)
-
-
-class Objective(nn.Module):
-    """An example a row, padded. It suits any causal model."""
-
-    def __init__(self, network: PreTrainedModel) -> None:
-        super().__init__()
-        self.network = network
+class PaddedLanguageModelling(Objective):
+    """One example a row, with padding. It works with any causal model."""
 
     def forward(self, batch: MicroBatch) -> Tensor:
         return token_nats(self.network, batch.examples).sum()
 
-    @contextmanager
-    def plain_network(self) -> Iterator[PreTrainedModel]:
-        """The network as `transformers` expects it, to generate with or to save."""
-        yield self.network
 
-
-class PackedObjective(Objective):
-    """All examples in one row, and the head only where there is loss."""
+class PackedLanguageModelling(Objective):
+    """All examples in one sequence, each attending only to itself. Logits are computed only where there is loss."""
 
     def __init__(self, network: PreTrainedModel) -> None:
         super().__init__(network)
@@ -68,7 +41,7 @@ class PackedObjective(Objective):
 
     def forward(self, batch: MicroBatch) -> Tensor:
         device, body = self.network.device, self.network.base_model
-        ids, positions, scored, targets = (torch.from_numpy(array).to(device) for array in _in_one_row(batch))
+        ids, positions, scored, targets = (torch.from_numpy(array).to(device) for array in _concatenate(batch))
         padding = len(ids) - sum(batch.lengths)
         inputs: dict[str, Any] = {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False}
         inputs["segments"] = Segments([*batch.lengths, padding] if padding else batch.lengths, device)
@@ -88,31 +61,36 @@ class PackedObjective(Objective):
             self.network.set_attn_implementation(PACKED_ATTENTION)
 
 
-def _in_one_row(batch: MicroBatch) -> tuple[np.ndarray, ...]:
-    """The ids, their positions and the places that carry loss, all padded, and what each real place should predict."""
-    ids = np.fromiter(chain.from_iterable(example.ids[:-1] for example in batch.examples), np.int64)
-    following = np.fromiter(chain.from_iterable(example.ids[1:] for example in batch.examples), np.int64)
-    scored = np.flatnonzero(np.fromiter(chain.from_iterable(each.supervised[1:] for each in batch.examples), np.bool_))
+def _concatenate(batch: MicroBatch) -> tuple[np.ndarray, ...]:
+    """Returns the input ids, their position ids and the indices that carry loss, all padded, and then the targets."""
+    examples = batch.examples
+    ids = np.fromiter(chain.from_iterable(example.ids[:-1] for example in examples), np.int64)
+    next_ids = np.fromiter(chain.from_iterable(example.ids[1:] for example in examples), np.int64)
+    scored = np.flatnonzero(np.fromiter(chain.from_iterable(example.supervised[1:] for example in examples), np.bool_))
     positions = np.concatenate([np.arange(length) for length in batch.lengths])
-    return *(np.pad(each, (0, -len(each) % _TOKENS_MULTIPLE)) for each in (ids, positions, scored)), following[scored]
+    padded = (np.pad(array, (0, -len(array) % _TOKENS_MULTIPLE)) for array in (ids, positions, scored))
+    return *padded, next_ids[scored]
 
 
 @torch.no_grad()
 def obstacle_to_packing(network: PreTrainedModel) -> str | None:
-    """Try it out. A recurrent layer would leak between packed examples, and some heads rescale their logits."""
+    """Why this network cannot train on packed examples, or None if it can.
+
+    The check compares the loss of an example alone and between others. They differ if a recurrent layer leaks
+    across examples, or if the network rescales its logits.
+    """
     if isinstance(network.base_model, PanguAlphaModel):
         return None
     if not network.is_backend_compatible():
         return "its attention cannot be replaced"
     ids = np.random.default_rng(0).integers(network.config.get_text_config().vocab_size, size=(3, 14)).tolist()
     scored = Example(ids[0][:12], [False] + [True] * 11)
-    # One longer and one shorter, so that one of them comes first in any order.
-    neighbours = [[Example(other, [False] * 14), Example(other[:6], [False] * 6)] for other in ids[1:]]
+    batches = [MicroBatch([Example(other, [False] * 14), scored, Example(other[:6], [False] * 6)]) for other in ids[1:]]
     attention = network.config._attn_implementation
     alone = token_nats(network.eval(), [scored]).sum().item()
     try:
-        objective = PackedObjective(network)
-        first, second = (objective(MicroBatch([*others, scored])).item() for others in neighbours)
+        objective = PackedLanguageModelling(network)
+        first, second = (objective(batch).item() for batch in batches)
     except Exception as error:  # Any architecture may turn up here, and each fails in its own way.
         return first_line(error)
     finally:

@@ -43,7 +43,7 @@ class RunFolder:
         return self.path / "config.yaml"
 
     def history(self) -> Manifest:
-        """What run.json says of the steps that a start would go on from. Empty if there are none."""
+        """The contents of run.json. Empty if the run has no checkpoint or model to continue from."""
         earlier = RUN.read_manifest(self.path) or {}
         if earlier and "identity" not in earlier:
             raise ConfigError(
@@ -56,7 +56,7 @@ class RunFolder:
         return earlier
 
     def claim(self, identity: dict[str, Any], with_version_1_hashes: Callable[[], dict[str, Any]]) -> None:
-        """Start a run here, or check that the one here is the same."""
+        """Record a new run's identity in this folder, or check that the run already here has the same one."""
         RUN.check_writable(self.path)
         history, earlier = self.history(), RUN.read_manifest(self.path) or {}
         comparable = with_version_1_hashes() if history.pop("has_version_1_hashes", False) else identity
@@ -73,7 +73,7 @@ class RunFolder:
         RUN.write_manifest(self.path, history | {"identity": identity})
 
     def record_settings(self, config: RunConfig, changes: list[dict[str, Any]], precision: str) -> None:
-        """run.json has them too, since config.yaml may be edited and given as the next --config."""
+        """The settings go into run.json too, because the user may edit config.yaml and pass it as --config."""
         settings = changeable_settings(config.model_dump(mode="json"))
         recorded = {"settings": settings, "changes": changes, "precision": precision}
         RUN.write_manifest(self.path, (RUN.read_manifest(self.path) or {}) | recorded)
@@ -94,7 +94,7 @@ class RunFolder:
     def _has_unchecked_model(self) -> bool:
         return bool(read_lineage(str(self.model))) and lacks_checksums(self.model)
 
-    def check_can_go_on(self) -> None:
+    def check_can_resume(self) -> None:
         if self.model.exists() and not saved_checkpoints(self.checkpoints):
             raise OutputError(
                 f"{self.path}: it has a finished model but no checkpoint to go on from. "
@@ -102,7 +102,7 @@ class RunFolder:
             )
 
     def claim_for_stages(self, config: RunConfig) -> None:
-        """The stages are runs inside this one, and each checks for itself that it may resume."""
+        """Mark this folder as a run in stages. Each stage is a run in a subfolder, with an identity of its own."""
         RUN.check_writable(self.path)
         if "identity" in (RUN.read_manifest(self.path) or {}):
             raise ConfigError(
@@ -115,7 +115,7 @@ class RunFolder:
             self.record_config(config)
 
     def link_model(self, last_stage: "RunFolder", *, overwrite: bool) -> None:
-        if self.model.exists() and not self.model.is_symlink():  # A copy of the run has made a folder of the link.
+        if self.model.exists() and not self.model.is_symlink():  # Copying the run has turned the link into a folder.
             self.check_model_is_replaceable(overwrite=overwrite)
             self.set_aside_unchecked_model()
             shutil.rmtree(self.model, ignore_errors=True)

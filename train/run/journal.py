@@ -9,8 +9,10 @@ from typing import Any
 from pangu_dialogue.folders import write_text
 
 EVENTS, METRICS, SAMPLES, RANKS = "events.jsonl", "metrics.jsonl", "samples.jsonl", "ranks.jsonl"
-# The events that end an attempt, and that a restart may mend.
+# The events that stop a job, after which the supervisor may restart it.
 FAULT_KINDS = ("hang", "crash", "corruption")
+# Keys of the validation losses in metrics.jsonl. The last two are followed by the name of a stage or auxiliary task.
+VALID_LOSS, EARLIER_LOSS, AUXILIARY_LOSS = "valid_loss", "earlier_valid_loss/", "lesson_valid_loss/"
 Entry = dict[str, Any]
 
 

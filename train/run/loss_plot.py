@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pangu_dialogue.model.io.lineage import read_lineage
-from pangu_dialogue.train.run.journal import read_lines
-from pangu_dialogue.train.validation import EARLIER_LOSS, VALID_LOSS
+from pangu_dialogue.train.run.journal import EARLIER_LOSS, EVENTS, METRICS, VALID_LOSS, read_lines
 
 _MOST_POINTS = 2000
 
@@ -16,13 +15,13 @@ def validation_curves(stages: Sequence[Path]) -> dict[str, list[tuple[int, float
     """(step, loss) by the name of the data. Steps count on from one stage to the next."""
     curves, offset = defaultdict(list), 0
     for stage in stages:
-        own_name = read_lineage(str(stage / "model"))[-1]["name"]
-        starts = [event for event in read_lines(stage / "events.jsonl") if event["kind"] == "start"]
-        lines = read_lines(stage / "metrics.jsonl")
+        stage_name = read_lineage(str(stage / "model"))[-1]["name"]
+        starts = [event for event in read_lines(stage / EVENTS) if event["kind"] == "start"]
+        lines = read_lines(stage / METRICS)
         for line in starts[-1:] + lines:
             for key, loss in line.items():
                 if key == VALID_LOSS or key.startswith(EARLIER_LOSS):
-                    name = own_name if key == VALID_LOSS else key.removeprefix(EARLIER_LOSS)
+                    name = stage_name if key == VALID_LOSS else key.removeprefix(EARLIER_LOSS)
                     curves[name].append((offset + line["step"], loss))
         offset += lines[-1]["step"] if lines else 0
     return curves
@@ -36,7 +35,7 @@ def plot_losses(stages: Sequence[Path], path: Path) -> None:
     for stage in stages:
         if training:
             axes.axvline(len(training), color="0.6", linewidth=0.8, linestyle=":")
-        training += [line["loss"] for line in read_lines(stage / "metrics.jsonl")]
+        training += [line["loss"] for line in read_lines(stage / METRICS)]
     stride = 1 + len(training) // _MOST_POINTS
     lines = axes.plot(range(1, len(training) + 1, stride), training[::stride], color="0.8", linewidth=0.8)
     curves = validation_curves(stages)

@@ -79,7 +79,7 @@ class IntegrityWatch:
         return max(tokens, 1), self._take_norm(), self._checksum, checksum(self._trained)
 
     def before_update(self, step: int, batch: StepBatch, result: StepResult) -> None:
-        (nats, tokens, norms, after_update, now), step_tokens = result.by_rank.T, result.tokens
+        nats, tokens, norms, after_update, now = result.by_rank.T
         self._check_weights(step, after_update.tolist(), now.tolist())
         readings = list(map(Reading, (nats / tokens).tolist(), norms.tolist()))
         own = readings[self._job.rank.index]
@@ -90,16 +90,16 @@ class IntegrityWatch:
             alone = [rank for rank, each in enumerate(readings) if not each.is_finite]
             self._overflows = [*self._overflows, alone] if self._overflows[-1:] == [alone] else [alone]
             if len(self._overflows) == _SUSPECT_OVERFLOWS and len(alone) < len(readings):
-                self._investigate(step, batch, step_tokens, readings, alone[0], "one overflow after another")
+                self._investigate(step, batch, readings, alone[0], "one overflow after another")
             return
         self._overflows = []
         if suspicion := self._habits.suspect(readings):
-            self._investigate(step, batch, step_tokens, readings, *suspicion)
+            self._investigate(step, batch, readings, *suspicion)
             if not readings[suspicion[0]].is_finite:
                 raise diverged(step, suspicion[1])
         elif self._config.recompute_every_steps and step % self._config.recompute_every_steps == 0:
             self._heartbeat.enter(CHECK, step)
-            again = self._replay(batch, self._job.rank.index, step_tokens)
+            again = self._replay(batch, self._job.rank.index)
             for rank in self._job.gather(not own.agrees_with(again, self._tolerance)).nonzero()[0].tolist():
                 self._convict(step, rank, "passing", f"Rank {rank} computed step {step:,} twice, with two results.")
 
@@ -143,17 +143,15 @@ class IntegrityWatch:
                 )
                 self._convict(step, odd, "replicas", f"{who}, although they are copies.")
 
-    def _replay(self, batch: StepBatch, rank: int, step_tokens: int) -> Reading:
+    def _replay(self, batch: StepBatch, rank: int) -> Reading:
         micro_batches = batch.of_rank(rank)
         torch.manual_seed(batch.seed_of(rank))
-        nats = self._engine.replay(micro_batches, step_tokens)
+        nats = self._engine.replay(micro_batches)
         return Reading(nats / max(1, sum(each.supervised_tokens for each in micro_batches)), self._take_norm())
 
-    def _investigate(
-        self, step: int, batch: StepBatch, step_tokens: int, readings: Sequence[Reading], rank: int, symptom: str
-    ) -> None:
+    def _investigate(self, step: int, batch: StepBatch, readings: Sequence[Reading], rank: int, symptom: str) -> None:
         self._heartbeat.enter(CHECK, step)
-        replays = [Reading(*each) for each in self._job.gather(*self._replay(batch, rank, step_tokens)).tolist()]
+        replays = [Reading(*each) for each in self._job.gather(*self._replay(batch, rank)).tolist()]
         cause, seen = (
             judge_replay(readings[rank], replays, rank, self._tolerance),
             f"At step {step:,}, rank {rank} had {symptom}",
