@@ -16,7 +16,7 @@ from runs import lines, train_command
 
 from pangu_dialogue.console import user_errors_exit
 from pangu_dialogue.train.collectives.algorithms import ring
-from pangu_dialogue.train.collectives.optcc import MOST_SEGMENTS, lower_bound, optcc
+from pangu_dialogue.train.collectives.optcc import MAX_SEGMENTS, lower_bound, optcc
 from pangu_dialogue.train.collectives.timing import Links, schedule_seconds
 from pangu_dialogue.train.launcher.launch import free_port
 from pangu_dialogue.train.launcher.network_namespaces import VirtualHosts, virtual_hosts
@@ -32,7 +32,7 @@ def simulated() -> dict[str, Any]:
     for ranks in (64, 256):
         healthy, slow = (Links([BYTES_PER_S / own] + [BYTES_PER_S] * (ranks - 1), LATENCY_S) for own in (1, 2))
         healthy_s = schedule_seconds(ring(ranks, 0, GRADIENTS), healthy, 4)
-        schedules = {"ring": ring(ranks, 0, GRADIENTS), "optcc": optcc(ranks, [0], 2, 0, GRADIENTS, MOST_SEGMENTS)}
+        schedules = {"ring": ring(ranks, 0, GRADIENTS), "optcc": optcc(ranks, [0], 2, 0, GRADIENTS, MAX_SEGMENTS)}
         found[ranks] = {name: schedule_seconds(own, slow, 4) / healthy_s for name, own in schedules.items()}
         found[ranks]["bound"] = lower_bound(ranks, 2)
     return found

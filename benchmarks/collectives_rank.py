@@ -15,7 +15,7 @@ from pangu_dialogue.train.backend.process_group import DistributedJob, joined_jo
 from pangu_dialogue.train.backend.ranks import Rank
 from pangu_dialogue.train.collectives.choices import ALL_REDUCE, DEFAULT, Choice, Key, space_of
 from pangu_dialogue.train.collectives.router import Router
-from pangu_dialogue.train.collectives.slow_links import LinkWatch
+from pangu_dialogue.train.collectives.slow_links import SlowLinkDetector
 from pangu_dialogue.train.collectives.tuner import Tuner
 from pangu_dialogue.train.launcher.network_namespaces import VirtualHosts
 from pangu_dialogue.train.simulator import astra_files
@@ -55,7 +55,7 @@ class Ranks:
         """The slow link and its slowdown are found as a training run finds them."""
         choices, rounds = {"back_end": DEFAULT, "ring": Choice("ring", (MIB, 2))}, []
         self.slow_down(2)
-        found = LinkWatch(self.job, self.servers, 1).probe(0)
+        found = SlowLinkDetector(self.job, self.servers, 1).probe(0)
         for _ in range(ROUNDS):
             rounds.append(times := {f"slow_{name}_s": self.seconds(OPTCC_BYTES, own) for name, own in choices.items()})
             self.router.slow_links = found

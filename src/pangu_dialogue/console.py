@@ -5,11 +5,11 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
-from typing import ClassVar, TypeVar
+from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -20,6 +20,7 @@ T = TypeVar("T")
 USER_ERROR_STATUS = 2
 _DRAW_EVERY_S, _LOG_EVERY_S = 0.05, 15.0
 _CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_last_progress_time = 0.0
 
 # Markup is off because messages quote the user's text.
 stderr = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -27,7 +28,7 @@ stdout = Console(markup=False, emoji=False, highlight=False)
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that a corpus or a reply cannot drive the terminal."""
+    """Escape control characters, so that text from a corpus or a reply cannot send commands to the terminal."""
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -41,23 +42,23 @@ def warn(message: str) -> None:
 
 @cache
 def warn_once(message: str) -> None:
-    """For what is found again on each pass over a file."""
+    """For a problem that would otherwise be reported on every pass over a file."""
     warn(message)
 
 
 @contextmanager
 def user_errors_exit() -> Iterator[None]:
-    """Turn a user's mistake, or a file that the system refuses, into one message and exit status 2."""
+    """Turn a user's mistake or an OSError into one message and exit status 2, without a traceback."""
     try:
         yield
     except BrokenPipeError:
         raise
     except (PanguDialogueError, OSError) as error:
-        notice(f"Error: {_described(error)}", "red")
+        notice(f"Error: {_error_message(error)}", "red")
         sys.exit(USER_ERROR_STATUS)
 
 
-def _described(error: Exception) -> str:
+def _error_message(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename and error.strerror:
         return f"{' -> '.join(map(str, filter(None, (error.filename, error.filename2))))}: {error.strerror}."
     return str(error)
@@ -65,7 +66,7 @@ def _described(error: Exception) -> str:
 
 @contextmanager
 def naming_path(path: object) -> Iterator[None]:
-    """The system names a file that it cannot open, but not one that it cannot read or write."""
+    """Add `path` to an OSError that has no file name. Errors from `open` have one, but read and write errors do not."""
     try:
         yield
     except OSError as error:
@@ -78,7 +79,7 @@ def naming_path(path: object) -> Iterator[None]:
 def second_interrupt_kills() -> Iterator[None]:
     """The first Ctrl-C raises KeyboardInterrupt, and the next ends the process.
 
-    A second exception could land in the middle of tidying up, and leave threads waiting for each other for good.
+    A second KeyboardInterrupt could interrupt the clean-up after the first, and leave threads deadlocked.
     """
 
     def interrupt(*_: object) -> None:
@@ -96,11 +97,13 @@ def second_interrupt_kills() -> Iterator[None]:
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-class ProgressBar:
-    """A bar on a terminal, and an occasional line in a log."""
+def last_progress_time() -> float:
+    """When any progress bar of this process last moved, as `time.monotonic()`. Hidden bars count too."""
+    return _last_progress_time
 
-    # How a watchdog learns that slow work is still moving.
-    on_advance: ClassVar[Callable[[], None] | None] = None
+
+class ProgressBar:
+    """Draws a bar on a terminal. If standard error is not a terminal, it prints a line every 15 seconds instead."""
 
     def __init__(self, label: str, total: int | None, unit: str, *, done: int = 0, visible: bool = True) -> None:
         self._label, self._total, self._unit, self._visible = label, total, unit, visible
@@ -130,15 +133,14 @@ class ProgressBar:
             self._bar.stop()
 
     def advance(self, amount: int = 1, status: str | None = None) -> None:
+        global _last_progress_time
         self._done += amount
         self._status = self._status if status is None else status
         now = time.monotonic()
-        # Callers may advance once a record, millions of times.
+        # Callers may advance once per record, millions of times, so most calls must return early.
         if now - self._last_drawn < _DRAW_EVERY_S:
             return
-        self._last_drawn = now
-        if ProgressBar.on_advance:
-            ProgressBar.on_advance()
+        self._last_drawn = _last_progress_time = now
         count = f"{self._done:,}" if self._total is None else f"{self._done:,}/{self._total:,}"
         description = f"{count} {self._unit}  {self._status}".rstrip()
         self._bar.update(self._task, completed=self._done, description=description)

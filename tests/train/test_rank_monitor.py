@@ -1,50 +1,55 @@
-"""Real sentinels beside scripted ranks, which need no torch and so start at once."""
+"""Real rank monitors beside scripted ranks, which need no torch and so start at once."""
 
 import json
 import subprocess
 import sys
-import time
 
 import pytest
 
+from pangu_dialogue.train.launcher.launch import wait_until
 from pangu_dialogue.train.run.journal import read_lines
 
 RANK = """
 import ctypes, faulthandler, json, os, signal, subprocess, sys, threading, time
-assignment = json.loads(sys.argv[1])
-stacks = open(assignment["stack_file"], "w")
+config = json.loads(sys.argv[1])
+stacks = open(config["stack_file"], "w")
 faulthandler.enable(stacks)
 faulthandler.register(signal.SIGUSR1, stacks)
 code = "from pangu_dialogue.train.watchdogs.hang import deadlines, rank_monitor"
 code += "; deadlines.DEFAULT_DEADLINE_S = 8; rank_monitor.main()"
-sentinel = subprocess.Popen([sys.executable, "-c", code, sys.argv[1]], stdin=-1, stdout=-1, bufsize=0)
-def send(**message): sentinel.stdin.write(json.dumps(message).encode() + b"\\n")
+monitor = subprocess.Popen([sys.executable, "-c", code, sys.argv[1]], stdin=-1, stdout=-1, bufsize=0)
+def send(**message): monitor.stdin.write(json.dumps(message).encode() + b"\\n")
 def enter(phase): send(phase=phase, step=9, sequence=0, time=time.monotonic())
-waits_in = None
+pending_collective = None
 def answer():
-    while sentinel.stdout.read(1): send(waits_in=waits_in, usual=True)
+    while monitor.stdout.read(1): send(pending_collective=pending_collective, is_usual_call=True)
 threading.Thread(target=answer, daemon=True).start()
 def wait_for_others(seconds=60):
-    global waits_in
-    waits_in = ["all_reduce", "1", 7, 100]
+    global pending_collective
+    pending_collective = ["all_reduce", "1", 7, 100]
     time.sleep(seconds)
-while not all(os.path.exists(f"{assignment['board']}/heartbeat-{rank}") for rank in range(assignment["ranks"])):
+while not all(os.path.exists(f"{config['shared_folder']}/heartbeat-{rank}") for rank in range(config["ranks"])):
     send(progress=True)
     time.sleep(0.05)
 enter("step")
 def planted_fault(): exec(sys.argv[2], globals())
 planted_fault()
-send(ended={"how": "well"})
-sentinel.wait()
+send(ended={"how": "ok"})
+monitor.wait()
 """
 
 
 @pytest.fixture
 def job(tmp_path):
     def job(*scripts):
-        (tmp_path / "board/notices").mkdir(parents=True)
-        shared = {"run": str(tmp_path), "board": str(tmp_path / "board"), "ranks": len(scripts), "step_deadline_s": 1}
-        shared |= {"node": 0, "first_host": None, "supervisor": None}
+        (tmp_path / "shared/flags").mkdir(parents=True)
+        shared = {
+            "run": str(tmp_path),
+            "shared_folder": str(tmp_path / "shared"),
+            "ranks": len(scripts),
+            "step_deadline_s": 1,
+        }
+        shared |= {"node": 0, "first_host": None, "supervisor_pid": None}
         ranks = [
             subprocess.Popen(
                 [
@@ -62,11 +67,7 @@ def job(tmp_path):
         finally:
             for rank in ranks:
                 rank.kill()
-        give_up = time.monotonic() + 20
-        while (
-            list(tmp_path.glob("stack-*")) and time.monotonic() < give_up
-        ):  # Each sentinel removes its own as it ends.
-            time.sleep(0.05)
+        wait_until(lambda: not list(tmp_path.glob("stack-*")), 20)  # Each monitor removes its file when it exits.
         return statuses, read_lines(tmp_path / "events.jsonl")
 
     return job

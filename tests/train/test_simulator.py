@@ -61,7 +61,7 @@ def test_samples_match_astra_sim_and_dlrm_is_refused_by_name(simulate, shared):
             result.fails_with("HYBRID_DLRM is not supported")
             continue
         for key in ("total_us", "compute_us", "exposed_comm_us"):
-            assert result[key] == pytest.approx(float(row[key]), rel=0.05), (row, key)
+            assert result[key] == pytest.approx(float(row[key]), rel=0.001), (row, key)
             assert sum(layer[key] for layer in result["layers"]) == pytest.approx(result[key])
 
 

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from pangu_dialogue.train.collectives.choices import ALL_GATHER, ALL_REDUCE, DEFAULT, Choice, Key, holds, space_of
-from pangu_dialogue.train.collectives.search import Search
+from pangu_dialogue.train.collectives.choices import ALL_GATHER, ALL_REDUCE, DEFAULT, Choice, Key, is_in_space, space_of
+from pangu_dialogue.train.collectives.search import TuningSearch
 from pangu_dialogue.train.collectives.slow_links import SlowLinks, slow_links
 
 SPACE = space_of(Key(ALL_REDUCE, 2**24), "gloo")
@@ -30,18 +30,18 @@ def steps_to_settle(search, seconds_of):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_descent_finds_the_best_through_noise_and_spikes(seed):
-    rng, search = random.Random(seed), Search(SPACE)
+    rng, search = random.Random(seed), TuningSearch(SPACE)
     steps_to_settle(search, lambda choice: bowl(choice) * rng.uniform(1, 1.03) * (1.3 if rng.random() < 0.03 else 1))
     assert bowl(search.settled) <= 1.1
 
 
 def test_default_stays_unless_it_is_clearly_beaten():
-    steps_to_settle(search := Search(SPACE), lambda choice: 1 if choice == DEFAULT else 0.99)
+    steps_to_settle(search := TuningSearch(SPACE), lambda choice: 1 if choice == DEFAULT else 0.99)
     assert search.settled == search.choice == DEFAULT
 
 
 def test_choice_that_fails_is_never_tried_again():
-    search, tried = Search(SPACE), []
+    search, tried = TuningSearch(SPACE), []
     steps_to_settle(
         search, lambda own: tried.append(own) or (math.inf if own.implementation == "direct" else bowl(own))
     )
@@ -50,7 +50,7 @@ def test_choice_that_fails_is_never_tried_again():
 
 
 def test_drift_starts_a_new_search():
-    steps_to_settle(search := Search(SPACE), bowl)
+    steps_to_settle(search := TuningSearch(SPACE), bowl)
     for _ in range(50):
         search.record(1.1 * bowl(search.choice))
     assert search.settled == BEST
@@ -63,17 +63,17 @@ def test_drift_starts_a_new_search():
 
 
 def test_saved_choice_only_has_to_beat_the_default():
-    assert steps_to_settle(search := Search(SPACE, BEST), bowl) == 10 and search.settled == BEST
+    assert steps_to_settle(search := TuningSearch(SPACE, BEST), bowl) == 10 and search.settled == BEST
 
 
 def test_saved_choice_that_has_failed_does_not_end_the_tuning():
-    steps_to_settle(search := Search(SPACE, BEST, [BEST]), bowl)
+    steps_to_settle(search := TuningSearch(SPACE, BEST, [BEST]), bowl)
     assert search.settled.implementation == "direct" and search.settled != BEST
 
 
 def test_nccl_is_tuned_by_algorithm_protocol_and_channels():
-    assert holds(space_of(Key(ALL_REDUCE, 2**26), "nccl"), Choice("Tree/LL", (8,)))
-    assert not holds(space_of(Key(ALL_GATHER, 2**26), "nccl"), Choice("Tree/LL", (8,)))
+    assert is_in_space(space_of(Key(ALL_REDUCE, 2**26), "nccl"), Choice("Tree/LL", (8,)))
+    assert not is_in_space(space_of(Key(ALL_GATHER, 2**26), "nccl"), Choice("Tree/LL", (8,)))
     assert not space_of(Key(ALL_GATHER, 2**26), "gloo")
 
 

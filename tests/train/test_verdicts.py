@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pangu_dialogue.train.launcher.retest import judge_retest
-from pangu_dialogue.train.watchdogs.corruption.verdict import Habits, Reading, judge_replay, odd_ones_out
+from pangu_dialogue.train.watchdogs.corruption.verdict import Reading, SpikeDetector, find_outliers, judge_replay
 from pangu_dialogue.train.watchdogs.corruption.watch import checksum
 from pangu_dialogue.train.watchdogs.hang import verdict as hangs
 from pangu_dialogue.train.watchdogs.hang.deadlines import SAVE, START, STEP, Deadlines
@@ -22,47 +22,52 @@ from pangu_dialogue.train.watchdogs.tools.nccl_log import diagnose_log
 REDUCE, BROADCAST = hangs.Collective("all_reduce", "1", 7, 100), hangs.Collective("broadcast", "1", 7, 3)
 
 
-def said(**details):
-    return hangs.Testimony("step", 5, **({"waits_in": REDUCE} | details))
+def snapshot(**details):
+    return hangs.RankSnapshot("step", 5, **({"pending_collective": REDUCE} | details))
 
 
 @pytest.mark.parametrize("ranks", [2, 9])
 @pytest.mark.parametrize("culprit", [0, 1])
 @pytest.mark.parametrize(
-    ("cause", "testimony"),
+    ("cause", "culprit_snapshot"),
     [
         ("silent", None),
-        ("stopped", said(waits_in=None, frozen="stopped")),
-        ("frozen", said(waits_in=None, frozen="frozen")),
-        ("stuck", said(waits_in=None)),
-        ("link", said(reaches_first_host=False, node=1)),
-        ("aborted", said(waits_in=None, aborted=True)),
-        ("behind", said(waits_in=REDUCE._replace(sequence=6))),
-        ("mismatch", said(waits_in=BROADCAST, usual=False)),
+        ("stopped", snapshot(pending_collective=None, unresponsive="stopped")),
+        ("frozen", snapshot(pending_collective=None, unresponsive="frozen")),
+        ("stuck", snapshot(pending_collective=None)),
+        ("link", snapshot(reaches_first_host=False, node=1)),
+        ("aborted", snapshot(pending_collective=None, aborted=True)),
+        ("behind", snapshot(pending_collective=REDUCE._replace(sequence=6))),
+        ("mismatch", snapshot(pending_collective=BROADCAST, is_usual_call=False)),
     ],
 )
-def test_hang_is_laid_at_the_right_rank(ranks, culprit, cause, testimony):
-    testimonies = {rank: said() for rank in range(ranks) if rank != culprit} | (
-        {culprit: testimony} if testimony else {}
+def test_hang_is_blamed_on_the_right_rank(ranks, culprit, cause, culprit_snapshot):
+    snapshots = {rank: snapshot() for rank in range(ranks) if rank != culprit} | (
+        {culprit: culprit_snapshot} if culprit_snapshot else {}
     )
-    verdict = hangs.judge(testimonies, ranks)
-    assert verdict[:2] == (culprit, cause) and "all_reduce #7" in hangs.explain(verdict, testimonies)
+    verdict = hangs.find_culprit(snapshots, ranks)
+    assert verdict[:2] == (culprit, cause) and "all_reduce #7" in hangs.explain(verdict, snapshots)
 
 
 @pytest.mark.parametrize("calls", [(REDUCE, REDUCE), (None, None), (REDUCE, BROADCAST)])
 def test_no_rank_is_blamed_without_evidence(calls):
-    assert hangs.judge({rank: said(waits_in=call) for rank, call in enumerate(calls)}, 2).rank is None
+    assert (
+        hangs.find_culprit({rank: snapshot(pending_collective=call) for rank, call in enumerate(calls)}, 2).rank is None
+    )
 
 
 def test_first_host_is_blamed_if_all_others_have_lost_it():
-    assert hangs.judge({node: said(node=node, reaches_first_host=not node) for node in range(3)}, 3)[:2] == (0, "link")
+    assert hangs.find_culprit({node: snapshot(node=node, reaches_first_host=not node) for node in range(3)}, 3)[:2] == (
+        0,
+        "link",
+    )
 
 
 def test_rank_without_examples_is_no_straggler():
     timings = timings_of(2)
     timings.compute_s[:, 1] *= 0.3
     timings.work[:, 1] = 0
-    assert [(*each[:2], round(each.slowdown)) for each in find_stragglers(timings)] == [(0, "tokens", 3)]
+    assert [(*straggler[:2], round(straggler.slowdown)) for straggler in find_stragglers(timings)] == [(0, "tokens", 3)]
 
 
 def test_deadlines_are_generous_until_learned_and_a_setting_fixes_only_the_steps():
@@ -92,7 +97,7 @@ def test_straggler_is_named_with_its_cause(ranks, factor, cause):
         timings.data_s[:, 1] += factor - 1
     elif cause == "jitter":
         timings.compute_s[::7, 1] *= 4
-    assert [each[:2] for each in find_stragglers(timings)] == ([(1, cause)] if cause else [])
+    assert [straggler[:2] for straggler in find_stragglers(timings)] == ([(1, cause)] if cause else [])
 
 
 def test_slow_spell_that_has_passed_and_a_slowdown_of_all_ranks_are_no_stragglers():
@@ -133,10 +138,10 @@ def test_slow_link_is_traced_to_the_rank_behind_it(speeds, hosts, expected):
         ((math.inf, 1), "loss that"),
     ],
 )
-def test_steps_that_break_the_habit_are_suspect(reading, symptom):
-    habits = Habits()
-    assert not any(habits.suspect([Reading(4 + step % 3 / 10, 1)] * 2) for step in range(30))
-    suspicion = habits.suspect([Reading(4, 1), Reading(*reading)])
+def test_spikes_and_values_that_are_not_finite_are_suspect(reading, symptom):
+    detector = SpikeDetector()
+    assert not any(detector.check([Reading(4 + step % 3 / 10, 1)] * 2) for step in range(30))
+    suspicion = detector.check([Reading(4, 1), Reading(*reading)])
     assert suspicion is None if symptom is None else (suspicion[0] == 1 and symptom in suspicion[1])
 
 
@@ -147,8 +152,8 @@ def test_replay_tells_hardware_from_data(odd):
     assert causes == ["passing", "device", "data"]
 
 
-def test_devices_are_compared_only_with_their_like():
-    assert odd_ones_out([1, 1, 2, 5, 5, 7, 8], "aaabbcc") == [2, None]
+def test_devices_are_compared_only_with_their_own_kind():
+    assert find_outliers([1, 1, 2, 5, 5, 7, 8], "aaabbcc") == [2, None]
 
 
 @given(dtype=st.sampled_from([torch.float32, torch.bfloat16]), byte=st.integers(0, 199), bit=st.integers(0, 7))
@@ -163,7 +168,7 @@ DEVICE = {"kind": "gpu", "node": 0, "canary": 1, "flops_per_s": 100, "link_bytes
 
 
 @pytest.mark.parametrize(
-    ("changes", "for_speed", "is_sound"),
+    ("changes", "check_speed", "is_healthy"),
     [
         ({}, True, True),
         ({"flops_per_s": 50}, False, True),
@@ -173,9 +178,9 @@ DEVICE = {"kind": "gpu", "node": 0, "canary": 1, "flops_per_s": 100, "link_bytes
         ({"reaches_first_host": False}, False, False),
     ],
 )
-def test_retest_condemns_only_on_evidence(changes, for_speed, is_sound):
+def test_retest_fails_a_device_only_on_evidence(changes, check_speed, is_healthy):
     measured = DEVICE | {"reaches_first_host": True, "canaries": [1, 1]} | changes
-    assert judge_retest(measured, [DEVICE] * 3, for_speed).is_sound == is_sound
+    assert judge_retest(measured, [DEVICE] * 3, check_speed).is_healthy == is_healthy
 
 
 def test_check_holds_a_rank_to_its_peers_and_to_its_baseline():
@@ -201,13 +206,13 @@ def test_baseline_of_the_first_release_counts_where_the_precision_is_the_same(ki
 @pytest.mark.parametrize(
     "save", [str.encode, lambda text: gzip.compress(text.encode()), lambda text: text.encode("utf-16")]
 )
-def test_reference_log_convicts_no_one(cli, shared, write, save):
+def test_reference_log_blames_no_rank(cli, shared, write, save):
     log = write("job.log", save((shared / "reference/nccl-timeout.log").read_text()))
     result = json.loads(cli("cluster", "diagnose", log, "--json").out)
     assert result["rank"] is None
     assert result["findings"][0] == "All 8 ranks waited in ALLREDUCE until the timeout."
     assert result["findings"][1].startswith("Rank 0 shows more pending operations (4, against 1)")
-    assert "cannot convict anyone" in result["findings"][-1]
+    assert "cannot identify the rank" in result["findings"][-1]
 
 
 def timeout_lines(rank, kind="ALLREDUCE"):
@@ -234,10 +239,10 @@ LEFT_BEHIND = (
         ([LEFT_BEHIND], 2, "never started #81"),
         (timeout_lines(2, "BROADCAST"), 2, "another collective"),
         ([], None, "look first at rank 2"),
-        (timeout_lines(2), None, "cannot convict"),
+        (timeout_lines(2), None, "cannot identify"),
     ],
 )
-def test_current_log_convicts_only_where_its_numbers_do(third, rank, words):
+def test_current_log_blames_a_rank_only_if_its_numbers_show_one(third, rank, words):
     diagnosis = diagnose_log([*timeout_lines(0), *timeout_lines(1), *third, *timeout_lines(3)])
     assert diagnosis.rank == rank and words in diagnosis.findings[-1]
 

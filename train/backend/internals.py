@@ -1,4 +1,4 @@
-"""Every use of a private part of torch or DeepSpeed. Each has a test that fails when the library moves it."""
+"""Every use of a private API of torch or DeepSpeed. Each has a test that fails when the library changes it."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -30,7 +30,7 @@ def skip_shared_memory_op() -> None:
 
 
 def allow_fp16_on_cpu() -> None:
-    """DeepSpeed refuses it where the CPU is slow at it, which would leave a GPU recipe untestable there."""
+    """DeepSpeed refuses fp16 on CPUs that are slow at it, so an fp16 recipe could not be tested on them."""
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
 
 
@@ -45,20 +45,28 @@ def set_collective_timeout(group: ProcessGroup | None, seconds: float) -> None:
 
 
 def expose_optimizer_state(engine: deepspeed.DeepSpeedEngine) -> None:
-    """ZeRO 1 and 2 link parameters to their state once the first group has stepped, and so miss every later group."""
+    """Make `safe_get_full_optimizer_state` work for all parameter groups.
+
+    ZeRO 1 and 2 link parameters to their state after the first group's step, before later groups have any state.
+    """
     if engine.zero_optimization_stage() in (1, 2):
         engine.optimizer._relink_hp_params_optimizer_state()
 
 
 def loss_scaler(engine: deepspeed.DeepSpeedEngine) -> Any:
-    """fp16's moving loss scale. The attributes in LOSS_SCALER_STATE decide its next move."""
+    """fp16's dynamic loss scaler. LOSS_SCALER_STATE names the attributes that a checkpoint must keep."""
     return engine.optimizer.loss_scaler
 
 
 def local_weights(parameter: nn.Parameter) -> Tensor:
-    """Under ZeRO-3, this rank's slice of them."""
+    """The weights that this rank holds: all of them, or its shard under ZeRO-3."""
     weights: Tensor = getattr(parameter, "ds_tensor", parameter)
     return weights.data
+
+
+def full_numel(parameter: nn.Parameter) -> int:
+    """The number of weights on all ranks together. Under ZeRO-3, `numel()` is 0."""
+    return int(getattr(parameter, "ds_numel", parameter.numel()))
 
 
 def collective_sequence() -> int:
@@ -67,14 +75,14 @@ def collective_sequence() -> int:
 
 
 def flight_records() -> list[dict[str, Any]]:
-    """This rank's latest collectives, oldest first. As JSON, since the usual dump is a pickle."""
+    """This rank's latest collectives, oldest first, from torch's flight recorder. The JSON dump avoids unpickling."""
     library: Any = torch._C._distributed_c10d
     dump = library._dump_nccl_trace_json if torch.cuda.is_available() else library._dump_fr_trace_json
     return list(json.loads(dump()).get("entries", ()))
 
 
 def time_collectives(communicating: Callable[[], AbstractContextManager[None]]) -> None:
-    """DeepSpeed has no hook for this, but all its traffic passes through one object."""
+    """Run DeepSpeed's collectives inside `communicating`. It has no hook for this, but they all use one object."""
 
     class TimedWork:
         def __init__(self, work: Any) -> None:
@@ -100,27 +108,30 @@ def time_collectives(communicating: Callable[[], AbstractContextManager[None]]) 
 @contextmanager
 def rerouted_collectives(
     route: Callable[[str, Tensor, Callable[[Any], Any]], None],
-    least_bytes: int,
+    min_bytes: int,
     communicating: Callable[[], AbstractContextManager[None]],
 ) -> Iterator[None]:
-    """`route` gets DeepSpeed's large sums and gathers over all ranks, with a way to run each on any communicator."""
+    """Send DeepSpeed's large all-reduces and all-gathers over all ranks to `route`.
+
+    `route` gets the collective's name, its tensor, and a function that runs the original call on a given process group.
+    """
     backend = deepspeed.comm.comm.cdb
     all_reduce, all_gather = backend.all_reduce, backend.all_gather_into_tensor
 
     def send(name: str, tensor: Tensor, group: Any, is_plain: bool, on_group: Callable[[Any], Any]) -> Any:
-        is_everyones = distributed.get_world_size(group) == distributed.get_world_size()
-        if not (is_plain and is_everyones and tensor.nbytes >= least_bytes and tensor.is_contiguous()):
+        spans_all_ranks = distributed.get_world_size(group) == distributed.get_world_size()
+        if not (is_plain and spans_all_ranks and tensor.nbytes >= min_bytes and tensor.is_contiguous()):
             return on_group(group)
         with communicating():
             return route(name, tensor, lambda other: on_group(other or group))
 
     def reduced(tensor: Tensor, op: Any = distributed.ReduceOp.SUM, group: Any = None, async_op: bool = False) -> Any:
         is_plain = not async_op and backend._reduce_op(op) == distributed.ReduceOp.SUM
-        return send("all_reduce", tensor, group, is_plain, lambda own: all_reduce(tensor, op, own, async_op))
+        return send("all_reduce", tensor, group, is_plain, lambda chosen: all_reduce(tensor, op, chosen, async_op))
 
     def gathered(output_tensor: Tensor, input_tensor: Tensor, group: Any = None, async_op: bool = False) -> Any:
         on_group = partial(all_gather, output_tensor, input_tensor, async_op=async_op)
-        return send("all_gather", output_tensor, group, not async_op, lambda own: on_group(group=own))
+        return send("all_gather", output_tensor, group, not async_op, lambda chosen: on_group(group=chosen))
 
     backend.all_reduce, backend.all_gather_into_tensor = reduced, gathered
     try:

@@ -1,4 +1,4 @@
-"""Measurements of one device: what it is, whether it computes what it did before, and how fast and hot it runs."""
+"""Measure a device: its kind, its speed, its temperature, its links, and its result for a fixed computation."""
 
 import platform
 import socket
@@ -30,11 +30,11 @@ def matmul_flops_per_s(side: int, device: torch.device, dtype: torch.dtype) -> f
 
 
 def peak_flops_per_s(device: torch.device, dtype: torch.dtype) -> float:
-    """The best of a few large products. Measured, so that it needs no table of devices."""
+    """The best speed of a few large matrix products. It is measured, so that no table of devices is needed."""
     side, smaller = 128, 0.0
     while True:
         best = max(matmul_flops_per_s(side, device, dtype) for _ in range(5))
-        # On a busy machine a small product takes long too, by waiting. The speed then still leaps with the size.
+        # On a busy machine even a small product takes long, so the size also grows until the speed stops rising.
         if side >= _LARGEST_SIDE or (2 * side**3 / best >= _LONG_ENOUGH_S and best < 1.5 * smaller):
             return max(best, smaller)
         side, smaller = 2 * side, best
@@ -49,12 +49,12 @@ def canary_result(device: torch.device, dtype: torch.dtype) -> Tensor:
 
 
 def canary(device: torch.device, dtype: torch.dtype) -> int:
-    """32 bits, which survive the floating-point collectives that carry them."""
+    """A hash of `canary_result`. It has 32 bits, so that it fits exactly in the float64 tensors that ranks gather."""
     return xxhash.xxh32_intdigest(canary_result(device, dtype).cpu().view(torch.uint8).numpy().tobytes())
 
 
 def kind_of(device: torch.device) -> str:
-    """Devices of one kind give the same bits."""
+    """Devices of the same kind give bit-identical results, so only they are compared with each other."""
     if device.type == "cuda":
         return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
     vendor = ""
@@ -76,7 +76,7 @@ def describe_device(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
 
 
 def sensors(device: torch.device) -> dict[str, int]:
-    """Through NVML. Empty on a CPU, or where the driver will not say."""
+    """Clock and temperature, from NVML. Empty on a CPU, or if the driver does not report them."""
     if device.type == "cuda":
         with suppress(Exception):  # NVML has an error class for each of its codes.
             return {"clock_mhz": torch.cuda.clock_rate(device), "temperature_c": torch.cuda.temperature(device)}
@@ -84,7 +84,10 @@ def sensors(device: torch.device) -> dict[str, int]:
 
 
 def link_speeds(job: "DistributedJob") -> list[float]:
-    """Bytes a second, there and back. Every rank must call this. Links that share a rank take turns."""
+    """Bytes per second from each rank to the next, timed on a round trip. Every rank must call this.
+
+    Links that share a rank are timed in separate turns, so that they do not slow each other down.
+    """
     rank, count = job.rank.index, job.rank.count
     if count < 2:
         return []

@@ -1,4 +1,7 @@
-"""The classic all-reduces, for any number of ranks. Each element's total is made on one rank, so all get its bits."""
+"""The classic all-reduce algorithms, for any number of ranks.
+
+Each element is summed on one rank and then copied to the others, so all ranks get bit-identical results.
+"""
 
 import numpy as np
 
@@ -19,7 +22,7 @@ def direct(ranks: int, start: int, end: int) -> Schedule:
     if ranks == 1:
         return NOTHING
     edges, rank = cuts(start, end, ranks), np.arange(ranks)
-    # By distance, so that no rank is everyone's first target.
+    # Ordered by distance, so that the ranks do not all send to the same rank first.
     other = (rank + np.arange(1, ranks)[:, None]) % ranks
     gather = transfers(rank, other, edges[other], edges[other + 1], ADD)
     return Schedule.of([gather, transfers(rank, other, edges[rank], edges[rank + 1], COPY)])
@@ -33,7 +36,7 @@ def halving_doubling(ranks: int, start: int, end: int) -> Schedule:
     for distance in (core >> shift for shift in range(1, core.bit_length())):
         first = (rank ^ distance) // distance * distance
         rounds.append(transfers(rank, rank ^ distance, edges[first], edges[first + distance], ADD))
-    return _there_and_back(rounds)
+    return _with_broadcast(rounds)
 
 
 def tree(ranks: int, start: int, end: int) -> Schedule:
@@ -44,12 +47,12 @@ def tree(ranks: int, start: int, end: int) -> Schedule:
         parent = (child - 1) // 2
         mirrored = transfers(ranks - 1 - child, ranks - 1 - parent, middle, end, ADD)
         rounds.append(np.concatenate([transfers(child, parent, start, middle, ADD), mirrored]))
-    return _there_and_back(rounds)
+    return _with_broadcast(rounds)
 
 
-def _there_and_back(reduction: list[Round]) -> Schedule:
-    """The totals go back along the same paths."""
-    back = (transfers(own[:, 1], own[:, 0], own[:, 2], own[:, 3], COPY) for own in reversed(reduction))
+def _with_broadcast(reduction: list[Round]) -> Schedule:
+    """Append the rounds that send the sums back along the same paths."""
+    back = (transfers(rows[:, 1], rows[:, 0], rows[:, 2], rows[:, 3], COPY) for rows in reversed(reduction))
     return Schedule.of([*reduction, *back])
 
 

@@ -3,7 +3,7 @@
 One block starts in each round, and takes a hop in every second round, so that all four stages run at all times:
 
     plain:     reduce among the healthy → upload to the slow rank → download of the total → gather among the healthy
-    mirrored:  the slow rank sends its own → reduce among the healthy → gather among the healthy → the total goes to it
+    mirrored:  the slow rank sends its part → reduce among the healthy → gather among the healthy → the total goes to it
 
 Plain and mirrored blocks alternate, and each starts one rank further on. In a round, the slow rank then has one peer
 in each direction, and a healthy rank sends two blocks and receives two. One healthy rank sends only one, and one
@@ -17,9 +17,9 @@ import numpy as np
 from pangu_dialogue.train.collectives.algorithms import ring
 from pangu_dialogue.train.collectives.schedule import ADD, COPY, Round, Schedule, across_servers, cuts, transfers
 
-_OVERLAP, _MOST_SLIVERS = 2, 8
+_OVERLAP, _MAX_SLICES = 2, 8
 # A segment has a block for each healthy rank. Filling and draining the pipeline costs about three segments.
-MOST_SEGMENTS, LEAST_SEGMENTS = 96, 8
+MAX_SEGMENTS, MIN_SEGMENTS = 96, 8
 
 
 def lower_bound(ranks: int, slowdown: float) -> float:
@@ -37,8 +37,8 @@ def optcc(ranks: int, slow: Sequence[int], slowdown: float, start: int, end: int
 def optcc_on_servers(
     servers: Sequence[Sequence[int]], slow: Sequence[int], slowdown: float, length: int, segments: int
 ) -> Schedule:
-    """`servers` lists each one's ranks in order, and `slow` counts servers."""
-    if len({len(own) for own in servers}) > 1:
+    """`servers` lists each server's ranks in order, and `slow` holds indices into it."""
+    if len({len(ranks) for ranks in servers}) > 1:
         slow_ranks = [rank for server in slow for rank in servers[server]]
         return optcc(sum(map(len, servers)), slow_ranks, slowdown, 0, length, segments)
     return across_servers(
@@ -49,11 +49,11 @@ def optcc_on_servers(
 class _Pipeline:
     def __init__(self, ranks: int, slow: Sequence[int], slowdown: float, start: int, end: int, segments: int) -> None:
         self._healthy = np.setdiff1d(np.arange(ranks), slow)
-        self._slow, self._further_slow = slow[0], np.array(slow[1:], np.int64)
+        self._slow, self._other_slow = slow[0], np.array(slow[1:], np.int64)
         count = len(self._healthy)
         self._blocks, self._ages = segments * count, np.arange(2 * count)
         self.rounds = self._blocks + 4 * count + 2 * _OVERLAP * (len(slow) > 1)
-        # A round takes two blocks' time on a healthy link. That is what the slow link has left of it.
+        # A round lasts as long as two blocks on a healthy link. An extra block fills the slow link's spare time.
         extra_size = min(1.0, max(0.0, 2 / slowdown - 1)) * (len(slow) == 1)
         self._extras = 2 * (segments // 2)
         extra_share = self._extras * extra_size / (self._blocks + self._extras * extra_size)
@@ -61,8 +61,8 @@ class _Pipeline:
         self._edges, self._extra_edges = cuts(start, middle, self._blocks), cuts(middle, end, max(1, self._extras))
 
         age, none = self._ages, np.zeros(2 * count, bool)
-        # For each age of a block: its sender and its receiver as places after its start, whether the slow rank is
-        # one or the other instead, and whether the receiver adds.
+        # Indexed by a block's age, the number of hops it has made: the sender and the receiver, as offsets from the
+        # block's first rank; whether the slow rank sends instead; whether it receives instead; whether to add.
         plain = (age - 2 * (age > count), age + 1 - 2 * (age >= count), age == count, age == count - 1, age < count)
         mirrored = (age - 2, age - 1, none | (age == 0), age == 2 * count - 1, age < count)
         self._paths = (plain, mirrored)
@@ -71,8 +71,8 @@ class _Pipeline:
         return np.asarray(self._healthy[np.asarray(place) % len(self._healthy)])
 
     def round_at(self, number: int) -> Round:
-        if len(self._further_slow):
-            return np.concatenate([self._hops(number - _OVERLAP), *self._feeds(number)])
+        if len(self._other_slow):
+            return np.concatenate([self._hops(number - _OVERLAP), *self._other_slow_transfers(number)])
         return np.concatenate([self._hops(number), *self._bubbles(number)])
 
     def _hops(self, number: int) -> Round:
@@ -98,14 +98,14 @@ class _Pipeline:
             rows.append(transfers(self._slow, idle, edges[back], edges[back + 1], COPY))
         return rows
 
-    def _feeds(self, number: int) -> list[Round]:
-        """Further slow ranks send before a block starts, and receive after it ends: in slivers, to spread the load."""
-        slivers, rows = min(_MOST_SLIVERS, len(self._healthy)), []
-        slow = self._further_slow[:, None]
-        peers = self._rank(number + np.arange(len(slow) * slivers).reshape(-1, slivers))
+    def _other_slow_transfers(self, number: int) -> list[Round]:
+        """Any other slow ranks send before a block starts and receive after it ends, in slices that spread the load."""
+        slices, rows = min(_MAX_SLICES, len(self._healthy)), []
+        slow = self._other_slow[:, None]
+        peers = self._rank(number + np.arange(len(slow) * slices).reshape(-1, slices))
         for block, adds in ((number, ADD), (number - 4 * len(self._healthy) - _OVERLAP, COPY)):
             if 0 <= block < self._blocks:
-                edges = cuts(self._edges[block], self._edges[block + 1], slivers)
+                edges = cuts(self._edges[block], self._edges[block + 1], slices)
                 source, target = (slow, peers) if adds else (peers, slow)
                 rows.append(transfers(source, target, edges[:-1], edges[1:], adds))
         return rows

@@ -1,4 +1,4 @@
-"""An all-reduce as plain data. The executor runs this description, and the simulator times the same one."""
+"""An all-reduce as plain data. The executor runs this description, and timing.py estimates its time."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ def cuts(start: int, end: int, parts: int) -> NDArray[np.int64]:
 
 @dataclass(frozen=True)
 class Schedule:
-    """Each round follows from its number alone, so a schedule takes no memory.
+    """Each round is computed from its number on demand, so a schedule takes almost no memory.
 
     Within any `overlap` rounds in a row, no transfer reads what another writes, so they may be under way together.
     """
@@ -46,21 +46,21 @@ NOTHING = Schedule.of([])
 
 
 def in_chunks(build: Callable[[int, int], Schedule], length: int, chunk_length: int, concurrency: int) -> Schedule:
-    """`build` gives a span's schedule. `concurrency` chunks take their rounds in turn, and then the next ones do."""
+    """Split the vector into chunks, and interleave `concurrency` of them at a time. `build` schedules one chunk."""
     count = max(1, -(-length // chunk_length))
     edges, lanes = cuts(0, length, count).tolist(), min(concurrency, count)
     chunks = [build(edges[at], edges[at + 1]) for at in range(count)]
     rounds = chunks[0].rounds
 
     def round_at(number: int) -> Round:
-        (group, own_round), lane = divmod(number // lanes, rounds), number % lanes
-        return chunks[chunk].round_at(own_round) if (chunk := group * lanes + lane) < count else NO_TRANSFERS
+        (group, chunk_round), lane = divmod(number // lanes, rounds), number % lanes
+        return chunks[chunk].round_at(chunk_round) if (chunk := group * lanes + lane) < count else NO_TRANSFERS
 
     return Schedule(-(-count // lanes) * lanes * rounds, round_at, lanes)
 
 
 def across_servers(build: Callable[[int, int], Schedule], servers: Sequence[Sequence[int]], length: int) -> Schedule:
-    """Devices first share the vector out within their server, so that it crosses each server's link only once.
+    """A hierarchical all-reduce: reduce-scatter inside each server, all-reduce among servers, then all-gather.
 
     `build` gives the schedule of a span among the servers, which have equally many devices.
     """
@@ -82,8 +82,8 @@ def across_servers(build: Callable[[int, int], Schedule], servers: Sequence[Sequ
         rows = [NO_TRANSFERS]
         for device, shard in enumerate(shards):
             if 0 <= number - overlap < shard.rounds:
-                own = shard.round_at(number - overlap)
-                rows.append(np.concatenate([rank_at[own[:, :2], device], own[:, 2:]], 1))
+                shard_rows = shard.round_at(number - overlap)
+                rows.append(np.concatenate([rank_at[shard_rows[:, :2], device], shard_rows[:, 2:]], 1))
         return np.concatenate(rows)
 
     return Schedule(last + 1, round_at, overlap)

@@ -1,4 +1,4 @@
-"""The leader's search for one collective at one size. Timings go in, and the choice for the next step comes out."""
+"""The search for the fastest way to run one collective at one size. It takes timings, and returns what to try next."""
 
 import math
 from collections import deque
@@ -9,10 +9,10 @@ from pangu_dialogue.train.collectives.choices import DEFAULT, Choice, Space
 
 # Yields a choice, is sent its time, and returns a result.
 Steps = Generator[Choice, float, Choice]
-_SAMPLES, _FINAL_SAMPLES, _MOST_TRIAL_STEPS = 3, 5, 75
-# A choice this much slower than the best gets no second step, and an implementation that starts so no descent.
-_HOPELESS = 1.5
-_LEAST_GAIN, _DRIFT, _DRIFT_STEPS = 0.03, 1.3, 10
+_SAMPLES, _FINAL_SAMPLES, _MAX_TRIAL_STEPS = 3, 5, 75
+# A choice this much slower than the best is not timed again. If it is a starting point, it is not refined either.
+_PRUNE_RATIO = 1.5
+_MIN_GAIN, _DRIFT, _DRIFT_STEPS = 0.03, 1.3, 10
 
 
 def trimmed_mean(times: Collection[float]) -> float:
@@ -20,8 +20,8 @@ def trimmed_mean(times: Collection[float]) -> float:
     return fmean(ordered[cut : len(ordered) - cut]) if math.isfinite(ordered[-1]) else math.inf
 
 
-class Search:
-    """`saved` is an earlier run's result, which only has to beat the default again."""
+class TuningSearch:
+    """`choice` is what the next step should use. `saved`, an earlier run's result, only has to beat the default."""
 
     def __init__(self, space: Space, saved: Choice | None = None, failed: Collection[Choice] = ()) -> None:
         self._space, self.failed = space, set(failed)
@@ -31,7 +31,7 @@ class Search:
         self.choice = next(self._steps)
 
     def record(self, seconds: float) -> None:
-        """Of one step under `choice`. Infinity says that it has failed."""
+        """Record one step's time under `choice`. Infinity means that the choice has failed."""
         if not math.isfinite(seconds):
             self.failed.add(self.choice)
         self.choice = self._steps.send(seconds)
@@ -58,30 +58,30 @@ class Search:
     def _try(self, choice: Choice) -> Generator[Choice, float, None]:
         if choice in self.history or choice in self.failed:
             return
-        bar = _HOPELESS * min(map(self._time, self.history), default=math.inf)
+        cutoff = _PRUNE_RATIO * min(map(self._time, self.history), default=math.inf)
         times = self.history[choice] = []
-        while len(times) < _SAMPLES and not (times and min(times) > bar) and choice not in self.failed:
+        while len(times) < _SAMPLES and not (times and min(times) > cutoff) and choice not in self.failed:
             times.append((yield choice))
 
     def _explore(self) -> Steps:
         yield from self._try(DEFAULT)
-        starts = [Choice(name, tuple(own[len(own) // 2] for own in values)) for name, values in self._space.items()]
+        starts = [Choice(name, tuple(axis[len(axis) // 2] for axis in values)) for name, values in self._space.items()]
         for start in starts:
             yield from self._try(start)
         for start in sorted(starts, key=self._time):
-            if self._time(start) < _HOPELESS * self._time(self._best()):
+            if self._time(start) < _PRUNE_RATIO * self._time(self._best()):
                 yield from self._descend(start)
         return self._best()
 
     def _descend(self, point: Choice) -> Generator[Choice, float, None]:
-        """Along one resource at a time, for as long as that helps."""
+        """Coordinate descent: change one resource at a time, for as long as that helps."""
         before = None
         while point != before:
             before = point
             for axis, values in enumerate(self._space[point.implementation]):
                 for direction in (-1, 1):
                     while 0 <= (at := values.index(point.resources[axis]) + direction) < len(values):
-                        if sum(map(len, self.history.values())) >= _MOST_TRIAL_STEPS:
+                        if sum(map(len, self.history.values())) >= _MAX_TRIAL_STEPS:
                             return
                         resources = (*point.resources[:axis], values[at], *point.resources[axis + 1 :])
                         yield from self._try(neighbour := point._replace(resources=resources))
@@ -90,10 +90,10 @@ class Search:
                         point = neighbour
 
     def _against_default(self, best: Choice) -> Steps:
-        """On fresh timings, taken in turn, since the best of many noisy ones owes something to luck."""
-        rivals = [DEFAULT] if best in self.failed else list(dict.fromkeys([DEFAULT, best]))
-        self.history |= {rival: [] for rival in rivals}
-        for rival in rivals * _FINAL_SAMPLES:
-            if rival not in self.failed:
-                self.history[rival].append((yield rival))
-        return best if self._time(rivals[-1]) < (1 - _LEAST_GAIN) * self._time(DEFAULT) else DEFAULT
+        """Time the winner and the default again, alternately, because the best of many noisy timings may be luck."""
+        finalists = [DEFAULT] if best in self.failed else list(dict.fromkeys([DEFAULT, best]))
+        self.history |= {finalist: [] for finalist in finalists}
+        for finalist in finalists * _FINAL_SAMPLES:
+            if finalist not in self.failed:
+                self.history[finalist].append((yield finalist))
+        return best if self._time(finalists[-1]) < (1 - _MIN_GAIN) * self._time(DEFAULT) else DEFAULT

@@ -1,4 +1,4 @@
-"""Time the link from each rank to the next, and watch for one that has become slow."""
+"""Detect that a server's link has become slow, or has recovered."""
 
 import math
 from collections import deque
@@ -17,13 +17,13 @@ class SlowLinks(NamedTuple):
 
 
 def slow_links(bytes_per_s: Sequence[float], servers: Sequence[Sequence[int]]) -> SlowLinks | None:
-    """A link is as slow as its slower end, so a server is judged by the better of those that lead in and out."""
-    speeds = [max(bytes_per_s[own[0] - 1], bytes_per_s[own[-1]]) for own in servers]
+    """A server counts as slow only if the links into and out of it are both slow, since one may be a neighbour's."""
+    speeds = [max(bytes_per_s[ranks[0] - 1], bytes_per_s[ranks[-1]]) for ranks in servers]
     slow = tuple(server for server, speed in enumerate(speeds) if speed * _SLOW < max(speeds))
     return SlowLinks(slow, round(max(speeds) / min(speeds), 1)) if slow else None
 
 
-class LinkWatch:
+class SlowLinkDetector:
     """Links are timed at the start, when the all-reduce slows down, and now and then while one is slow."""
 
     def __init__(self, job: DistributedJob, servers: Sequence[Sequence[int]], probe_every_steps: int) -> None:
@@ -39,11 +39,12 @@ class LinkWatch:
         return step >= self._next_step or min(self._recent) > _SLOW * self._usual_s
 
     def probe(self, step: int) -> SlowLinks | None:
-        """Every rank must call this. A change has to show twice, since one disturbed timing can feign it."""
+        """Every rank must call this. A change must show in two measurements, because a single one may be noise."""
         if not _are_alike(found := slow_links(link_speeds(self._job), self._servers), self._slow):
             again = slow_links(link_speeds(self._job), self._servers)
             self._slow = again if _are_alike(found, again) else self._slow
-        is_quiet = not (found or self._slow) and step >= self._next_step  # One that a slowdown set off is repeated.
+        # Stop probing only after a scheduled probe finds nothing. One triggered by a slowdown is repeated later.
+        is_quiet = not (found or self._slow) and step >= self._next_step
         self._next_step, self._usual_s = math.inf if is_quiet else step + self._every_steps, math.inf
         self._recent.clear()
         return self._slow

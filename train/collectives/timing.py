@@ -1,4 +1,4 @@
-"""Time a schedule on links that are shared. It is the description that real ranks run."""
+"""Estimate a schedule's time on links with limited bandwidth. The router and the simulator both use this."""
 
 from collections import deque
 from collections.abc import Sequence

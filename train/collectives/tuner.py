@@ -10,17 +10,17 @@ from typing import Any
 from pangu_dialogue.console import warn
 from pangu_dialogue.folders import FolderKind
 from pangu_dialogue.train.backend.process_group import DistributedJob
-from pangu_dialogue.train.collectives.choices import DEFAULT, Choice, Key, holds, space_of
+from pangu_dialogue.train.collectives.choices import DEFAULT, Choice, Key, is_in_space, space_of
 from pangu_dialogue.train.collectives.router import Router
-from pangu_dialogue.train.collectives.search import Search
+from pangu_dialogue.train.collectives.search import TuningSearch
 
 TUNING_TABLE = FolderKind("tuning table", "table.json")
 
 
 class Tuner:
-    """`folder` is this cluster's. `tell` is called on the leader, with each settled choice and each failure.
+    """`folder` holds this cluster's table. `report` is called on the leader for each settled choice and each failure.
 
-    `switching` surrounds the building of communicators, which can take far longer than a step.
+    `switching` wraps the creation of communicators, which can take far longer than a step.
     """
 
     def __init__(
@@ -28,20 +28,20 @@ class Tuner:
         job: DistributedJob,
         router: Router,
         folder: Path,
-        tell: Callable[[str], None],
+        report: Callable[[str], None],
         switching: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         self._switching = switching
-        self._job, self._router, self._folder, self._tell = job, router, folder, tell
+        self._job, self._router, self._folder, self._report = job, router, folder, report
         self._backend = "nccl" if job.device.type == "cuda" else "gloo"
-        self._searches: dict[Key, Search] = {}
+        self._searches: dict[Key, TuningSearch] = {}
         with job.failing_together():
             self._saved = self._read() if job.rank.is_leader else {}
         self._written: Any = None
 
     @property
     def is_settled(self) -> bool:
-        """Only the leader knows."""
+        """Meaningful only on the leader, which runs the searches."""
         return all(search.settled for search in self._searches.values())
 
     def after_step(self, timings: Mapping[Key, float]) -> None:
@@ -49,18 +49,20 @@ class Tuner:
         keys = [key for key in timings if space_of(key, self._backend)]
         for key in keys if self._job.rank.is_leader else ():
             self._record(key, timings[key])
-        wanted = dict(zip(keys, self._leaders_choices(keys), strict=True))
+        wanted = dict(zip(keys, self._broadcast_choices(keys), strict=True))
         if changes := {key: choice for key, choice in wanted.items() if choice != self._router.table.get(key, DEFAULT)}:
             with self._switching():
-                self._router.switch(self._router.table | {key: self._working(key, own) for key, own in changes.items()})
+                self._router.switch(
+                    self._router.table | {key: self._first_working(key, choice) for key, choice in changes.items()}
+                )
 
-    def _working(self, key: Key, choice: Choice) -> Choice:
-        """This one, or else the leader's next that passes its test."""
+    def _first_working(self, key: Key, choice: Choice) -> Choice:
+        """`choice` if it gives the right sum, or else the next choice of the search that does."""
         while choice != DEFAULT and not self._router.prepare(choice):
             if self._job.rank.is_leader:
-                self._tell(f"{_named(key)}: {choice} has failed, and is left out.")
+                self._report(f"{_describe_key(key)}: {choice} has failed, and is left out.")
                 self._searches[key].record(math.inf)
-            (choice,) = self._leaders_choices([key])
+            (choice,) = self._broadcast_choices([key])
         return choice
 
     def close(self) -> None:
@@ -68,8 +70,8 @@ class Tuner:
             self._save(is_running=False)
 
     def _record(self, key: Key, seconds: float) -> None:
-        if key not in self._searches:  # Its first step pays for connections and buffers, so that time is not kept.
-            self._searches[key] = Search(space_of(key, self._backend), *self._saved.get(key, (None, [])))
+        if key not in self._searches:  # The first time is discarded: it includes setting up connections and buffers.
+            self._searches[key] = TuningSearch(space_of(key, self._backend), *self._saved.get(key, (None, [])))
             return
         search, before = self._searches[key], self._searches[key].settled
         search.record(seconds)
@@ -77,29 +79,29 @@ class Tuner:
             news = (
                 f"settled on {search.settled}" if search.settled else "the timings have drifted, so it is tuned again"
             )
-            self._tell(f"{_named(key)}: {news}.")
+            self._report(f"{_describe_key(key)}: {news}.")
 
-    def _leaders_choices(self, keys: list[Key]) -> list[Choice]:
+    def _broadcast_choices(self, keys: list[Key]) -> list[Choice]:
         if not keys:
             return []
-        own = None
+        choices = None
         if self._job.rank.is_leader:
-            own = [self._searches[key].choice for key in keys]
+            choices = [self._searches[key].choice for key in keys]
             self._save(is_running=True)
-        return [Choice(name, tuple(resources)) for name, resources in self._job.share(own)[0]]
+        return [Choice(name, tuple(resources)) for name, resources in self._job.share(choices)[0]]
 
     def _read(self) -> dict[Key, tuple[Choice | None, list[Choice]]]:
-        """A choice that was on trial when a run died may have killed it, and counts as failed."""
+        """A choice that was being tried when a run died may have caused that, so it counts as failed."""
         saved = {}
         try:
             for entry in (TUNING_TABLE.read_manifest(self._folder) or {"entries": []})["entries"]:
                 key = Key(entry["collective"], entry["size"])
                 settled, *failed = (
-                    each and Choice(each[0], tuple(each[1]))
-                    for each in (entry["settled"], entry["on_trial"], *entry["failed"])
+                    stored and Choice(stored[0], tuple(stored[1]))
+                    for stored in (entry["settled"], entry["on_trial"], *entry["failed"])
                 )
-                usable = settled if settled and holds(space_of(key, self._backend), settled) else None
-                saved[key] = usable, [each for each in failed if each and each != DEFAULT]
+                usable = settled if settled and is_in_space(space_of(key, self._backend), settled) else None
+                saved[key] = usable, [choice for choice in failed if choice and choice != DEFAULT]
         except (LookupError, TypeError):
             warn(f"{self._folder / TUNING_TABLE.manifest} is damaged, so the tuning starts afresh.")
             return {}
@@ -121,9 +123,9 @@ class Tuner:
             try:
                 self._folder.mkdir(parents=True, exist_ok=True)
                 TUNING_TABLE.write_manifest(self._folder, {"entries": listed})
-            except OSError as error:  # Training is worth more than its table.
+            except OSError as error:  # Not a reason to stop training.
                 warn(f"The tuning table cannot be saved ({error}). Set XDG_CACHE_HOME to a writable folder.")
 
 
-def _named(key: Key) -> str:
+def _describe_key(key: Key) -> str:
     return f"{key.collective} of up to {key.size // 1024:,} KiB"

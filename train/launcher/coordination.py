@@ -1,4 +1,4 @@
-"""Where the sentinels of one attempt meet: small JSON files in the run folder, so that no port is opened."""
+"""How the supervisor, the ranks and their monitors exchange messages: through files, so that no port is opened."""
 
 import json
 from contextlib import suppress
@@ -8,42 +8,53 @@ from typing import Any
 
 from pangu_dialogue.folders import write_json
 
-BOARDS = ".watch"
+# In the run folder. It holds the rank monitors' SharedFolder.
+WATCH_FOLDER = ".watch"
+# The environment variable with the supervisor's process id.
 SUPERVISOR_VARIABLE = "PANGU_DIALOGUE_SUPERVISOR"
+# The exit status after a fault that a restart may fix.
 FAULT_STATUS = 3
-INQUIRY, VERDICT, STOP = "inquiry", "verdict", "stop"
+STOP_REQUESTED = "stop-requested"
 
 
 @dataclass(frozen=True)
-class Board:
-    """A full or lost disk must not end a sentinel, so a note that cannot be written or read is only absent."""
+class SharedFolder:
+    """JSON values and flags, in a folder that all hosts can see.
+
+    A full or unreachable disk must not crash a monitor, so a value that cannot be written or read counts as missing.
+    """
 
     path: Path
 
-    def post(self, name: str, note: Any = True) -> None:
+    @property
+    def _flag_folder(self) -> Path:
+        """Flags are polled often. A subfolder keeps that listing short, however many ranks there are."""
+        return self.path / "flags"
+
+    def create(self) -> None:
+        self._flag_folder.mkdir(parents=True, exist_ok=True)
+
+    def write(self, name: str, rank: int, value: Any = True) -> None:
         with suppress(OSError):
-            write_json(self.path / name, note)
+            write_json(self.path / f"{name}-{rank}", value)
 
-    def read(self, name: str) -> Any:
+    def read_all(self, name: str, ranks: int) -> dict[int, Any]:
+        """What each rank has written under `name`. Ranks that have written nothing are left out."""
+        # NFS caches "no such file" for up to a minute, so only files that appear in the listing are opened.
+        listed, values = _file_names(self.path), {}
+        for rank in range(ranks):
+            if f"{name}-{rank}" in listed:
+                with suppress(OSError, ValueError):
+                    values[rank] = json.loads((self.path / f"{name}-{rank}").read_bytes())
+        return values
+
+    def flags(self) -> set[str]:
+        return _file_names(self._flag_folder)
+
+    def set_flag(self, flag: str) -> bool:
+        """Returns False if another process has already set it."""
         try:
-            return json.loads((self.path / name).read_bytes())
-        except (OSError, ValueError):
-            return None
-
-    def of_ranks(self, kind: str, ranks: int) -> dict[int, Any]:
-        """Only listed files are opened, because NFS would remember for a minute that one was missing."""
-        listed = _names_in(self.path)
-        notes = {rank: self.read(f"{kind}-{rank}") for rank in range(ranks) if f"{kind}-{rank}" in listed}
-        return {rank: note for rank, note in notes.items() if note is not None}
-
-    def notices(self) -> set[str]:
-        """A folder of their own keeps this one short listing, however many ranks there are."""
-        return _names_in(self.path / "notices")
-
-    def announce(self, notice: str) -> bool:
-        """False if someone else has done so first."""
-        try:
-            (self.path / "notices" / notice).touch(exist_ok=False)
+            (self._flag_folder / flag).touch(exist_ok=False)
         except FileExistsError:
             return False
         except OSError:
@@ -51,14 +62,14 @@ class Board:
         return True
 
 
-def _names_in(folder: Path) -> set[str]:
+def _file_names(folder: Path) -> set[str]:
     try:
         return {path.name for path in folder.iterdir()}
     except OSError:
         return set()
 
 
-def ask_to_stop(run: Path) -> None:
-    """Have the ranks save and exit, on whichever hosts they are."""
-    for path in (run / BOARDS).glob("*"):
-        Board(path).announce(STOP)
+def request_stop(run: Path) -> None:
+    """Ask the ranks on all hosts to save and exit. Each rank's monitor passes the request on as SIGTERM."""
+    for path in (run / WATCH_FOLDER).glob("*"):
+        SharedFolder(path).set_flag(STOP_REQUESTED)

@@ -1,4 +1,4 @@
-"""Start a script under DeepSpeed's launcher, with this interpreter and on a free port, and leave no process behind."""
+"""Start a script under DeepSpeed's launcher, with this interpreter and on a free port, and clean up its processes."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,10 +19,10 @@ from pangu_dialogue.errors import PanguDialogueError
 from pangu_dialogue.train.launcher.placement import Placement
 
 MAIN_SCRIPT = Path(__file__).resolve().parents[1] / "main.py"
-# The launcher passes a variable on to other hosts only if its name starts like this.
+# Every process of a job inherits its id in this variable. The launcher forwards names that start with PYTHON.
 JOB_VARIABLE = "PYTHON_PANGU_DIALOGUE_JOB"
-RESULT_MARK = "measured:"
-_END_S, _MEASURING_S, _HOSTS_AT_ONCE = 10, 600, 64
+RESULT_PREFIX = "measured:"
+_TIMEOUT_S, _MEASUREMENT_TIMEOUT_S, _PARALLEL_HOSTS = 10, 600, 64
 
 
 def free_port() -> int:
@@ -31,7 +31,7 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def new_job_mark() -> str:
+def new_job_id() -> str:
     return os.urandom(8).hex()
 
 
@@ -52,58 +52,58 @@ def launcher_command(script: Path, arguments: Sequence[str], placement: Placemen
 def launched(
     script: Path, arguments: Sequence[str], placement: Placement, variables: Mapping[str, str], output: Any = None
 ) -> Iterator[psutil.Popen]:
-    """The job's output goes to standard error, as progress does, unless `output` takes it."""
-    mark, environment = variables.get(JOB_VARIABLE) or new_job_mark(), os.environ | variables
+    """Yields the launcher, and kills the job on all hosts afterwards. By default its output goes to standard error."""
+    job_id, environment = variables.get(JOB_VARIABLE) or new_job_id(), os.environ | variables
     if not (placement.hostfile or placement.names_gpus):
         environment.setdefault("DS_ACCELERATOR", "cpu")  # Otherwise DeepSpeed warns at every import.
     command = launcher_command(script, arguments, placement)
-    # In a session of its own, since the launcher would answer Ctrl-C by ending its ranks before they have saved.
+    # A new session keeps Ctrl-C away from the launcher, which would kill its ranks before they have saved.
     options = {"stdin": subprocess.DEVNULL, "stdout": output or sys.__stderr__, "start_new_session": True}
-    with psutil.Popen(command, env=environment | {JOB_VARIABLE: mark}, **options) as job:
+    with psutil.Popen(command, env=environment | {JOB_VARIABLE: job_id}, **options) as job:
         try:
             yield job
         finally:
-            _kill_marked(mark)
-            run_on_hosts(placement.other_hosts, [sys.executable, "-P", "-m", __name__, mark], variables)
+            _kill_job_processes(job_id)
+            run_on_hosts(placement.other_hosts, [sys.executable, "-P", "-m", __name__, job_id], variables)
 
 
-def result_of(script: Path, arguments: Sequence[str], placement: Placement) -> Any:
-    """The JSON that one of the script's ranks prints behind RESULT_MARK."""
+def run_measurement(script: Path, arguments: Sequence[str], placement: Placement) -> Any:
+    """Run the script on all ranks, and return the JSON that one of them prints after RESULT_PREFIX."""
     with launched(script, arguments, placement, {}, subprocess.PIPE) as job:
         try:
-            said = job.communicate(timeout=_MEASURING_S)[0].decode(errors="replace")
+            output = job.communicate(timeout=_MEASUREMENT_TIMEOUT_S)[0].decode(errors="replace")
         except subprocess.TimeoutExpired:
             raise PanguDialogueError(
-                f"The ranks did not finish in {_MEASURING_S} s. Check that the hosts reach each other."
+                f"The ranks did not finish in {_MEASUREMENT_TIMEOUT_S} s. Check that the hosts reach each other."
             ) from None
-    if RESULT_MARK not in said:
+    if RESULT_PREFIX not in output:
         raise PanguDialogueError(
-            f"The ranks could not be measured. Mend what the launcher reports above. {said[-500:]}"
+            f"The ranks could not be measured. Mend what the launcher reports above. {output[-500:]}"
         )
-    return json.loads(said.partition(RESULT_MARK)[2].partition("\n")[0])
+    return json.loads(output.partition(RESULT_PREFIX)[2].partition("\n")[0])
 
 
 def on_host(host: str | None, command: Sequence[str]) -> list[str]:
     if host in (None, "localhost"):
         return list(command)
-    return ["ssh", "-o", "BatchMode=yes", "-o", f"ConnectTimeout={_END_S}", str(host), shlex.join(command)]
+    return ["ssh", "-o", "BatchMode=yes", "-o", f"ConnectTimeout={_TIMEOUT_S}", str(host), shlex.join(command)]
 
 
 def run_on_hosts(hosts: Sequence[str], command: Sequence[str], variables: Mapping[str, str]) -> list[str]:
-    """Returns the hosts on which it has failed."""
+    """Run the command on each host through ssh. Returns the hosts on which it failed."""
 
     def succeeds(host: str) -> bool:
         with suppress(OSError, subprocess.TimeoutExpired):
-            quiet: dict[str, Any] = {"stdin": subprocess.DEVNULL, "capture_output": True, "timeout": 6 * _END_S}
+            quiet: dict[str, Any] = {"stdin": subprocess.DEVNULL, "capture_output": True, "timeout": 6 * _TIMEOUT_S}
             return not subprocess.run(on_host(host, command), env=os.environ | variables, **quiet).returncode
         return False
 
-    with ThreadPoolExecutor(_HOSTS_AT_ONCE) as pool:
+    with ThreadPoolExecutor(_PARALLEL_HOSTS) as pool:
         return [host for host, succeeded in zip(hosts, pool.map(succeeds, hosts), strict=True) if not succeeded]
 
 
 def signal_ranks(job: psutil.Process, number: int) -> None:
-    """Those on this host, and not their launcher, which would give them only 30 seconds to save."""
+    """Signal this host's ranks directly. Signalling the launcher would give them only 30 seconds to save."""
     with suppress(psutil.NoSuchProcess):
         for process in job.children(recursive=True):
             with suppress(psutil.NoSuchProcess):
@@ -111,17 +111,27 @@ def signal_ranks(job: psutil.Process, number: int) -> None:
                     process.send_signal(number)
 
 
-def _kill_marked(mark: str) -> None:
-    """By a mark that they inherit, since a process whose parent has died is no longer anyone's descendant."""
+def _kill_job_processes(job_id: str) -> None:
+    """They are found by their environment, because a process whose parent has died is no longer in the job's tree."""
     processes = [
-        each for each in psutil.process_iter(["environ"]) if (each.info["environ"] or {}).get(JOB_VARIABLE) == mark
+        process
+        for process in psutil.process_iter(["environ"])
+        if (process.info["environ"] or {}).get(JOB_VARIABLE) == job_id
     ]
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()
-    give_up = time.monotonic() + _END_S
-    while any(is_alive(each.pid) for each in processes) and time.monotonic() < give_up:
-        time.sleep(0.05)
+    wait_until(lambda: not any(is_alive(process.pid) for process in processes), _TIMEOUT_S, poll_s=0.05)
+
+
+def wait_until(condition: Callable[[], bool], timeout_s: float, poll_s: float = 0.1) -> bool:
+    """Returns False if the timeout passes first."""
+    give_up = time.monotonic() + timeout_s
+    while not condition():
+        if time.monotonic() > give_up:
+            return False
+        time.sleep(poll_s)
+    return True
 
 
 def is_alive(pid: int) -> bool:
@@ -131,7 +141,7 @@ def is_alive(pid: int) -> bool:
 
 
 def is_reachable(host: str, port: int) -> bool:
-    """A refusal is an answer too, so nothing needs to listen on the port."""
+    """A refused connection also shows that the host is reachable, so nothing needs to listen on the port."""
     try:
         socket.create_connection((host, port), timeout=1).close()
     except ConnectionRefusedError:
@@ -142,4 +152,4 @@ def is_reachable(host: str, port: int) -> bool:
 
 
 if __name__ == "__main__":
-    _kill_marked(sys.argv[1])
+    _kill_job_processes(sys.argv[1])

@@ -1,4 +1,7 @@
-"""Hosts on one Linux machine: network namespaces, each with a cable to one switch, and an `ssh` that enters them."""
+"""Virtual hosts on one Linux machine, for drills, tests and benchmarks.
+
+Each is a network namespace, connected to a bridge by a veth pair. A stand-in for `ssh` runs commands inside them.
+"""
 
 import os
 import shutil
@@ -10,8 +13,8 @@ from typing import NamedTuple
 
 from pangu_dialogue.errors import ConfigError
 
-CABLE = "cable"
-# Like ssh, this hands its words to a shell on the named host, in a new session with an environment of its own.
+INTERFACE = "cable"
+# Like ssh, this runs its arguments in a shell on the named host, in a new session and with a fresh environment.
 _SSH = """#!/bin/sh
 until [ "${1#pangu-}" != "$1" ]; do shift; done
 host=$1; shift
@@ -22,7 +25,7 @@ exec ip netns exec "$host" setsid --wait env -i HOME="$HOME" PATH="$PATH" \\
 
 
 class VirtualHosts(NamedTuple):
-    """A launcher reaches them if it has `variables` in its environment."""
+    """`variables` must be in the launcher's environment. They put the stand-in for `ssh` on its PATH."""
 
     names: list[str]
     addresses: list[str]
@@ -31,13 +34,13 @@ class VirtualHosts(NamedTuple):
     variables: dict[str, str]
 
     def limit(self, host: int, megabits_per_s: float) -> None:
-        """In both directions."""
-        for namespace, device in ((self.names[host], CABLE), (self.switch, f"port{host}")):
+        """Limit a host's bandwidth, in both directions."""
+        for namespace, device in ((self.names[host], INTERFACE), (self.switch, f"port{host}")):
             _run("tc", "-n", namespace, *limit_arguments(device, megabits_per_s))
 
 
 def limit_arguments(device: str, megabits_per_s: float) -> list[str]:
-    """For `tc`. The queue is long enough that TCP loses nothing."""
+    """The arguments that make `tc` limit a device's bandwidth. The queue is long enough that no packet is dropped."""
     return f"qdisc replace dev {device} root tbf rate {megabits_per_s}mbit burst 32kb limit 16mb".split()
 
 
@@ -49,14 +52,16 @@ def _run(*command: str) -> None:
 def virtual_hosts(folder: Path, count: int = 2) -> Iterator[VirtualHosts]:
     names, switch = [f"pangu-{os.getpid()}-{index}" for index in range(count)], f"pangu-{os.getpid()}-switch"
     addresses = [f"10.213.0.{index + 1}" for index in range(count)]
-    refusal = ConfigError("Hosts on one machine need Linux, root, iproute2 and pdsh. Install those, and run as root.")
+    unsupported = ConfigError(
+        "Hosts on one machine need Linux, root, iproute2 and pdsh. Install those, and run as root."
+    )
     if not (shutil.which("ip") and shutil.which("pdsh")):
-        raise refusal
+        raise unsupported
     try:
         try:
-            _wire(names, addresses, switch)
+            _create_network(names, addresses, switch)
         except subprocess.CalledProcessError:
-            raise refusal from None
+            raise unsupported from None
         (folder / "bin").mkdir(parents=True)
         (folder / "bin/ssh").write_text(_SSH)
         (folder / "bin/ssh").chmod(0o755)
@@ -68,13 +73,13 @@ def virtual_hosts(folder: Path, count: int = 2) -> Iterator[VirtualHosts]:
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
 
 
-def _wire(names: list[str], addresses: list[str], switch: str) -> None:
+def _create_network(names: list[str], addresses: list[str], switch: str) -> None:
     _run("ip", "netns", "add", switch)
     _run("ip", "-n", switch, "link", "add", "fabric", "up", "type", "bridge")
     for index, (name, address) in enumerate(zip(names, addresses, strict=True)):
         _run("ip", "netns", "add", name)
-        _run("ip", "link", "add", CABLE, "netns", name, "type", "veth", "peer", f"port{index}", "netns", switch)
+        _run("ip", "link", "add", INTERFACE, "netns", name, "type", "veth", "peer", f"port{index}", "netns", switch)
         _run("ip", "-n", switch, "link", "set", f"port{index}", "master", "fabric", "up")
-        _run("ip", "-n", name, "address", "add", f"{address}/24", "dev", CABLE)
-        for device in ("lo", CABLE):
+        _run("ip", "-n", name, "address", "add", f"{address}/24", "dev", INTERFACE)
+        for device in ("lo", INTERFACE):
             _run("ip", "-n", name, "link", "set", device, "up")

@@ -24,7 +24,7 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True)
 class Placement:
-    """The slots are in the order of their ranks."""
+    """`slots` is in rank order. `names_gpus` is True if the slots are this machine's GPUs."""
 
     slots: tuple[Slot, ...]
     hostfile: Path | None = None
@@ -32,7 +32,7 @@ class Placement:
 
     @classmethod
     def of(cls, ranks: int | None, hostfile: Path | None) -> "Placement":
-        """`ranks` counts those of each host."""
+        """`ranks` is the number of ranks per host."""
         if hostfile is not None:
             hosts = _read_hostfile(hostfile)
             if ranks and ranks > min(hosts.values()):
@@ -51,20 +51,20 @@ class Placement:
     def other_hosts(self) -> list[str]:
         return list(dict.fromkeys(slot.host for slot in self.slots if slot.host and slot.host != "localhost"))
 
-    def without(self, unfit: set[Slot]) -> "Placement":
-        return replace(self, slots=tuple(slot for slot in self.slots if slot not in unfit))
+    def without(self, excluded: set[Slot]) -> "Placement":
+        return replace(self, slots=tuple(slot for slot in self.slots if slot not in excluded))
 
     def launcher_options(self) -> list[str]:
         by_host = groupby(self.slots, lambda slot: slot.host or "localhost")
         include = "--include=" + "@".join(
-            f"{host}:{','.join(str(each.device) for each in own)}" for host, own in by_host
+            f"{host}:{','.join(str(slot.device) for slot in slots)}" for host, slots in by_host
         )
         if self.other_hosts:
-            # Left with one host, the launcher would take it for this machine.
+            # Without --force_multi, the launcher would assume that a single remaining host is this machine.
             return [f"--hostfile={self.hostfile}", include, "--force_multi"]
         if self.hostfile is not None:
             return [f"--hostfile={self.hostfile}", include, "--no_ssh_check", "--master_addr=127.0.0.1"]
-        # --num_gpus would make the launcher forget which GPUs are the user's.
+        # With --num_gpus, the launcher would ignore CUDA_VISIBLE_DEVICES.
         return [include if self.names_gpus else f"--num_gpus={len(self.slots)}"]
 
 

@@ -1,4 +1,8 @@
-"""Keep a run going: after a fault, re-test the suspect, leave it out if it is bad, and resume."""
+"""The process behind `pangu-dialogue train`. It launches the ranks, and restarts them after a fault.
+
+The watchdogs report a fault as an event in events.jsonl. The supervisor polls that file, tests the suspect device
+alone (retest.py), excludes it if it is faulty, and starts a new attempt, which resumes from the last checkpoint.
+"""
 
 import math
 import os
@@ -16,29 +20,29 @@ import psutil
 
 from pangu_dialogue.console import USER_ERROR_STATUS, notice, warn
 from pangu_dialogue.train.config import RunConfig
-from pangu_dialogue.train.launcher.coordination import FAULT_STATUS, SUPERVISOR_VARIABLE, ask_to_stop
+from pangu_dialogue.train.launcher.coordination import FAULT_STATUS, SUPERVISOR_VARIABLE, request_stop
 from pangu_dialogue.train.launcher.launch import (
     JOB_VARIABLE,
     MAIN_SCRIPT,
     launched,
-    new_job_mark,
+    new_job_id,
     run_on_hosts,
     signal_ranks,
 )
 from pangu_dialogue.train.launcher.placement import Placement, Slot
-from pangu_dialogue.train.launcher.rank_parent import Keepers
-from pangu_dialogue.train.launcher.retest import RETEST_COMMAND, SLOW_SHARE, Retest, retest
+from pangu_dialogue.train.launcher.rank_parent import RestartHandshake
+from pangu_dialogue.train.launcher.retest import MIN_SPEED_RATIO, RETEST_COMMAND, RetestResult, retest
 from pangu_dialogue.train.recipes import encode_config, stage_configs
 from pangu_dialogue.train.run.journal import EVENTS, FAULT_KINDS, Entry, read_lines, record_event
 
-_POLL_S, _FORGIVEN_CORRUPTIONS = 0.2, 2
-# After a verdict, the sentinels end the ranks at once. After a request to stop, ranks finish their step and save.
-_AFTER_VERDICT_S, _TO_SAVE_S = 0.5, 1800
+_POLL_S, _MAX_CORRUPTIONS_PER_DEVICE = 0.2, 2
+# After a fault, the rank monitors kill the ranks at once. After a stop request, the ranks finish their step and save.
+_EXIT_AFTER_FAULT_S, _SAVE_TIMEOUT_S = 0.5, 1800
 
 
 @dataclass
 class Attempt:
-    """`events` are those that it has written, each with the folder of its stage."""
+    """One start of the ranks. `events` holds the events that it has written, each with the folder of its stage."""
 
     placement: Placement
     events: list[tuple[Path, Entry]] = field(default_factory=list)
@@ -46,16 +50,16 @@ class Attempt:
     status: int = 0
 
     def latest(self, *kinds: str) -> tuple[Path, Entry] | None:
-        return next((each for each in reversed(self.events) if each[1].get("kind") in kinds), None)
+        return next((found for found in reversed(self.events) if found[1].get("kind") in kinds), None)
 
 
 class Launch(NamedTuple):
     launcher: psutil.Popen
-    keepers: Keepers
+    handshake: RestartHandshake
 
 
 class Supervisor:
-    """A drill names its own `script` and `retest_command`, which inject its faults."""
+    """`script`, `arguments` and `retest_command` let a drill replace the ranks and the retest, to inject faults."""
 
     def __init__(
         self,
@@ -70,32 +74,33 @@ class Supervisor:
         self._arguments = [f"--encoded-config={encode_config(config)}", *arguments]
         self._variables = {SUPERVISOR_VARIABLE: str(os.getpid()), **(variables or {})}
         self._folders = [stage.output_dir for stage in stage_configs(config).values()]
-        self._corruptions, self._cleared_of_lagging = Counter[Slot](), set[Slot]()
+        self._corruptions, self._retested_stragglers = Counter[Slot](), set[Slot]()
         self._signal = 0
 
     def run(self, placement: Placement) -> int:
-        """Returns the exit status."""
-        fruitless, saved, job = 0, self._checkpoints(), None
-        with self._noting_signals(), ExitStack() as launch:
+        """Start attempts until the run finishes or cannot go on. Returns the exit status."""
+        failures, saved, job = 0, self._checkpoints(), None
+        with self._deferring_signals(), ExitStack() as launch:
             while True:
-                known = {folder: len(read_lines(folder / EVENTS)) for folder in self._folders}
+                earlier_events = {folder: len(read_lines(folder / EVENTS)) for folder in self._folders}
                 if job:
-                    job.keepers.restart()
+                    job.handshake.restart()
                 else:
                     launch.close()
                     job = launch.enter_context(self._launch(placement))
-                attempt = self._follow(job, Attempt(placement), known)
+                attempt = self._wait_for_attempt(job, Attempt(placement), earlier_events)
                 if (status := self._final_status(attempt)) is not None:
                     return status
-                fruitless, saved = 1 if self._checkpoints() - saved else fruitless + 1, saved | self._checkpoints()
-                if fruitless > self._config.watchdog.max_restarts:
+                new_checkpoints = self._checkpoints() - saved
+                failures, saved = 1 if new_checkpoints else failures + 1, saved | new_checkpoints
+                if failures > self._config.watchdog.max_restarts:
                     notice(
-                        f"Giving up after {fruitless - 1} restarts without a new checkpoint (watchdog.max_restarts).",
+                        f"Giving up after {failures - 1} restarts without a new checkpoint (watchdog.max_restarts).",
                         "red",
                     )
                     return FAULT_STATUS
-                if not job.keepers.are_ready(len(placement.slots)):
-                    launch.close()  # What is left of the job would disturb the suspect's test.
+                if not job.handshake.parents_are_ready(len(placement.slots)):
+                    launch.close()  # Leftover processes would disturb the retest.
                     job = None
                 placement = self._recover(attempt)
                 if not placement.slots:
@@ -108,20 +113,20 @@ class Supervisor:
 
     @contextmanager
     def _launch(self, placement: Placement) -> Iterator[Launch]:
-        mark = new_job_mark()
+        job_id = new_job_id()
         with (
-            closing(Keepers(self._config.output_dir, mark)) as keepers,
-            launched(self._script, self._arguments, placement, self._variables | {JOB_VARIABLE: mark}) as launcher,
+            closing(RestartHandshake(self._config.output_dir, job_id)) as handshake,
+            launched(self._script, self._arguments, placement, self._variables | {JOB_VARIABLE: job_id}) as launcher,
         ):
-            yield Launch(launcher, keepers)
+            yield Launch(launcher, handshake)
 
     def _checkpoints(self) -> set[Path]:
         return {path for folder in self._folders for path in folder.glob("checkpoints/step-*")}
 
     @contextmanager
-    def _noting_signals(self) -> Iterator[None]:
+    def _deferring_signals(self) -> Iterator[None]:
         def note(number: int, _: FrameType | None) -> None:
-            if self._signal:  # Whoever asks twice does not want to wait for a save.
+            if self._signal:  # A second signal means: exit now, without waiting for a save.
                 raise SystemExit(128 + number)
             self._signal = number
 
@@ -132,45 +137,50 @@ class Supervisor:
             for number, handler in earlier.items():
                 signal.signal(number, handler)
 
-    def _follow(self, job: Launch, attempt: Attempt, known: Mapping[Path, int]) -> Attempt:
-        """`known` counts the events that each folder had before."""
+    def _wait_for_attempt(self, job: Launch, attempt: Attempt, earlier_events: Mapping[Path, int]) -> Attempt:
+        """Poll until the job exits or reports a fault. `earlier_events` is how many events each folder had before."""
         give_up = math.inf
         while True:
             time.sleep(_POLL_S)
             status = job.launcher.poll()
-            attempt.events = [(at, event) for at in self._folders for event in read_lines(at / EVENTS)[known[at] :]]
+            attempt.events = [
+                (folder, event)
+                for folder, count in earlier_events.items()
+                for event in read_lines(folder / EVENTS)[count:]
+            ]
             if status is not None or time.monotonic() > give_up:
                 attempt.status = FAULT_STATUS if status is None else int(status)
                 return attempt
-            attempt.straggler = attempt.straggler or self._straggler_worth_a_stop(attempt)
+            attempt.straggler = attempt.straggler or self._costly_straggler(attempt)
             if attempt.latest(*FAULT_KINDS):
-                job.keepers.hold()
-                give_up = min(give_up, time.monotonic() + _AFTER_VERDICT_S)
+                job.handshake.hold()
+                give_up = min(give_up, time.monotonic() + _EXIT_AFTER_FAULT_S)
             elif self._signal or attempt.straggler:
                 for folder in self._folders:
-                    ask_to_stop(folder)
+                    request_stop(folder)
                 if give_up == math.inf:
-                    signal_ranks(job.launcher, signal.SIGTERM)  # Without sentinels, nothing would pass the request on.
+                    # The monitors forward the request, but they may be disabled or not started yet.
+                    signal_ranks(job.launcher, signal.SIGTERM)
                 has_started = attempt.latest("start", "resume")
-                give_up = min(give_up, time.monotonic() + (_TO_SAVE_S if has_started else 0))
+                give_up = min(give_up, time.monotonic() + (_SAVE_TIMEOUT_S if has_started else 0))
 
-    def _straggler_worth_a_stop(self, attempt: Attempt) -> tuple[Path, Entry] | None:
-        """Only one that costs the job more than doing without it would."""
+    def _costly_straggler(self, attempt: Attempt) -> tuple[Path, Entry] | None:
+        """A straggler is worth a restart only if the job would be faster without it."""
         slots = attempt.placement.slots
         for folder, event in attempt.events:
             if event.get("kind") == "straggler" and event["cause"] == "compute":
-                costs_more = event["slowdown"] > max(len(slots) / (len(slots) - 1), 1 / SLOW_SHARE)
+                costs_more = event["slowdown"] > max(len(slots) / (len(slots) - 1), 1 / MIN_SPEED_RATIO)
                 if (
                     costs_more
                     and self._config.watchdog.max_restarts
-                    and slots[event["rank"]] not in self._cleared_of_lagging
+                    and slots[event["rank"]] not in self._retested_stragglers
                 ):
                     return folder, event
         return None
 
     def _final_status(self, attempt: Attempt) -> int | None:
-        """None if a restart may help."""
-        # The launcher also reports success when one of its own processes was killed.
+        """The status to exit with, or None if the job should be restarted."""
+        # Status 0 is not enough: the launcher also returns it when one of its own processes was killed.
         last = attempt.latest("start", "resume", "finish", *FAULT_KINDS)
         is_done = (self._folders[-1] / "model").exists() and (last is None or last[1]["kind"] == "finish")
         if attempt.status == 0 and is_done:
@@ -186,7 +196,8 @@ class Supervisor:
         return None
 
     def _recover(self, attempt: Attempt) -> Placement:
-        slots, unfit = attempt.placement.slots, set[Slot]()
+        """Retest the suspect, write the `restart` event, and return the devices for the next attempt."""
+        slots, faulty = attempt.placement.slots, set[Slot]()
         folder, event = (
             attempt.latest(*FAULT_KINDS) or attempt.straggler or attempt.latest("start", "resume") or (None, {})
         )
@@ -197,19 +208,19 @@ class Supervisor:
         if rank is not None:
             result = self._retest(attempt, rank, event["kind"])
             finding = f"Rank {rank} ({slots[rank]}), tested alone, {result.finding}."
-            if not result.is_sound:
-                unfit = {
+            if not result.is_healthy:
+                faulty = {
                     slot
                     for slot in slots
                     if slot == slots[rank] or (result.whole_host and slot.host == slots[rank].host)
                 }
         if lost := run_on_hosts(attempt.placement.other_hosts, ["true"], self._variables):
             finding += f" There is no answer from {', '.join(lost)}."
-            unfit |= {slot for slot in slots if slot.host in lost}
-        placement = attempt.placement.without(unfit)
+            faulty |= {slot for slot in slots if slot.host in lost}
+        placement = attempt.placement.without(faulty)
         if placement.slots:
-            excluded = sorted(map(str, unfit))
-            without = f" without {', '.join(excluded)}" if unfit else ""
+            excluded = sorted(map(str, faulty))
+            without = f" without {', '.join(excluded)}" if faulty else ""
             message = f"{finding} Restarting on {len(placement.slots)} of {len(slots)} ranks{without}."
             warn(message)
             if folder is not None:
@@ -218,14 +229,14 @@ class Supervisor:
             warn(finding)
         return placement
 
-    def _retest(self, attempt: Attempt, rank: int, kind: str) -> Retest:
+    def _retest(self, attempt: Attempt, rank: int, kind: str) -> RetestResult:
         slot, start = attempt.placement.slots[rank], attempt.latest("start", "resume")
         self._corruptions[slot] += kind == "corruption"
-        if self._corruptions[slot] > _FORGIVEN_CORRUPTIONS:
-            return Retest(False, "cannot be trusted: it keeps miscalculating")
+        if self._corruptions[slot] > _MAX_CORRUPTIONS_PER_DEVICE:
+            return RetestResult(False, "cannot be trusted: it keeps miscalculating")
         result = retest(
             self._retest_command, slot, rank, start[1] if start else None, kind == "straggler", self._variables
         )
         if kind == "straggler":
-            self._cleared_of_lagging.add(slot)
+            self._retested_stragglers.add(slot)
         return result

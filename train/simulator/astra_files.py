@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from charset_normalizer.utils import identify_sig_or_bom
 from pydantic import Field
 
 from pangu_dialogue.errors import ConfigError, first_line
@@ -21,10 +22,10 @@ IMPLEMENTATION_KEYS = {
 }
 ALGORITHMS = ("ring", "direct", "halvingDoubling", "doubleBinaryTree", "oneRing", "oneDirect")
 POLICIES = ("MICRO", "DATA", "MODEL", "HYBRID_DATA_MODEL", "HYBRID_MODEL_DATA", "HYBRID_TRANSFORMER")
-CORRECTIONS, MOST_GPUS = "per-collective", 16_384
-_MOST_BYTES, _MOST_DIMENSIONS, _MOST_SPLITS, _LARGEST = 2**22, 10, 1024, 10**18
+CORRECTIONS, MAX_GPUS = "per-collective", 16_384
+_MAX_BYTES, _MAX_DIMENSIONS, _MAX_SPLITS, _LARGEST = 2**22, 10, 1024, 10**18
 _UNUSED_NETWORK_KEYS = ("topology-name", "dimension-type", "dimensions-count", CORRECTIONS)
-# Keys of ASTRA-sim that change no time, and keys whose default is all that is modelled.
+# ASTRA-sim keys that do not affect timing, and keys of which only these values are modelled.
 _UNUSED_SYSTEM_KEYS = ("boost-mode", "seprate-log")
 _FIXED_SYSTEM_KEYS = {"intra-dimension-scheduling": ("FIFO",), "inter-dimension-scheduling": ("baseline", "ascending")}
 
@@ -43,7 +44,7 @@ class Dimension(Settings):
 
     @property
     def usable_links(self) -> int:
-        """For one message."""
+        """How many links one message can use."""
         if self.topology == "Ring":
             return max(1, self.links - self.links % 2)
         return self.links // max(1, self.units - 1) if self.topology == "FullyConnected" else self.links
@@ -51,13 +52,13 @@ class Dimension(Settings):
 
 @dataclass(frozen=True)
 class Network:
-    """`corrected` has the dimensions as a collective finds them, where calibration has measured that."""
+    """`corrected` has, for each calibrated collective, the dimensions with its measured latency and bandwidth."""
 
     dimensions: tuple[Dimension, ...]
     corrected: Mapping[str, tuple[Dimension, ...]] = field(default_factory=dict)
 
     def changed(self, change: Callable[[tuple[Dimension, ...]], tuple[Dimension, ...]]) -> "Network":
-        corrected = {collective: change(own) for collective, own in self.corrected.items()}
+        corrected = {collective: change(dimensions) for collective, dimensions in self.corrected.items()}
         return replace(self, dimensions=change(self.dimensions), corrected=corrected)
 
 
@@ -95,10 +96,10 @@ class Workload(NamedTuple):
 def read_small_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(_MOST_BYTES + 1)
-        if len(data) > _MOST_BYTES:
-            raise ConfigError(f"{path}: it is over the limit of {_MOST_BYTES // 2**20} MiB. Check the path.")
-        return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+            data = file.read(_MAX_BYTES + 1)
+        if len(data) > _MAX_BYTES:
+            raise ConfigError(f"{path}: it is over the limit of {_MAX_BYTES // 2**20} MiB. Check the path.")
+        return data.decode(identify_sig_or_bom(data)[0] or "utf-8").removeprefix("\ufeff")
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}. Check the path.") from None
     except UnicodeError:
@@ -118,20 +119,22 @@ def read_json_object(path: Path) -> dict[str, Any]:
 def read_network(path: Path) -> Network:
     values = read_json_object(path)
     count, corrections = values.get("dimensions-count"), values.get(CORRECTIONS, {})
-    if type(count) is not int or not 1 <= count <= _MOST_DIMENSIONS:
-        raise ConfigError(f"{path}: dimensions-count is {count!r:.40}. Give a number from 1 to {_MOST_DIMENSIONS}.")
+    if type(count) is not int or not 1 <= count <= _MAX_DIMENSIONS:
+        raise ConfigError(f"{path}: dimensions-count is {count!r:.40}. Give a number from 1 to {_MAX_DIMENSIONS}.")
     if not isinstance(corrections, dict) or not all(
-        name in IMPLEMENTATION_KEYS and isinstance(own, dict) and own.keys() <= {"link-latency", "link-bandwidth"}
-        for name, own in corrections.items()
+        name in IMPLEMENTATION_KEYS
+        and isinstance(figures, dict)
+        and figures.keys() <= {"link-latency", "link-bandwidth"}
+        for name, figures in corrections.items()
     ):
         raise ConfigError(f"{path}: {CORRECTIONS} should map collectives to a link-latency and a link-bandwidth.")
     lists = {key: value for key, value in values.items() if key not in _UNUSED_NETWORK_KEYS}
-    corrected = {name: _dimensions(lists | own, count, path) for name, own in corrections.items()}
+    corrected = {name: _dimensions(lists | figures, count, path) for name, figures in corrections.items()}
     return Network(_dimensions(lists, count, path), corrected)
 
 
 def _dimensions(lists: Mapping[str, Any], count: int, path: Path) -> tuple[Dimension, ...]:
-    known = [str(each.alias) for each in Dimension.model_fields.values()]
+    known = [str(info.alias) for info in Dimension.model_fields.values()]
     for key, entries in lists.items():
         if key not in known:
             raise ConfigError(f"{path}: unknown key {key!r:.60}. Use one of {', '.join(known)}.")
@@ -142,10 +145,10 @@ def _dimensions(lists: Mapping[str, Any], count: int, path: Path) -> tuple[Dimen
     dimensions = []
     for at in range(count):
         place = f"{path}, dimension {at}"
-        dimensions.append(own := Dimension.parse({key: entries[at] for key, entries in lists.items()}, place))
-        if not own.usable_links:
+        dimensions.append(dimension := Dimension.parse({key: entries[at] for key, entries in lists.items()}, place))
+        if not dimension.usable_links:
             raise ConfigError(
-                f"{place}: {own.units} fully connected units need {own.units - 1} links. Raise links-count."
+                f"{place}: {dimension.units} fully connected units need {dimension.units - 1} links. Raise links-count."
             )
     return tuple(dimensions)
 
@@ -156,15 +159,15 @@ def _lines(path: Path) -> Iterator[tuple[str, str]]:
 
 
 def _number(
-    text: str, place: str, name: str, least: float = 0, most: float = _LARGEST, *, whole: bool = False
+    text: str, place: str, name: str, minimum: float = 0, maximum: float = _LARGEST, *, whole: bool = False
 ) -> float:
     try:
         number = float(text)
     except ValueError:
         number = math.nan
-    if not least <= number <= most or (whole and number % 1):
+    if not minimum <= number <= maximum or (whole and number % 1):
         raise ConfigError(
-            f"{place}: {name} is {text!r:.40}. Give a {'whole ' * whole}number from {least:g} to {most:g}."
+            f"{place}: {name} is {text!r:.40}. Give a {'whole ' * whole}number from {minimum:g} to {maximum:g}."
         )
     return number
 
@@ -182,7 +185,7 @@ def read_system(path: Path) -> System:
         key, _, value = (part.strip() for part in line.partition(":"))
         if key in collective_of:
             algorithms[collective_of[key]] = tuple(
-                _one_of(each, ALGORITHMS, place, "algorithm") for each in value.split("_")
+                _one_of(name, ALGORITHMS, place, "algorithm") for name in value.split("_")
             )
         elif key == "scheduling-policy":
             settings["is_lifo"] = _one_of(value, ("LIFO", "FIFO"), place, key) == "LIFO"
@@ -193,7 +196,7 @@ def read_system(path: Path) -> System:
         elif key == "active-chunks-per-dimension":
             settings["active_chunks"] = int(_number(value, place, key, 1, whole=True))
         elif key == "preferred-dataset-splits":
-            settings["splits"] = int(_number(value, place, key, 1, _MOST_SPLITS, whole=True))
+            settings["splits"] = int(_number(value, place, key, 1, _MAX_SPLITS, whole=True))
         elif key in _FIXED_SYSTEM_KEYS:
             _one_of(value, _FIXED_SYSTEM_KEYS[key], place, key)
         elif key not in _UNUSED_SYSTEM_KEYS:

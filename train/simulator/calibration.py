@@ -1,4 +1,4 @@
-"""From a few timings of a cluster to the files that describe it."""
+"""Write the simulator's network, system and workload files from a few timings of a cluster."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,11 +13,11 @@ from pangu_dialogue.train.simulator.astra_files import CORRECTIONS, IMPLEMENTATI
 from pangu_dialogue.train.simulator.costs import BYTES_PER_NS_OF_A_GIB_PER_S, phase_cost
 
 CALIBRATION = FolderKind("calibration", "report.json")
-_MOST_LATENCY_SHARE = 0.05
+_MAX_LATENCY_SHARE = 0.05
 
 
 class Timing(Settings):
-    """A run of a few bytes, and one of `bytes`. For an all-gather, that is one rank's input."""
+    """The times for a few bytes and for `bytes`. For an all-gather, `bytes` is the size of one rank's input."""
 
     tiny_us: float = Field(gt=0, le=1e8)
     large_us: float = Field(ge=1e-3, le=1e12)
@@ -45,7 +45,7 @@ class Timings(Settings):
 
 
 def network_of(timings: Timings) -> dict[str, Any]:
-    """The simulator's own formula, solved for the latency of a tiny run and for the bandwidth of a large one."""
+    """Solve the simulator's cost formula for the latency (from the tiny run) and the bandwidth (from the large one)."""
     links = {"Ring": 2, "FullyConnected": timings.ranks - 1, "Switch": 1}[timings.topology]
     shape = {"topologies-per-dim": timings.topology, "units-count": timings.ranks, "links-count": links}
     unit = Dimension.parse(shape | {"link-latency": 1, "link-bandwidth": 1}, "The timings")
@@ -55,8 +55,8 @@ def network_of(timings: Timings) -> dict[str, Any]:
         return {"link-latency": [round(latency_ns, 1)], "link-bandwidth": [float(f"{gib_per_s:.6g}")]}
 
     corrections = {
-        name: figures(own, *phase_cost(own.algorithm, name, own.bytes, unit, 0, contention=True))
-        for name, own in timings.collectives.items()
+        name: figures(timing, *phase_cost(timing.algorithm, name, timing.bytes, unit, 0, contention=True))
+        for name, timing in timings.collectives.items()
     }
     plain = figures(timings.send, 1 + (timings.topology == "Switch"), timings.send.bytes / BYTES_PER_NS_OF_A_GIB_PER_S)
     return {"dimensions-count": 1, **{key: [value] for key, value in shape.items()}, **plain, CORRECTIONS: corrections}
@@ -67,12 +67,12 @@ def write_calibration(
 ) -> Mapping[str, Any]:
     """Returns the network."""
     algorithms = dict.fromkeys(IMPLEMENTATION_KEYS, "direct") | {
-        str(name): own.algorithm for name, own in timings.collectives.items()
+        str(name): timing.algorithm for name, timing in timings.collectives.items()
     }
     system = {"scheduling-policy": "LIFO", "endpoint-delay": 0, "active-chunks-per-dimension": 1}
     system |= {"preferred-dataset-splits": 1, "boost-mode": 0, "collective-optimization": "baseline"}
     system |= {IMPLEMENTATION_KEYS[name]: algorithm for name, algorithm in algorithms.items()}
-    if any(own.tiny_us > _MOST_LATENCY_SHARE * own.large_us for own in timings.collectives.values()):
+    if any(timing.tiny_us > _MAX_LATENCY_SHARE * timing.large_us for timing in timings.collectives.values()):
         warn(
             "Latency is a good part of a large run, so the bandwidth comes out too low. Time more bytes (--large-mib)."
         )
@@ -80,9 +80,9 @@ def write_calibration(
         write_json(staging / "network.json", network := network_of(timings))
         write_json(staging / "timings.json", timings.model_dump())
         write_text(staging / "system.txt", "".join(f"{key}: {value}\n" for key, value in system.items()))
-        for name, own in timings.collectives.items():
+        for name, timing in timings.collectives.items():
             write_text(
-                staging / f"{name}.txt", f"MICRO\n1\n{name.lower()} -1 0 NONE 0 0 NONE 0 0 {name} {own.bytes} 0\n"
+                staging / f"{name}.txt", f"MICRO\n1\n{name.lower()} -1 0 NONE 0 0 NONE 0 0 {name} {timing.bytes} 0\n"
             )
         CALIBRATION.write_manifest(staging, {"ranks": timings.ranks})
     return network

@@ -1,4 +1,4 @@
-"""Chunks passing through the dimensions, event by event. All ranks act alike, so one stands for all."""
+"""A discrete-event simulation of chunks passing through the network. All ranks act alike, so only one is simulated."""
 
 import heapq
 import math
@@ -26,7 +26,7 @@ class _Chunk:
 
 @dataclass
 class _Lane:
-    """A dimension. Chunks on the wire share it evenly, so one clock, `served_ns`, counts what each of them has had."""
+    """One dimension. Chunks on the wire share it evenly, so a single clock, `served_ns`, tracks each one's share."""
 
     waiting: list[tuple[int, int, _Chunk]] = field(default_factory=list)
     on_wire: list[tuple[float, int, _Chunk]] = field(default_factory=list)

@@ -12,7 +12,7 @@ import torch
 from torch import distributed
 
 from pangu_dialogue.console import ProgressBar
-from pangu_dialogue.train.launcher.launch import RESULT_MARK
+from pangu_dialogue.train.launcher.launch import RESULT_PREFIX
 from pangu_dialogue.train.simulator.astra_files import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, IMPLEMENTATION_KEYS
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _LARGE_MIB = {"cpu": 16, "cuda": 1024}
 
 
 def _seconds(job: "DistributedJob", action: Callable[[], Any], runs: int) -> list[float]:
-    """The slowest rank's, for each run after a first that sets up connections and buffers."""
+    """The slowest rank's time for each run, after a warm-up run that sets up connections and buffers."""
     times = []
     for _ in range(1 + runs):
         job.sum(0)
@@ -38,7 +38,7 @@ def _seconds(job: "DistributedJob", action: Callable[[], Any], runs: int) -> lis
 def time_collective(
     job: "DistributedJob", collective: str, part_floats: int, runs: int = _LARGE_RUNS
 ) -> tuple[int, list[float]]:
-    """On a vector with `part_floats` for each rank. Returns its bytes as a workload counts them, and the times."""
+    """The vector has `part_floats` per rank. Returns its size as a workload file would give it, and the times."""
     part, whole = (torch.zeros(part_floats * count, device=job.device) for count in (1, job.rank.count))
     action: Callable[[], Any] = partial(distributed.reduce_scatter_tensor, part, whole)
     if collective == ALL_REDUCE:
@@ -51,7 +51,7 @@ def time_collective(
 
 
 def _time_send(job: "DistributedJob", floats: int, runs: int) -> list[float]:
-    """Half of a trip there and back, since a send returns before it has arrived. The last rank is the farthest."""
+    """Half of a round trip to the last rank, which is the farthest. A send alone returns before the data arrives."""
     block, last = torch.zeros(floats, device=job.device), job.rank.count - 1
 
     def round_trip() -> None:
@@ -92,7 +92,7 @@ def _measure_this_rank() -> None:
     with joined_job(Rank.from_environment()) as job:
         timings = measure_timings(job, float(sys.argv[-1]))
         if job.rank.is_leader:
-            print(RESULT_MARK + json.dumps(timings), flush=True)
+            print(RESULT_PREFIX + json.dumps(timings), flush=True)
 
 
 if __name__ == "__main__":

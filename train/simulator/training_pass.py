@@ -1,4 +1,4 @@
-"""One pass of a workload: its layers compute in turn, while the collectives that they have started go on."""
+"""Simulate one pass of a workload. The layers compute in turn, overlapping with the collectives already started."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,21 +12,19 @@ from pangu_dialogue.train.simulator.astra_files import Dimension, Network, Syste
 from pangu_dialogue.train.simulator.costs import phases_of
 from pangu_dialogue.train.simulator.fabric import Fabric, Transfer
 
-_MOST_CHUNKS = 1_000_000
+_MAX_CHUNKS = 1_000_000
 
 
 def simulate(network: Network, system: System, workload: Workload, *, contention: bool = True) -> dict[str, Any]:
-    if (chunks := 3 * len(workload.layers) * system.splits) > _MOST_CHUNKS:
-        raise ConfigError(
-            f"{system.place}: {chunks:,} chunks are over the limit of {_MOST_CHUNKS:,}. Use fewer splits."
-        )
+    if (chunks := 3 * len(workload.layers) * system.splits) > _MAX_CHUNKS:
+        raise ConfigError(f"{system.place}: {chunks:,} chunks are over the limit of {_MAX_CHUNKS:,}. Use fewer splits.")
     model_dimensions = {"MODEL": len(network.dimensions), "HYBRID_DATA_MODEL": 1}.get(workload.policy, 0)
     if workload.policy == "HYBRID_TRANSFORMER":
         network, system, model_dimensions = _split_at(workload.model_group, network, system)
-    every = range(len(network.dimensions))
-    model, data = every[:model_dimensions], every[model_dimensions:]
+    all_dimensions = range(len(network.dimensions))
+    model, data = all_dimensions[:model_dimensions], all_dimensions[model_dimensions:]
     if workload.policy == "HYBRID_MODEL_DATA":
-        model, data = every[1:], every[:1]
+        model, data = all_dimensions[1:], all_dimensions[:1]
     with ProgressBar("Simulating", None, "computations") as progress:
         run = _Pass(network, system, workload, contention, progress.advance)
         run.micro(data) if workload.policy == "MICRO" else run.train(model, data)
@@ -40,7 +38,7 @@ def simulate(network: Network, system: System, workload: Workload, *, contention
         for layer, busy, idle in zip(workload.layers, run.compute_ns, run.exposed_ns, strict=True)
     ]
     totals = {key: sum(layer[key] for layer in layers) for key in ("total_us", "compute_us", "exposed_comm_us")}
-    ranks = math.prod(each.units for each in network.dimensions)
+    ranks = math.prod(dimension.units for dimension in network.dimensions)
     return {**totals, "ranks": ranks, "contention": contention, "layers": layers}
 
 
@@ -96,25 +94,25 @@ class _Pass:
 
 
 def _split_at(group: int, network: Network, system: System) -> tuple[Network, System, int]:
-    """Also how many dimensions the model's group takes. One that it fills in part becomes two."""
+    """Also returns how many dimensions the model-parallel group spans. One that it fills partly is split in two."""
     inside = 1
-    for at, own in enumerate(network.dimensions):
+    for at, dimension in enumerate(network.dimensions):
         if inside == group:
             return network, system, at
-        if group % inside == 0 and own.units > (units := group // inside) and own.units % units == 0:
+        if group % inside == 0 and dimension.units > (units := group // inside) and dimension.units % units == 0:
             algorithms = {
                 name: named if named[0].startswith("one") else (*named[: at + 1], *named[at:])
                 for name, named in system.algorithms.items()
             }
-            return network.changed(partial(_in_two, at, units)), replace(system, algorithms=algorithms), at + 1
-        inside *= own.units
+            return network.changed(partial(_split_dimension, at, units)), replace(system, algorithms=algorithms), at + 1
+        inside *= dimension.units
     if inside != group:
-        sizes = " × ".join(str(each.units) for each in network.dimensions)
+        sizes = " × ".join(str(dimension.units) for dimension in network.dimensions)
         raise ConfigError(f"model_parallel_NPU_group {group} does not divide a network of {sizes}. Change one of them.")
     return network, system, len(network.dimensions)
 
 
-def _in_two(at: int, units: int, dimensions: tuple[Dimension, ...]) -> tuple[Dimension, ...]:
+def _split_dimension(at: int, units: int, dimensions: tuple[Dimension, ...]) -> tuple[Dimension, ...]:
     halves = (resized(dimensions[at], size) for size in (units, dimensions[at].units // units))
     return (*dimensions[:at], *halves, *dimensions[at + 1 :])
 

@@ -22,7 +22,9 @@ def simulation_table(result: Mapping[str, Any]) -> Table:
 
 def calibration_table(network: Mapping[str, Any]) -> Table:
     figures = {"send": network, **network[CORRECTIONS]}
-    rows = {name: [own["link-latency"][0] / 1000, f"{own['link-bandwidth'][0]:.5g}"] for name, own in figures.items()}
+    rows = {
+        name: [link["link-latency"][0] / 1000, f"{link['link-bandwidth'][0]:.5g}"] for name, link in figures.items()
+    }
     return table_of("A link", ["Latency, µs", "GiB/s"], rows)
 
 

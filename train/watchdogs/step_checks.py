@@ -1,4 +1,4 @@
-"""The watchdogs that work from inside the training loop, behind the few calls that the loop makes."""
+"""The straggler and corruption watchdogs, behind the calls that the training loop makes at each step."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -8,12 +8,14 @@ from pangu_dialogue.train.backend.engine import StepResult, TrainingEngine
 from pangu_dialogue.train.config import WatchdogConfig
 from pangu_dialogue.train.data.batches import StepBatch
 from pangu_dialogue.train.run.log import RunLog
-from pangu_dialogue.train.watchdogs.corruption.watch import IntegrityWatch
+from pangu_dialogue.train.watchdogs.corruption.watch import CorruptionWatchdog
 from pangu_dialogue.train.watchdogs.hang.heartbeat import Heartbeat
-from pangu_dialogue.train.watchdogs.straggler.watch import PaceWatch, SlowPhase
+from pangu_dialogue.train.watchdogs.straggler.watch import SlowPhase, StragglerWatchdog
 
 
 class NoStepChecks:
+    """Used when `watchdog.enabled` is false. The methods are in the order in which a step calls them."""
+
     def loading(self) -> AbstractContextManager[None]:
         return nullcontext()
 
@@ -42,23 +44,23 @@ class StepChecks(NoStepChecks):
         steps_done: int,
     ) -> None:
         self._stopwatch = engine.job.stopwatch
-        self._pace = PaceWatch(engine.job, log, [str(device["node"]) for device in devices], slow_phase)
-        self._pace.check_links(steps_done)
-        self._integrity = IntegrityWatch(engine, config, [device["kind"] for device in devices], log, heartbeat)
+        self._stragglers = StragglerWatchdog(engine.job, log, [str(device["node"]) for device in devices], slow_phase)
+        self._stragglers.check_links(steps_done)
+        self._corruption = CorruptionWatchdog(engine, config, [device["kind"] for device in devices], log, heartbeat)
 
     def loading(self) -> AbstractContextManager[None]:
         return self._stopwatch.loading()
 
     def report(self, batch: StepBatch) -> Sequence[float]:
-        return self._integrity.report(batch)
+        return self._corruption.report(batch)
 
     def before_update(self, step: int, batch: StepBatch, result: StepResult) -> None:
-        self._integrity.before_update(step, batch, result)
+        self._corruption.before_update(step, batch, result)
 
     def after_update(self, step: int, result: StepResult) -> dict[str, float]:
-        self._pace.after_step(step, self._stopwatch.stop(), result.local_flops, self._integrity.gradient_norm)
-        return self._integrity.after_update(step)
+        self._stragglers.after_step(step, self._stopwatch.stop(), result.local_flops, self._corruption.gradient_norm)
+        return self._corruption.after_update(step)
 
     def before_save(self, step: int) -> None:
-        self._pace.share_timings()
-        self._integrity.check_devices(step)
+        self._stragglers.share_timings()
+        self._corruption.check_devices(step)

@@ -1,4 +1,4 @@
-"""What can be learned of a rank from outside its process."""
+"""Inspect a rank's process from outside: whether it is stopped, its I/O, its stack and its exit status."""
 
 import os
 import signal
@@ -11,50 +11,50 @@ import psutil
 _SHOWN_FRAMES = 8
 
 
-class ObservedRank:
-    """The rank has Python's fault handler write its stacks to `stack_file`, on SIGUSR1 and on a fatal signal."""
+class RankProcess:
+    """The rank has set up `faulthandler` to write its stacks to `stack_file`, on SIGUSR1 and on a fatal signal."""
 
     def __init__(self, pid: int, stack_file: Path) -> None:
         self._process, self._stack_file = psutil.Process(pid), stack_file
 
-    def send(self, number: int) -> None:
+    def send_signal(self, number: int) -> None:
         with suppress(psutil.Error):
             self._process.send_signal(number)
 
     def kill(self) -> None:
-        self.send(signal.SIGKILL)
+        self.send_signal(signal.SIGKILL)
 
     def is_stopped(self) -> bool:
         with suppress(psutil.Error):
             return bool(self._process.status() == psutil.STATUS_STOPPED)
         return False
 
-    def bytes_moved(self) -> int:
+    def io_bytes(self) -> int:
         with suppress(psutil.Error, AttributeError):  # macOS does not count them.
             counters = self._process.io_counters()
             return int(counters.read_chars + counters.write_chars + counters.read_bytes)
         return 0
 
-    def stack(self) -> list[str]:
-        """The handler is C and needs no lock of Python's. A stopped rank is woken just long enough to run it."""
+    def dump_stack(self) -> list[str]:
+        """`faulthandler` works without the GIL. A stopped rank is resumed just long enough to run it."""
         was_stopped = self.is_stopped()
-        self.send(signal.SIGUSR1)
+        self.send_signal(signal.SIGUSR1)
         if was_stopped:
-            self.send(signal.SIGCONT)
+            self.send_signal(signal.SIGCONT)
         time.sleep(0.15)
         if was_stopped:
-            self.send(signal.SIGSTOP)
+            self.send_signal(signal.SIGSTOP)
         return self.last_stack()
 
     def last_stack(self) -> list[str]:
-        """Of the main thread, which the handler lists last."""
+        """The main thread's stack in the latest dump. `faulthandler` lists that thread last."""
         with suppress(OSError):
             threads = self._stack_file.read_text(errors="replace").split("(most recent call first):")
             return [line for line in threads[-1].splitlines() if line.startswith("  File")][:_SHOWN_FRAMES]
         return []
 
     def exit_status(self) -> int | None:
-        """Linux shows it until the launcher collects it. A signal's is negative."""
+        """Negative for a signal. None if unknown: only Linux shows it, and only until the parent reaps the process."""
         status = None
         for _ in range(20):
             with suppress(OSError, IndexError):
@@ -67,8 +67,8 @@ class ObservedRank:
         return status
 
 
-def manner_of_death(status: int | None) -> tuple[str, str]:
-    """A cause, and words for it."""
+def describe_exit(status: int | None) -> tuple[str, str]:
+    """The event's `cause`, and a phrase for its message."""
     if status is None:
         return "died", "has died"
     if status >= 0:

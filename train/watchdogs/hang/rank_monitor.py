@@ -1,4 +1,7 @@
-"""A small process beside each rank. It outlives the rank, and acts where a thread inside it could not."""
+"""The monitor process next to each rank. It detects a hang or a crash, reports the culprit, and kills its rank.
+
+It is a process rather than a thread, so that it still works when the rank is stopped, holds the GIL, or has died.
+"""
 
 import json
 import os
@@ -12,194 +15,219 @@ from pathlib import Path
 from typing import Any
 
 from pangu_dialogue.console import notice
-from pangu_dialogue.train.launcher.coordination import INQUIRY, STOP, VERDICT, Board
-from pangu_dialogue.train.launcher.launch import is_alive, is_reachable
+from pangu_dialogue.train.launcher.coordination import STOP_REQUESTED, SharedFolder
+from pangu_dialogue.train.launcher.launch import is_alive, is_reachable, wait_until
 from pangu_dialogue.train.run.journal import record_event
 from pangu_dialogue.train.watchdogs.hang.deadlines import START, STEP, Deadlines
-from pangu_dialogue.train.watchdogs.hang.process_state import ObservedRank, manner_of_death
-from pangu_dialogue.train.watchdogs.hang.verdict import Collective, Testimony, explain, judge
+from pangu_dialogue.train.watchdogs.hang.process_state import RankProcess, describe_exit
+from pangu_dialogue.train.watchdogs.hang.verdict import Collective, RankSnapshot, explain, find_culprit
 
-_POLL_S, _BEAT_S = 0.25, 1.0
-_ANSWER_S, _HEARING_S, _LOST_PEER_S, _TO_REFUSE_S = 1.0, 3.5, 2.0, 10.0
-# Less than this between two beats is only logging.
-_PROGRESS_BYTES = 2**18
-_CLAIM, _REFUSAL = "claim", "refusal"
+_POLL_S, _PUBLISH_EVERY_S = 0.25, 1.0
+_REPLY_TIMEOUT_S = 1.0  # For the rank's answer to a request, and for another monitor's report.
+_SNAPSHOTS_TIMEOUT_S = 3.5  # For the other monitors' snapshots.
+_LOST_PEER_TIMEOUT_S = 2.0  # For a dead rank's own monitor to report the crash.
+_USER_ERROR_TIMEOUT_S = 10.0  # For this rank to exit by itself after another rank's user error.
+# A rank that reads or writes less than this in a second is only logging, which is not progress.
+_MIN_PROGRESS_BYTES = 2**18
+
+# The flags through which the monitors coordinate. When a job hangs, the first three are set in this order.
+_SNAPSHOTS_REQUESTED, _REPORTER_CHOSEN, _FAULT_REPORTED = "snapshots-requested", "reporter-chosen", "fault-reported"
+_ENDING_WITHOUT_FAULT = "ending-without-fault"
 
 
 @dataclass
-class Assignment:
+class MonitorConfig:
+    """`first_host` is the address and port of rank 0's host, or None on that host."""
+
     run: str
-    board: str
+    shared_folder: str
     rank: int
     ranks: int
     step_deadline_s: float | None
     stack_file: str
     node: int
     first_host: tuple[str, int] | None
-    supervisor: int | None
+    supervisor_pid: int | None
 
 
-class Sentinel:
-    """The rank writes a JSON line to standard input at each change, and answers a line on standard output."""
+class RankMonitor:
+    """Watches its parent process, the rank, which sends these JSON messages to standard input, one per line:
 
-    def __init__(self, assignment: Assignment) -> None:
-        self._job, self._board = assignment, Board(Path(assignment.board))
-        self._rank = ObservedRank(os.getppid(), Path(assignment.stack_file))
-        self._deadlines = Deadlines(assignment.step_deadline_s)
+    phase, step, sequence, time        a new phase has begun
+    progress                           slow work outside a step has advanced
+    pending_collective, is_usual_call  the answer to a request, which is a newline on standard output
+    lost_peer                          a collective has failed, because another rank is gone
+    ended                              the rank is about to exit, and why
+    """
+
+    def __init__(self, config: MonitorConfig) -> None:
+        self._config, self._shared = config, SharedFolder(Path(config.shared_folder))
+        self._rank = RankProcess(os.getppid(), Path(config.stack_file))
+        self._deadlines = Deadlines(config.step_deadline_s)
+        # The latest value of each key that the rank has sent.
         self._state: dict[str, Any] = {"phase": START, "step": 0, "sequence": 0, "time": time.monotonic()}
-        self._unread, self._rank_has_ended, self._asked_to_stop = b"", False, False
-        self._idle_s = self._stopped_s = self._lost_peer_s = self._since_beat_s = self._refused_s = 0.0
-        self._slow_work = self._others_slow_work = self._bytes = 0
+        self._partial_line, self._rank_has_exited, self._stop_was_forwarded = b"", False, False
+        self._idle_s = self._stopped_s = self._lost_peer_s = self._since_publish_s = self._ending_s = 0.0
+        self._progress_count = self._job_progress_count = self._io_bytes = 0
 
     def watch(self) -> None:
         clock = time.monotonic()
         while True:
-            self._listen(_POLL_S)
-            # A long gap means that this process stood still too, as on a laptop that slept.
-            passed, clock = min(time.monotonic() - clock, 2 * _BEAT_S), time.monotonic()
-            notices = self._board.notices()
+            self._read_messages(_POLL_S)
+            # A long gap means that the monitor was suspended too, as on a sleeping laptop. It does not count.
+            elapsed_s, clock = min(time.monotonic() - clock, 2 * _PUBLISH_EVERY_S), time.monotonic()
+            flags = self._shared.flags()
             if "ended" in self._state:
-                return self._see_off(**self._state["ended"])
-            self._refused_s += passed * (_REFUSAL in notices)
-            # A rank that has not met the same mistake by now is waiting for the one that has.
-            if VERDICT in notices or self._refused_s > _TO_REFUSE_S:
+                return self._handle_announced_exit(**self._state["ended"])
+            self._ending_s += elapsed_s * (_ENDING_WITHOUT_FAULT in flags)
+            # A rank that is still running long after another's user error is blocked in a collective with it.
+            if _FAULT_REPORTED in flags or self._ending_s > _USER_ERROR_TIMEOUT_S:
                 return self._rank.kill()
-            if self._rank_has_ended:
-                return self._report_death(notices)
-            self._pass_on_stop(notices)
-            if (self._is_overdue(passed) or INQUIRY in notices) and _REFUSAL not in notices:
-                self._hold_inquiry()
+            if self._rank_has_exited:
+                return self._handle_sudden_exit(flags)
+            self._forward_stop_request(flags)
+            self._advance_timers(elapsed_s)
+            if (self._is_overdue() or _SNAPSHOTS_REQUESTED in flags) and _ENDING_WITHOUT_FAULT not in flags:
+                self._diagnose_hang()
                 return self._rank.kill()
 
-    def _listen(self, seconds: float) -> None:
-        if self._rank_has_ended or not select.select([0], [], [], seconds)[0]:
+    def _read_messages(self, timeout_s: float) -> None:
+        if self._rank_has_exited or not select.select([0], [], [], timeout_s)[0]:
             return
         chunk = os.read(0, 2**16)
-        *lines, self._unread = (self._unread + chunk).split(b"\n")
-        self._rank_has_ended = not chunk
+        *lines, self._partial_line = (self._partial_line + chunk).split(b"\n")
+        self._rank_has_exited = not chunk
         for message in map(json.loads, lines):
             if "phase" in message:
                 self._deadlines.record(self._state["phase"], message["time"] - self._state["time"])
             if "phase" in message or "progress" in message:
                 self._idle_s = 0.0
-                self._slow_work += "progress" in message
+                self._progress_count += "progress" in message
             self._state |= message
 
-    def _pass_on_stop(self, notices: set[str]) -> None:
-        is_orphan = self._job.supervisor is not None and not is_alive(self._job.supervisor)
-        if (STOP in notices or is_orphan) and not self._asked_to_stop:
-            self._asked_to_stop = True
-            self._rank.send(signal.SIGTERM)
+    def _forward_stop_request(self, flags: set[str]) -> None:
+        """SIGTERM makes the rank save and exit. It is also sent if the supervisor has died."""
+        is_orphan = self._config.supervisor_pid is not None and not is_alive(self._config.supervisor_pid)
+        if (STOP_REQUESTED in flags or is_orphan) and not self._stop_was_forwarded:
+            self._stop_was_forwarded = True
+            self._rank.send_signal(signal.SIGTERM)
 
-    def _is_overdue(self, passed: float) -> bool:
-        self._idle_s += passed
-        self._since_beat_s += passed
-        self._stopped_s = self._stopped_s + passed if self._rank.is_stopped() else 0.0
-        self._lost_peer_s += passed * self._state.get("lost_peer", False)
-        if self._since_beat_s >= _BEAT_S:
-            self._beat()
+    def _advance_timers(self, elapsed_s: float) -> None:
+        self._idle_s += elapsed_s
+        self._since_publish_s += elapsed_s
+        self._stopped_s = self._stopped_s + elapsed_s if self._rank.is_stopped() else 0.0
+        self._lost_peer_s += elapsed_s * self._state.get("lost_peer", False)
+        if self._since_publish_s >= _PUBLISH_EVERY_S:
+            self._since_publish_s = 0.0
+            self._publish_progress()
+            self._credit_progress_of_other_ranks()
+
+    def _is_overdue(self) -> bool:
         is_late = self._idle_s > self._deadlines.of(self._state["phase"])
-        return is_late or self._stopped_s > self._deadlines.of(STEP) or self._lost_peer_s > _LOST_PEER_S
+        return is_late or self._stopped_s > self._deadlines.of(STEP) or self._lost_peer_s > _LOST_PEER_TIMEOUT_S
 
-    def _beat(self) -> None:
-        """Outside the steps, reading or writing is progress, and so is another rank's slow work."""
-        self._since_beat_s, phase = 0.0, self._state["phase"]
-        moved, self._bytes = self._rank.bytes_moved() - self._bytes, self._rank.bytes_moved()
-        if phase != STEP and moved > _PROGRESS_BYTES:
-            self._idle_s, self._slow_work = 0.0, self._slow_work + 1
-        beat = {key: self._state[key] for key in ("phase", "step", "sequence")} | {"slow_work": self._slow_work}
-        self._board.post(f"heartbeat-{self._job.rank}", beat)
-        if self._idle_s > self._deadlines.of(phase) / 2:
-            beats = self._board.of_ranks("heartbeat", self._job.ranks).values()
-            work = sum(each["slow_work"] for each in beats if each["phase"] != STEP)
-            if self._others_slow_work and work > self._others_slow_work:
-                self._idle_s = self._deadlines.of(phase) / 2
-            self._others_slow_work = work
-        else:
-            self._others_slow_work = 0
+    def _publish_progress(self) -> None:
+        """Outside a step, reading or writing files counts as progress."""
+        earlier_bytes, self._io_bytes = self._io_bytes, self._rank.io_bytes()
+        if self._state["phase"] != STEP and self._io_bytes - earlier_bytes > _MIN_PROGRESS_BYTES:
+            self._idle_s, self._progress_count = 0.0, self._progress_count + 1
+        status = {key: self._state[key] for key in ("phase", "step", "sequence")}
+        self._shared.write("heartbeat", self._config.rank, status | {"progress_count": self._progress_count})
 
-    def _testify(self) -> Testimony:
-        said = Testimony(self._state["phase"], self._state["step"], lost_peer=self._state.get("lost_peer", False))
-        said.node = self._job.node
-        said.reaches_first_host = self._job.first_host is None or is_reachable(*self._job.first_host)
-        if self._rank_has_ended:
-            return replace(said, aborted=True, stack=self._rank.last_stack())
-        with suppress(OSError):
-            os.write(1, b"\n")
-        give_up = time.monotonic() + _ANSWER_S
-        while "waits_in" not in self._state and not self._rank_has_ended and time.monotonic() < give_up:
-            self._listen(0.05)
-        if "waits_in" in self._state:
-            said.waits_in = self._state["waits_in"] and Collective(*self._state["waits_in"])
-            said.usual = self._state["usual"]
-        else:
-            said.frozen = "stopped" if self._rank.is_stopped() else "frozen"
-        said.stack = self._rank.stack()
-        return said
+    def _credit_progress_of_other_ranks(self) -> None:
+        """A rank that waits while another one works, such as rank 0 writing a checkpoint, is not hanging."""
+        half_deadline_s = self._deadlines.of(self._state["phase"]) / 2
+        if self._idle_s <= half_deadline_s:  # There is no need to read every rank's file yet.
+            self._job_progress_count = 0
+            return
+        statuses = self._shared.read_all("heartbeat", self._config.ranks).values()
+        count = sum(status["progress_count"] for status in statuses if status["phase"] != STEP)
+        if self._job_progress_count and count > self._job_progress_count:
+            self._idle_s = half_deadline_s
+        self._job_progress_count = count
 
-    def _hold_inquiry(self) -> None:
-        job, give_up = self._job, time.monotonic() + _HEARING_S
-        self._board.announce(INQUIRY)
-        own = self._testify()
-        self._board.post(f"testimony-{job.rank}", asdict(own))
-        while len(notes := self._board.of_ranks("testimony", job.ranks)) < job.ranks and time.monotonic() < give_up:
-            if _CLAIM in self._board.notices():
+    def _diagnose_hang(self) -> None:
+        """Exchange snapshots with the other monitors, and report the rank that they point to."""
+        rank, ranks, give_up = self._config.rank, self._config.ranks, time.monotonic() + _SNAPSHOTS_TIMEOUT_S
+        self._shared.set_flag(_SNAPSHOTS_REQUESTED)
+        local_snapshot = self._take_snapshot()
+        self._shared.write("snapshot", rank, asdict(local_snapshot))
+        while len(written := self._shared.read_all("snapshot", ranks)) < ranks and time.monotonic() < give_up:
+            if _REPORTER_CHOSEN in self._shared.flags():
                 break
             time.sleep(_POLL_S)
-        testimonies = {rank: Testimony.from_json(note) for rank, note in notes.items()} | {job.rank: own}
-        verdict = judge(testimonies, job.ranks)
-        scene = own if verdict.rank is None else testimonies.get(verdict.rank, own)
+        snapshots = {other: RankSnapshot.from_json(values) for other, values in written.items()}
+        snapshots[rank] = local_snapshot
+        verdict = find_culprit(snapshots, ranks)
+        shown = local_snapshot if verdict.rank is None else snapshots.get(verdict.rank, local_snapshot)
         kind, verb = ("crash", "has failed") if verdict.cause == "aborted" else ("hang", "hangs")
-        opening = (
-            f"The job {verb} at step {scene.step:,} ({scene.phase}), {self._idle_s:.0f} s after its last progress. "
+        when = f"at step {shown.step:,} ({shown.phase}), {self._idle_s:.0f} s after its last progress"
+        message = f"The job {verb} {when}. {explain(verdict, snapshots)}"
+        self._report_fault(kind, verdict.rank, shown.step, verdict.cause, message)
+
+    def _take_snapshot(self) -> RankSnapshot:
+        snapshot = RankSnapshot(
+            self._state["phase"],
+            self._state["step"],
+            lost_peer=self._state.get("lost_peer", False),
+            node=self._config.node,
+            reaches_first_host=self._config.first_host is None or is_reachable(*self._config.first_host),
         )
-        self._convict(kind, verdict.rank, scene.step, verdict.cause, opening + explain(verdict, testimonies))
-
-    def _see_off(self, how: str, error: str = "") -> None:
-        rank, step = self._job.rank, self._state["step"]
-        if how == "crash":
-            self._convict("crash", rank, step, "exception", f"Rank {rank} has crashed at step {step:,}: {error}")
-        elif how == "exit":
-            self._convict("crash", rank, step, "exit", f"Rank {rank} has exited early, at step {step:,} ({error}).")
-        elif how == "refusal" and self._board.announce(_REFUSAL):
-            with suppress(OSError):
-                record_event(Path(self._job.run), "error", rank, step, message=error)
-
-    def _report_death(self, notices: set[str]) -> None:
-        rank, step, status = self._job.rank, self._state["step"], self._rank.exit_status()
-        # These are no faults: someone has ended the start-up, or the launcher is clearing up after a refusal.
-        if _REFUSAL in notices or status == -signal.SIGTERM or self._asked_to_stop:
-            self._board.announce(_REFUSAL)
-        elif status == -signal.SIGABRT and self._job.ranks > 1:
-            self._hold_inquiry()
+        if self._rank_has_exited:
+            return replace(snapshot, aborted=True, stack=self._rank.last_stack())
+        with suppress(OSError):
+            os.write(1, b"\n")  # Ask the rank's background thread which collective is pending.
+        give_up = time.monotonic() + _REPLY_TIMEOUT_S
+        while "pending_collective" not in self._state and not self._rank_has_exited and time.monotonic() < give_up:
+            self._read_messages(0.05)
+        if "pending_collective" in self._state:
+            collective = self._state["pending_collective"]
+            snapshot.pending_collective = collective and Collective(*collective)
+            snapshot.is_usual_call = self._state["is_usual_call"]
         else:
-            cause, how = manner_of_death(status)
-            self._convict(
-                "crash",
-                rank,
-                step,
-                cause,
-                "\n".join([f"Rank {rank} {how} at step {step:,}.", *self._rank.last_stack()]),
-            )
+            snapshot.unresponsive = "stopped" if self._rank.is_stopped() else "frozen"
+        snapshot.stack = self._rank.dump_stack()
+        return snapshot
 
-    def _convict(self, kind: str, rank: int | None, step: int, cause: str, message: str) -> None:
-        """Only the first sentinel to get here speaks. The verdict then has every rank ended."""
-        if self._board.announce(_CLAIM):
+    def _handle_announced_exit(self, how: str, error: str = "") -> None:
+        rank, step = self._config.rank, self._state["step"]
+        if how == "crash":
+            self._report_fault("crash", rank, step, "exception", f"Rank {rank} has crashed at step {step:,}: {error}")
+        elif how == "exit":
+            message = f"Rank {rank} has exited early, at step {step:,} ({error})."
+            self._report_fault("crash", rank, step, "exit", message)
+        elif how == "user_error" and self._shared.set_flag(_ENDING_WITHOUT_FAULT):
             with suppress(OSError):
-                record_event(Path(self._job.run), kind, rank, step, cause=cause, message=message)
+                record_event(Path(self._config.run), "error", rank, step, message=error)
+
+    def _handle_sudden_exit(self, flags: set[str]) -> None:
+        rank, step, status = self._config.rank, self._state["step"], self._rank.exit_status()
+        # Not a fault: the launcher is cleaning up after a user error, or someone stopped the run during start-up.
+        if _ENDING_WITHOUT_FAULT in flags or status == -signal.SIGTERM or self._stop_was_forwarded:
+            self._shared.set_flag(_ENDING_WITHOUT_FAULT)
+        elif status == -signal.SIGABRT and self._config.ranks > 1:
+            self._diagnose_hang()  # NCCL aborts a rank that has lost a peer, so another rank may be at fault.
+        else:
+            cause, description = describe_exit(status)
+            message = "\n".join([f"Rank {rank} {description} at step {step:,}.", *self._rank.last_stack()])
+            self._report_fault("crash", rank, step, cause, message)
+
+    def _report_fault(self, kind: str, rank: int | None, step: int, cause: str, message: str) -> None:
+        """Only the first monitor to get here writes the event. The others then see the flag and kill their ranks."""
+        if self._shared.set_flag(_REPORTER_CHOSEN):
+            with suppress(OSError):
+                record_event(Path(self._config.run), kind, rank, step, cause=cause, message=message)
             notice(message, "red")
-            self._board.announce(VERDICT)
-        give_up = time.monotonic() + _ANSWER_S
-        while VERDICT not in self._board.notices() and time.monotonic() < give_up:
-            time.sleep(0.02)
+            self._shared.set_flag(_FAULT_REPORTED)
+        wait_until(lambda: _FAULT_REPORTED in self._shared.flags(), _REPLY_TIMEOUT_S, poll_s=0.02)
 
 
 def main() -> None:
-    assignment = Assignment(**json.loads(sys.argv[1]))
+    config = MonitorConfig(**json.loads(sys.argv[1]))
     try:
-        Sentinel(assignment).watch()
+        RankMonitor(config).watch()
     finally:
-        Path(assignment.stack_file).unlink(missing_ok=True)
+        Path(config.stack_file).unlink(missing_ok=True)
 
 
 if __name__ == "__main__":

@@ -24,9 +24,10 @@ from pangu_dialogue.train.watchdogs.straggler.verdict import (
     transfer_s,
 )
 
+# Takes a phase's name and the step. Inside it, the short timeout of a step's collectives does not apply.
 SlowPhase = Callable[[str, int], AbstractContextManager[None]]
-_JUDGE_EVERY_STEPS, _REPEAT_AFTER_STEPS = 5, 1000
-_WORDS = {
+_CHECK_EVERY_STEPS, _REPEAT_AFTER_STEPS = 5, 1000
+_DESCRIPTIONS = {
     "compute": "computes slowly",
     "loading": "loads its data slowly",
     "tokens": "gets more tokens than the others",
@@ -34,7 +35,7 @@ _WORDS = {
 }
 
 
-class PaceWatch:
+class StragglerWatchdog:
     def __init__(self, job: DistributedJob, log: RunLog, hosts: Sequence[str], slow_phase: SlowPhase) -> None:
         self._job, self._log, self._hosts, self._slow_phase = job, log, hosts, slow_phase
         self._recent: deque[Array] = deque(maxlen=WINDOW_STEPS)
@@ -43,7 +44,7 @@ class PaceWatch:
         self._best_transfer_s = math.inf
 
     def check_links(self, step: int) -> None:
-        """A link that is slow from the start has no faster past to be held against, only its peers."""
+        """Compare the links with each other. Step timings would not reveal a link that is slow from the start."""
         if len(set(self._hosts)) > 2:
             speeds = link_speeds(self._job)
             for rank in behind_slow_links(speeds, self._hosts)[:1]:
@@ -55,12 +56,12 @@ class PaceWatch:
 
     def after_step(self, step: int, times: StepTimes, work: float, gradient_norm: float) -> None:
         self._unshared[step] = (*times, work, gradient_norm)
-        if step % _JUDGE_EVERY_STEPS == 0:
+        if step % _CHECK_EVERY_STEPS == 0:
             self.share_timings()
-            self._judge(step)
+            self._check(step)
 
     def share_timings(self) -> None:
-        """Those of several steps at once, since each collective holds the ranks up."""
+        """Gather all ranks' timings. Several steps are sent at once, because every collective costs time."""
         if not self._unshared:
             return
         table = self._job.gather(*chain(*self._unshared.values()))
@@ -69,20 +70,20 @@ class PaceWatch:
             self._recent.append(by_rank[:, :-1])
         self._unshared = {}
 
-    def _judge(self, step: int) -> None:
+    def _check(self, step: int) -> None:
         if len(self._recent) < WINDOW_STEPS or self._job.rank.count < 2:
             return
         timings = Timings(*np.moveaxis(np.array(self._recent), -1, 0))
         for straggler in find_stragglers(timings):
-            if straggler.cause != JITTER and self._is_news(step, straggler.rank, straggler.cause):
+            if straggler.cause != JITTER and self._should_report(step, straggler.rank, straggler.cause):
                 self._report(step, straggler)
         self._best_transfer_s = min(self._best_transfer_s, transfer_s(timings))
-        if (slowdown := link_slowdown(timings, self._best_transfer_s)) and self._is_news(step, None, "link"):
+        if (slowdown := link_slowdown(timings, self._best_transfer_s)) and self._should_report(step, None, "link"):
             with self._slow_phase("link test", step):
                 suspects = behind_slow_links(link_speeds(self._job), self._hosts)
             self._report(step, Straggler(suspects[0] if suspects else None, "link", slowdown))
 
-    def _is_news(self, step: int, rank: int | None, cause: str) -> bool:
+    def _should_report(self, step: int, rank: int | None, cause: str) -> bool:
         if step - self._reported.get((rank, cause), -_REPEAT_AFTER_STEPS) < _REPEAT_AFTER_STEPS:
             return False
         self._reported[rank, cause] = step
@@ -90,12 +91,17 @@ class PaceWatch:
 
     def _report(self, step: int, straggler: Straggler) -> None:
         rank, cause, slowdown = straggler
-        who = "The links have become slow, and none stands out" if rank is None else f"Rank {rank} {_WORDS[cause]}"
+        who = (
+            "The links have become slow, and none stands out" if rank is None else f"Rank {rank} {_DESCRIPTIONS[cause]}"
+        )
         message, readings = f"{who}: steps take {slowdown - 1:.0%} longer.", self._job.share(sensors(self._job.device))
         if rank is not None and all(readings):
-            own, typical = readings[rank], {key: np.median([each[key] for each in readings]) for key in readings[0]}
+            suspect, typical = (
+                readings[rank],
+                {key: np.median([reading[key] for reading in readings]) for key in readings[0]},
+            )
             message += (
-                f" It runs at {own['clock_mhz']} MHz and {own['temperature_c']} °C, "
+                f" It runs at {suspect['clock_mhz']} MHz and {suspect['temperature_c']} °C, "
                 f"against a median of {typical['clock_mhz']:.0f} MHz and {typical['temperature_c']:.0f} °C."
             )
         self._log.event("straggler", step, rank=rank, cause=cause, slowdown=round(slowdown, 3), message=message)

@@ -1,4 +1,4 @@
-"""Before a job: each rank's speed, link and canary, against its peers and against a saved baseline."""
+"""`cluster check`: compare each rank's speed, link and canary with its peers and with a saved baseline."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,10 +11,10 @@ from rich.table import Table
 from pangu_dialogue.console import warn_once
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.folders import FolderKind
-from pangu_dialogue.train.launcher.launch import RESULT_MARK, result_of
+from pangu_dialogue.train.launcher.launch import RESULT_PREFIX, run_measurement
 from pangu_dialogue.train.launcher.placement import Placement
-from pangu_dialogue.train.launcher.retest import SLOW_SHARE
-from pangu_dialogue.train.watchdogs.corruption.verdict import odd_ones_out
+from pangu_dialogue.train.launcher.retest import MIN_SPEED_RATIO
+from pangu_dialogue.train.watchdogs.corruption.verdict import find_outliers
 from pangu_dialogue.train.watchdogs.straggler.verdict import behind_slow_links
 
 CLUSTER_CHECK = FolderKind("cluster check", "report.json")
@@ -24,7 +24,7 @@ Device = Mapping[str, Any]
 def check_cluster(
     placement: Placement, baseline: Path | None, out: Path | None, *, overwrite: bool = False
 ) -> list[dict[str, Any]]:
-    """An entry for each rank, with its `problems`."""
+    """Launch this file on all ranks. Returns each rank's measurements, with a list of its `problems`."""
     earlier = CLUSTER_CHECK.read_manifest(baseline) if baseline else {"devices": []}
     if earlier is None:
         raise ConfigError(f"--baseline {baseline}: no cluster check is saved here. Give the --out of an earlier one.")
@@ -32,7 +32,8 @@ def check_cluster(
     if out:
         CLUSTER_CHECK.check_replaceable(out, slots, overwrite=overwrite)
     devices = [
-        device | {"slot": slot} for device, slot in zip(result_of(Path(__file__), [], placement), slots, strict=True)
+        device | {"slot": slot}
+        for device, slot in zip(run_measurement(Path(__file__), [], placement), slots, strict=True)
     ]
     by_slot = {device["slot"]: device for device in earlier["devices"]}
     for rank, device in enumerate(devices):
@@ -43,28 +44,28 @@ def check_cluster(
     return devices
 
 
-def _dtype_of(baseline: Device, own: Device) -> object:
-    """The first release did not record it. It was fp32 on a CPU, whose kind counts threads, and as today on a GPU."""
-    return baseline.get("dtype", "float32" if " × " in baseline["kind"] else own.get("dtype"))
+def _dtype_of(baseline: Device, local: Device) -> object:
+    """Old baselines have no dtype. They used fp32 on a CPU (whose kind contains ` × `), and today's dtype on a GPU."""
+    return baseline.get("dtype", "float32" if " × " in baseline["kind"] else local.get("dtype"))
 
 
 def problems_of(rank: int, devices: Sequence[Device], earlier: Device | None) -> Iterator[str]:
-    own = devices[rank]
-    peers = [device for other, device in enumerate(devices) if other != rank and device["kind"] == own["kind"]]
-    if peers and (share := own["flops_per_s"] / median(peer["flops_per_s"] for peer in peers)) < SLOW_SHARE:
+    local = devices[rank]
+    peers = [device for other, device in enumerate(devices) if other != rank and device["kind"] == local["kind"]]
+    if peers and (share := local["flops_per_s"] / median(peer["flops_per_s"] for peer in peers)) < MIN_SPEED_RATIO:
         yield f"{share:.0%} of its peers' speed"
-    alike = [own, *peers]
-    if {0, None} & set(odd_ones_out([device["canary"] for device in alike], [""] * len(alike))):
+    same_kind = [local, *peers]
+    if {0, None} & set(find_outliers([device["canary"] for device in same_kind], [""] * len(same_kind))):
         yield "its canary differs from its peers'"
     links = [device["link_bytes_per_s"] for device in devices]
     if len(devices) > 1 and rank in behind_slow_links(links, [str(device["node"]) for device in devices]):
         yield "a slow link"
-    if earlier and (dtype := _dtype_of(earlier, own)) != own.get("dtype"):
-        warn_once(f"The baseline is in {dtype} and this check in {own.get('dtype')}. Save a new baseline.")
-    elif earlier and earlier["kind"] == own["kind"]:
-        if (share := own["flops_per_s"] / earlier["flops_per_s"]) < SLOW_SHARE:
+    if earlier and (dtype := _dtype_of(earlier, local)) != local.get("dtype"):
+        warn_once(f"The baseline is in {dtype} and this check in {local.get('dtype')}. Save a new baseline.")
+    elif earlier and earlier["kind"] == local["kind"]:
+        if (share := local["flops_per_s"] / earlier["flops_per_s"]) < MIN_SPEED_RATIO:
             yield f"{share:.0%} of its baseline speed"
-        if own["canary"] != earlier["canary"]:
+        if local["canary"] != earlier["canary"]:
             yield "its canary differs from its baseline"
         if links[rank] and earlier["link_bytes_per_s"] and links[rank] < earlier["link_bytes_per_s"] / 2:
             yield f"{links[rank] / earlier['link_bytes_per_s']:.0%} of its baseline link speed"
@@ -88,13 +89,15 @@ def _measure_this_rank() -> None:
     from pangu_dialogue.train.backend.process_group import joined_job
 
     with joined_job(Rank.from_environment()) as job:
-        # The best of several rounds, so that a passing disturbance does not condemn a device.
+        # The best of several rounds, so that a brief disturbance does not make a device look slow.
         rounds = [describe_device(job.device, DTYPES[fastest_precision(job.device)]) for _ in range(10)]
-        own = max(rounds, key=lambda each: each["flops_per_s"]) | {"node": job.rank.node} | sensors(job.device)
+        local = (
+            max(rounds, key=lambda measured: measured["flops_per_s"]) | {"node": job.rank.node} | sensors(job.device)
+        )
         speeds = link_speeds(job)
-        devices = job.share(own | {"link_bytes_per_s": round(speeds[job.rank.index]) if speeds else None})
+        devices = job.share(local | {"link_bytes_per_s": round(speeds[job.rank.index]) if speeds else None})
         if job.rank.is_leader:
-            print(RESULT_MARK + json.dumps(devices), flush=True)
+            print(RESULT_PREFIX + json.dumps(devices), flush=True)
 
 
 if __name__ == "__main__":

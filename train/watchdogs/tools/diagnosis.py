@@ -1,4 +1,4 @@
-"""Explain whatever a user has: a run folder or a raw log."""
+"""`cluster diagnose`: explain a run folder (history.py) or a raw NCCL log (nccl_log.py)."""
 
 import gzip
 import zlib
@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from charset_normalizer.utils import identify_sig_or_bom
+
 from pangu_dialogue.errors import ConfigError, first_line
 from pangu_dialogue.train.run.journal import FAULT_KINDS
 from pangu_dialogue.train.watchdogs.tools.history import histories_in
 from pangu_dialogue.train.watchdogs.tools.nccl_log import Diagnosis, diagnose_log
 
-_LINE_CHARS = 2000
+_LINE_CHARS, _GZIP_MAGIC = 2000, b"\x1f\x8b"
 _WHAT_TO_GIVE = "Give a run folder, or a log with NCCL's timeouts."
 
 
@@ -32,11 +34,13 @@ def diagnose_path(path: Path, ranks: int | None) -> Diagnosis:
 
 
 def _lines(path: Path) -> Iterator[str]:
-    """In pieces of a bounded length, from a plain or a gzipped file, also as PowerShell's redirection saves it."""
+    """The file may be gzipped, or UTF-16 as PowerShell writes it. Very long lines are split."""
     with path.open("rb") as file:
-        start = file.read(2)
-    encoding = "utf-16" if start in (b"\xff\xfe", b"\xfe\xff") else "utf-8"
-    with (gzip.open if start == b"\x1f\x8b" else open)(path, "rt", encoding=encoding, errors="replace") as text:
+        start = file.read(4)
+    encoding = identify_sig_or_bom(start)[0] or "utf-8"
+    with (gzip.open if start.startswith(_GZIP_MAGIC) else open)(
+        path, "rt", encoding=encoding, errors="replace"
+    ) as text:
         yield from iter(lambda: text.readline(_LINE_CHARS), "")
 
 
@@ -50,6 +54,6 @@ def _diagnose_run(run: Path) -> Diagnosis:
         findings += history.findings()
         for event in history.events:
             rank = event["rank"] if event["kind"] in (*FAULT_KINDS, "straggler") else rank
-        with suppress(OSError):  # Someone else's run can be explained, although it cannot be written to.
+        with suppress(OSError):  # A read-only run is still explained, without a report.
             findings.append(f"The report is {history.write_report()}")
     return Diagnosis(rank, findings)

@@ -1,4 +1,4 @@
-"""Inject faults into a real small run, and see whether each is named and survived."""
+"""`cluster drill`: inject faults into a small real run, and check that each is detected and recovered from."""
 
 import sys
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from pangu_dialogue.train.launcher.supervisor import Supervisor
 from pangu_dialogue.train.recipes import load_run_config
 from pangu_dialogue.train.run.journal import EVENTS, METRICS, Entry, read_lines
 from pangu_dialogue.train.watchdogs.straggler.verdict import WINDOW_STEPS
-from pangu_dialogue.train.watchdogs.tools.injection import FAULTS, LAG_STEPS, RETEST_OPTION, FaultPlan
+from pangu_dialogue.train.watchdogs.tools.injection import FAULTS, RETEST_OPTION, SLOWDOWN_STEPS, FaultPlan
 
 DRILL = FolderKind("drill", "drill.json")
 DEADLINE_S = 5
@@ -31,20 +31,20 @@ _SETTINGS = (
 )
 
 
-def schedule(names: Sequence[str]) -> tuple[dict[str, int], int]:
-    """The step of each fault, a few after a checkpoint, and the run's last step."""
+def schedule_faults(names: Sequence[str]) -> tuple[dict[str, int], int]:
+    """Returns the step of each fault, which is shortly after a checkpoint, and the run's last step."""
     steps, saved = {}, _SAVE_EVERY_STEPS
     for name in names:
-        saved += WINDOW_STEPS * (name == "slow_link")  # A link is slow by the measure of its own past.
+        saved += WINDOW_STEPS * (name == "slow_link")  # The link's normal speed has to be measured first.
         steps[name] = saved + _STEPS_AFTER_A_SAVE
-        saved += _SAVE_EVERY_STEPS + LAG_STEPS * (FAULTS[name].event == "straggler")
+        saved += _SAVE_EVERY_STEPS + SLOWDOWN_STEPS * (FAULTS[name].event == "straggler")
     return steps, saved
 
 
 def run_drills(
     names: Sequence[str], placement: Placement, out: Path, overrides: Sequence[str] = (), rank: int = 1
 ) -> list[dict[str, Any]]:
-    """The passing faults share one run, which must end with an unbroken run's losses. Others have their own."""
+    """Transient faults share one run, whose losses must equal those of a run without faults. Others get a run each."""
     if unknown := [name for name in names if name not in FAULTS]:
         raise ConfigError(f"There is no fault {unknown[0]!r}. Use some of {', '.join(FAULTS)}.")
     if len(placement.slots) < 2:
@@ -58,11 +58,11 @@ def run_drills(
     if out.exists() and any(out.iterdir()):
         raise ConfigError(f"{out}: a drill needs a new or empty folder. Choose another --out.")
     names, out = list(dict.fromkeys(names)), out.absolute()
-    passing = [name for name in names if not (FAULTS[name].lasting or FAULTS[name].hosts)]
-    results = _drill(passing, placement, out / "passing", overrides, rank) if passing else []
+    transient = [name for name in names if not (FAULTS[name].lasting or FAULTS[name].hosts)]
+    results = _run_drill(transient, placement, out / "passing", overrides, rank) if transient else []
     for name in names:
-        if name not in passing:
-            results += _drill([name], placement, out / name, overrides, rank)
+        if name not in transient:
+            results += _run_drill([name], placement, out / name, overrides, rank)
     DRILL.write_manifest(out, {"faults": results})
     return results
 
@@ -72,10 +72,10 @@ def _config(folder: Path, last_step: int, overrides: Sequence[str]) -> RunConfig
     return config.model_copy(update={"output_dir": folder})
 
 
-def _drill(
+def _run_drill(
     names: Sequence[str], placement: Placement, folder: Path, overrides: Sequence[str], rank: int
 ) -> list[dict[str, Any]]:
-    steps, last_step = schedule(names)
+    steps, last_step = schedule_faults(names)
     config, injected = _config(folder / "run", last_step, overrides), folder / "injected"
     injected.mkdir(parents=True)
     option = FaultPlan(rank, steps, str(injected)).as_option()
@@ -86,7 +86,7 @@ def _drill(
             placement, variables = Placement.of(None, hosts.hostfile), hosts.variables
         notice(f"\nDrill: {', '.join(f'{name} at step {step}' for name, step in steps.items())}", "bold")
         retest = [sys.executable, "-P", str(_SCRIPT), option, RETEST_OPTION]
-        _finished(
+        _supervise(
             Supervisor(config, script=_SCRIPT, arguments=[option], retest_command=retest, variables=variables),
             placement,
         )
@@ -96,18 +96,18 @@ def _drill(
         recovered = recovered and any(event.get("excluded") for event in events)
     elif recovered and not FAULTS[names[0]].hosts:
         notice("\nThe same run without faults, to compare with", "bold")
-        _finished(Supervisor(unbroken := _config(folder / "unbroken", last_step, overrides)), placement)
+        _supervise(Supervisor(unbroken := _config(folder / "unbroken", last_step, overrides)), placement)
         recovered = _same_curve(
             losses, _losses(unbroken.output_dir), exactly=not (placement.names_gpus or placement.hostfile)
         )
     return [
-        _outcome(name, rank, step, injected / name, events) | {"recovered": recovered} for name, step in steps.items()
+        _detection(name, rank, step, injected / name, events) | {"recovered": recovered} for name, step in steps.items()
     ]
 
 
-def _finished(supervisor: Supervisor, placement: Placement) -> None:
+def _supervise(supervisor: Supervisor, placement: Placement) -> None:
     status = supervisor.run(placement)
-    if status > 128 or status == USER_ERROR_STATUS:  # Interrupted, or refused with its own message.
+    if status > 128 or status == USER_ERROR_STATUS:  # Interrupted, or a user error that was already printed.
         sys.exit(status)
 
 
@@ -116,20 +116,24 @@ def _losses(run: Path) -> list[float]:
 
 
 def _same_curve(losses: Sequence[float], expected: Sequence[float], *, exactly: bool) -> bool:
-    """A GPU's kernels add in a varying order, so there even two unbroken runs differ a little."""
+    """GPU kernels sum in a varying order, so on GPUs even two runs without faults differ a little."""
     margin = 0 if exactly else 0.05
     return len(losses) == len(expected) and all(abs(a - b) <= margin for a, b in zip(losses, expected, strict=True))
 
 
-def _outcome(name: str, rank: int, step: int, strike: Path, events: Sequence[Entry]) -> dict[str, Any]:
-    struck, kind = float(strike.read_text()) if strike.exists() else float("inf"), FAULTS[name].event
-    # A device that miscalculates shows at the check before the next save.
-    last_step = step + (LAG_STEPS if kind == "straggler" else _SAVE_EVERY_STEPS - _STEPS_AFTER_A_SAVE)
-    alarms = [each for each in events if each["kind"] == kind and each["time"] >= struck and each["step"] <= last_step]
+def _detection(name: str, rank: int, step: int, time_file: Path, events: Sequence[Entry]) -> dict[str, Any]:
+    injected_at, kind = float(time_file.read_text()) if time_file.exists() else float("inf"), FAULTS[name].event
+    # A device that miscalculates is found at the latest by the check before the next save.
+    last_step = step + (SLOWDOWN_STEPS if kind == "straggler" else _SAVE_EVERY_STEPS - _STEPS_AFTER_A_SAVE)
+    alarms = [
+        event
+        for event in events
+        if event["kind"] == kind and event["time"] >= injected_at and event["step"] <= last_step
+    ]
     if len(alarms) != 1:
         return {"fault": name, "named": False}
     (event,) = alarms
-    found = {"cause": event["cause"], "seconds": round(event["time"] - struck, 1), "steps": event["step"] - step}
+    found = {"cause": event["cause"], "seconds": round(event["time"] - injected_at, 1), "steps": event["step"] - step}
     return {"fault": name, "named": event["rank"] == rank, **found}
 
 

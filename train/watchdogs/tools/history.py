@@ -1,4 +1,4 @@
-"""What happened to a run, from its folder: in words, and as a page."""
+"""Summarize what happened to a run from the files in its folder, as text and as an HTML report."""
 
 import base64
 import io
@@ -14,12 +14,12 @@ from pangu_dialogue.train.run.journal import EVENTS, FAULT_KINDS, METRICS, RANKS
 from pangu_dialogue.train.watchdogs.straggler.verdict import JITTER, WINDOW_STEPS, Timings, find_stragglers
 
 _TEMPLATE = Path(__file__).with_name("report.html")
-_MOST_POINTS, _MOST_NAMED_RANKS = 1000, 8
+_MAX_POINTS, _MAX_NAMED_RANKS = 1000, 8
 
 
 @dataclass(frozen=True)
 class RunHistory:
-    """Of one stage."""
+    """The logs of one stage of a run."""
 
     folder: Path
 
@@ -37,7 +37,7 @@ class RunHistory:
 
     @property
     def effective_time(self) -> float | None:
-        """The share of the time since the first start that went into steps that still count."""
+        """The share of the time since the first start spent on steps that were not lost in a restart."""
         if not (self.events and self.steps):
             return None
         useful_s = sum(step["tokens"] / step["tokens_per_s"] for step in self.steps)
@@ -67,19 +67,19 @@ class RunHistory:
         lines = [self.state]
         if self.effective_time is not None:
             lines.append(f"Effective training time: {self.effective_time:.0%}.")
-        told = [event for event in self.timeline() if event["message"]]
-        lines += [f"[{event['after']}] {event['kind']}: {event['message']}" for event in told]
+        reported = [event for event in self.timeline() if event["message"]]
+        lines += [f"[{event['after']}] {event['kind']}: {event['message']}" for event in reported]
         recent = [entry for entry in self.ranks[-WINDOW_STEPS:] if len(entry["work"]) == len(self.ranks[-1]["work"])]
         if recent:
             timings = Timings(*(np.array([entry[name] for entry in recent]) for name in Timings._fields))
-            jittery = [each.rank for each in find_stragglers(timings) if each.cause == JITTER]
+            jittery = [straggler.rank for straggler in find_stragglers(timings) if straggler.cause == JITTER]
             lines += [f"Rank {rank} has had isolated slow steps lately, which is mere jitter." for rank in jittery]
-        return lines if told else [*lines, "The watchdogs have reported nothing."]
+        return lines if reported else [*lines, "The watchdogs have reported nothing."]
 
     def by_rank(self, *names: str) -> dict[int, tuple[list[int], list[float]]]:
-        """Each rank's steps, and the sum of these readings at them."""
+        """For each rank, a series to plot: the steps, and the sum of the named readings at each."""
         series: dict[int, tuple[list[int], list[float]]] = {}
-        for entry in self.ranks[:: 1 + len(self.ranks) // _MOST_POINTS]:
+        for entry in self.ranks[:: 1 + len(self.ranks) // _MAX_POINTS]:
             for rank, value in enumerate(np.sum([entry[name] for name in names], axis=0)):
                 steps, values = series.setdefault(rank, ([], []))
                 steps.append(entry["step"])
@@ -97,7 +97,7 @@ class RunHistory:
 
         figure = Figure(figsize=(10, 6.5), layout="constrained")
         loss, norms, busy, waiting = figure.subplots(2, 2, sharex=True).flat
-        for key, lines in (("loss", self.steps[:: 1 + len(self.steps) // _MOST_POINTS]), ("valid_loss", self.steps)):
+        for key, lines in (("loss", self.steps[:: 1 + len(self.steps) // _MAX_POINTS]), ("valid_loss", self.steps)):
             points = {line["step"]: line[key] for line in lines if key in line}
             loss.plot(list(points), list(points.values()), "-" if key == "loss" else "o", linewidth=1, label=key)
         loss.set_title("Loss")
@@ -110,7 +110,7 @@ class RunHistory:
             for rank, series in (by_rank := self.by_rank(*names)).items():
                 axes.plot(*series, linewidth=0.8, label=f"rank {rank}")
             axes.set(title=title, ylim=(0, None))
-        if 0 < len(by_rank) <= _MOST_NAMED_RANKS:
+        if 0 < len(by_rank) <= _MAX_NAMED_RANKS:
             busy.legend()
         for axes in figure.axes:
             for event in self.events:
@@ -124,4 +124,4 @@ class RunHistory:
 def histories_in(run: Path) -> list[RunHistory]:
     """One for each stage that has begun, oldest first."""
     found = [RunHistory(path.parent) for path in (*run.glob(EVENTS), *run.glob(f"stages/*/{EVENTS}"))]
-    return sorted((each for each in found if each.events), key=lambda each: each.events[0]["time"])
+    return sorted((history for history in found if history.events), key=lambda history: history.events[0]["time"])

@@ -1,4 +1,4 @@
-"""The script of a drill. It plants faults around the real trainer from outside, and then runs it."""
+"""The faults of a drill. They are injected by wrapping methods, so the trainer itself contains no drill code."""
 
 import base64
 import ctypes
@@ -12,16 +12,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pangu_dialogue.train.launcher.network_namespaces import CABLE, limit_arguments
+from pangu_dialogue.train.launcher.network_namespaces import INTERFACE, limit_arguments
 
-LAG_STEPS = 60
+SLOWDOWN_STEPS = 60
 PLAN_OPTION, RETEST_OPTION = "--plan=", "--retest"
 
 
 class Fault(NamedTuple):
-    """`event` is the kind that should name it. After a `lasting` one, the job has to do without the rank.
+    """`event` is the kind of event that should report the fault. After a `lasting` one, the rank must be excluded.
 
-    A fault of the network needs so many `hosts`, which are made on this machine.
+    `hosts` is the number of virtual hosts that a network fault needs.
     """
 
     event: str
@@ -66,12 +66,13 @@ class FaultPlan(NamedTuple):
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """`wrapper` gets the original, and then its arguments."""
+    """Replace `owner.name` with `wrapper`, which is called with the original function and then its arguments."""
     original = getattr(owner, name)
     setattr(owner, name, lambda *arguments, **options: wrapper(original, *arguments, **options))
 
 
 def degrade_device(name: str) -> None:
+    """Make a lasting fault show in this process's measurements of its device. Other faults change nothing."""
     from pangu_dialogue.train.backend import probes
 
     if name == "bad_device":
@@ -81,7 +82,7 @@ def degrade_device(name: str) -> None:
 
 
 class FaultInjector:
-    """Each fault of the plan strikes once, at its step, and leaves a file with the time."""
+    """Injects each fault of the plan at its step. The file that a fault leaves stops it from repeating on resume."""
 
     def __init__(self, plan: FaultPlan) -> None:
         from pangu_dialogue.train.backend.engine import TrainingEngine
@@ -89,35 +90,35 @@ class FaultInjector:
         from pangu_dialogue.train.watchdogs.hang.heartbeat import Heartbeat
 
         self._folder, self._faults = Path(plan.folder), {step: name for name, step in plan.steps.items()}
-        self._step, self._lag, self._lag_until, self._compute_s, self._lost_s = 0, 0.0, 0.0, 0.0, 0.0
-        _wrap(Heartbeat, "enter", self._note_step)
-        _wrap(Stopwatch, "stop", self._note_pace)
-        _wrap(TrainingEngine, "forward_backward", self._take_gradients)
+        self._step, self._slowdown, self._slow_until_step, self._compute_s, self._delay_s = 0, 0.0, 0.0, 0.0, 0.0
+        _wrap(Heartbeat, "enter", self._record_step)
+        _wrap(Stopwatch, "stop", self._record_compute_time)
+        _wrap(TrainingEngine, "forward_backward", self._forward_backward)
 
-    def _note_step(self, enter: Callable[..., None], heartbeat: Any, phase: str, step: int) -> None:
+    def _record_step(self, enter: Callable[..., None], heartbeat: Any, phase: str, step: int) -> None:
         self._step = step
         enter(heartbeat, phase, step)
 
-    def _note_pace(self, stop: Callable[..., Any], stopwatch: Any) -> Any:
+    def _record_compute_time(self, stop: Callable[..., Any], stopwatch: Any) -> Any:
         times = stop(stopwatch)
-        self._compute_s = times.compute_s - self._lost_s
+        self._compute_s = times.compute_s - self._delay_s
         return times
 
-    def _take_gradients(self, take: Callable[..., Any], engine: Any, *arguments: Any) -> Any:
+    def _forward_backward(self, forward_backward: Callable[..., Any], engine: Any, *arguments: Any) -> Any:
         name = self._faults.get(self._step)
         if name and not (self._folder / name).exists():
             (self._folder / name).write_text(str(time.time()))
-            self._strike(name, engine)
-        self._lost_s = self._lag * self._compute_s * (self._step < self._lag_until)
-        time.sleep(self._lost_s)
-        return take(engine, *arguments)
+            self._inject(name, engine)
+        self._delay_s = self._slowdown * self._compute_s * (self._step < self._slow_until_step)
+        time.sleep(self._delay_s)
+        return forward_backward(engine, *arguments)
 
-    def _strike(self, name: str, engine: Any) -> None:
+    def _inject(self, name: str, engine: Any) -> None:
         import torch
 
         from pangu_dialogue.train.backend import internals
 
-        weight = max(engine.objective.parameters(), key=lambda each: getattr(each, "ds_numel", each.numel()))
+        weight = max(engine.objective.parameters(), key=internals.full_numel)
         match name:
             case "kill" | "sigstop":
                 os.kill(os.getpid(), signal.SIGKILL if name == "kill" else signal.SIGSTOP)
@@ -136,13 +137,13 @@ class FaultInjector:
             case "mismatch":
                 torch.distributed.broadcast(torch.zeros(3, device=engine.job.device), src=0)
             case "cut_link":
-                subprocess.run(["ip", "link", "set", CABLE, "down"], check=True)
+                subprocess.run(["ip", "link", "set", INTERFACE, "down"], check=True)
             case "slow_link":
-                subprocess.run(["tc", *limit_arguments(CABLE, 100)], check=True)
+                subprocess.run(["tc", *limit_arguments(INTERFACE, 100)], check=True)
             case "slow":
-                self._lag, self._lag_until = 0.25, self._step + LAG_STEPS
+                self._slowdown, self._slow_until_step = 0.25, self._step + SLOWDOWN_STEPS
             case "slow_device":
-                self._lag, self._lag_until = 3.0, float("inf")
+                self._slowdown, self._slow_until_step = 3.0, float("inf")
             case "bit_flip":
                 internals.local_weights(weight).view(-1).view(torch.uint8)[0] ^= 1
             case "nan_gradient":

@@ -1,11 +1,11 @@
-"""What a raw log of NCCL timeouts shows, and what it cannot show. It reads torch's old and current wording."""
+"""Find the rank at fault in a raw log of NCCL timeouts, in torch's old or current wording."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from pangu_dialogue.train.watchdogs.hang.verdict import spell_ranks
+from pangu_dialogue.train.watchdogs.hang.verdict import format_ranks
 
 # The prefix `[rank3]:` is the rank in the job. Without it, as in old logs, there is only the rank in the group.
 _JOB_RANK, _GROUP_RANK = re.compile(r"\[rank(\d{1,6})\]:"), re.compile(r"Rank (\d{1,6})\]")
@@ -31,15 +31,15 @@ class Operation(NamedTuple):
 
 
 class Diagnosis(NamedTuple):
-    """`rank` is None unless the log convicts one."""
+    """`rank` is None unless the log shows which rank is at fault."""
 
     rank: int | None
     findings: list[str]
 
 
 def diagnose_log(lines: Iterable[str], ranks: int | None = None) -> Diagnosis | None:
-    """None if it holds no timeout."""
-    # A process repeats its timeout as it dies. The time waited tells a repetition from another operation.
+    """Returns None if the log has no timeout."""
+    # A dying process logs the same timeout again. The time waited distinguishes that from a second operation.
     timeouts: dict[int, dict[tuple[Operation, str], None]] = defaultdict(dict)
     enqueued: dict[str, dict[int, int]] = defaultdict(dict)
     for line in lines:
@@ -59,7 +59,7 @@ def diagnose_log(lines: Iterable[str], ranks: int | None = None) -> Diagnosis | 
     findings = []
     for operation in dict.fromkeys(first.values()):
         waiting = [rank for rank in first if first[rank] == operation]
-        who_waited = f"All {count} ranks" if len(waiting) == count > 1 else spell_ranks(waiting).capitalize()
+        who_waited = f"All {count} ranks" if len(waiting) == count > 1 else format_ranks(waiting).capitalize()
         findings.append(f"{who_waited} waited in {operation} until the timeout.")
     usual = Counter(map(len, timeouts.values())).most_common(1)[0][0]
     for rank in (rank for rank in first if len(timeouts[rank]) > usual):
@@ -77,28 +77,32 @@ def _conclude(
     first: Mapping[int, Operation], enqueued: Mapping[str, Mapping[int, int]], absent: list[int]
 ) -> tuple[int | None, str]:
     sequences = {
-        rank: int(each.sequence) for rank, each in first.items() if each.sequence and each.sequence.isdecimal()
+        rank: int(operation.sequence)
+        for rank, operation in first.items()
+        if operation.sequence and operation.sequence.isdecimal()
     }
     for group in enqueued.values():
         if waiting := group.keys() & sequences.keys():
             stalled = min(sequences[rank] for rank in waiting)
             if behind := sorted(rank for rank, last in group.items() if last < stalled):
-                return behind[0], f"To blame: {spell_ranks(behind)}, which never started #{stalled}."
+                return behind[0], f"To blame: {format_ranks(behind)}, which never started #{stalled}."
     (common, size), *others = Counter(first.values()).most_common()
-    strays = [rank for rank, operation in first.items() if operation != common]
+    mismatched = [rank for rank, operation in first.items() if operation != common]
     if (
-        strays
+        mismatched
         and size > others[0][1]
         and common.sequence
-        and all(first[rank].sequence == common.sequence for rank in strays)
+        and all(first[rank].sequence == common.sequence for rank in mismatched)
     ):
-        return strays[0], f"To blame: {spell_ranks(strays)}, which called another collective as #{common.sequence}."
+        return mismatched[
+            0
+        ], f"To blame: {format_ranks(mismatched)}, which called another collective as #{common.sequence}."
     if absent:
         return None, (
-            f"The log cannot convict anyone, but look first at {spell_ranks(absent)}: no timeout there means a rank "
-            "that never reached the collective, or a log that lacks its lines."
+            f"The log cannot identify the rank at fault, but look first at {format_ranks(absent)}: no timeout there "
+            "means a rank that never reached the collective, or a log that lacks its lines."
         )
     return None, (
-        "The log cannot convict anyone: it does not say which rank, device or link failed to do its part. "
+        "The log cannot identify the rank at fault: it does not say which rank, device or link failed to do its part. "
         "A run's own watchdog records that."
     )
