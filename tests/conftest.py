@@ -227,11 +227,12 @@ class StandingJob:
     def __init__(self, ranks, folders):
         self._ranks, self._folders, self._job = ranks, folders, None
 
-    def train(self, run, *overrides, recipe="tiny", overwrite=False, environment=None):
+    def train(self, run, *overrides, recipe="tiny", overwrite=False, environment=None, setup=""):
+        """`setup` is code that each rank runs first, with its `job` and a MonkeyPatch `patch` for this run."""
         if self._job is None or self._job.poll() is not None:
             self._start()
         said_before, reply = self._log.stat().st_size, self._folder / f"reply-{self._runs}.json"
-        request = [str(recipe), run.arguments(*overrides), overwrite, environment or {}]
+        request = [str(recipe), run.arguments(*overrides), overwrite, environment or {}, setup]
         write_json(self._folder / f"request-{self._runs}.json", request)
         self._runs += 1
         deadline = time.monotonic() + 300
@@ -241,7 +242,8 @@ class StandingJob:
                 pytest.fail(self._log.read_text()[-6000:])
             time.sleep(0.02)
         run.said = self._log.read_bytes()[said_before:].decode()
-        if error := json.loads(reply.read_text()):
+        error, run.status = json.loads(reply.read_text())
+        if error:
             raise PanguDialogueError(error)
         return run
 

@@ -141,6 +141,12 @@ def test_bad_file_is_refused_with_its_place(simulate, changes, fragment):
     simulate(**files | changes).fails_with(fragment)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows_are_read(simulate, encoding):
+    files = [network_text(["Ring", 4, 2, 1, 1]), system_text(), micro()]
+    assert simulate(*(text.replace("\n", "\r\n").encode(encoding) for text in files)) == simulate(*files)
+
+
 def test_live_calibration_writes_files_that_give_its_own_timings_back(cli, simulate, tmp_path):
     out = tmp_path / "out"
     assert cli("cluster", "calibrate", "--ranks", 2, "--large-mib", 32, "--out", out).status == 0
