@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from pangu_dialogue.data_pipeline.conversation import Conversation, new_message
-from pangu_dialogue.data_pipeline.readers.containers.frames import (
+from pangu_dialogue.data_pipeline.readers.containers.lines import (
     Frame,
     Framer,
     keyed_frames,

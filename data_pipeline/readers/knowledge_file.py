@@ -10,9 +10,9 @@ from typing import Any
 from pangu_dialogue.data_pipeline.conversation import Fact
 from pangu_dialogue.data_pipeline.readers.containers.delimited import Row, csv_rows, escapes_with_backslash
 from pangu_dialogue.data_pipeline.readers.containers.text import detect_encoding, numbered_lines, open_text
+from pangu_dialogue.data_pipeline.readers.entry_file import is_workbook, readings_as_table
 from pangu_dialogue.data_pipeline.readers.layouts.base import BadRecord, facts_of
 from pangu_dialogue.data_pipeline.readers.sources import Source
-from pangu_dialogue.data_pipeline.readers.tables import is_workbook, readings_as_table
 from pangu_dialogue.errors import CorpusError
 
 MOST_CHARS = 50_000_000

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from pangu_dialogue.data_pipeline.readers.containers.frames import array_frames, line_frames
+from pangu_dialogue.data_pipeline.readers.containers.lines import array_frames, line_frames
 from pangu_dialogue.data_pipeline.readers.containers.text import detect_encoding, open_text
 from pangu_dialogue.data_pipeline.readers.layouts.base import BadRecord, decode_json
 from pangu_dialogue.data_pipeline.readers.sources import Source

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pangu_dialogue.console import warn
+from pangu_dialogue.data_pipeline.readers.entry_file import HEADER_WITHIN_ROWS, Row, readings_as_table
 from pangu_dialogue.data_pipeline.readers.sources import Source
-from pangu_dialogue.data_pipeline.readers.tables import HEADER_WITHIN_ROWS, Row, readings_as_table
 from pangu_dialogue.errors import CorpusError
 from pangu_dialogue.eval.data.items import seeded_hash
 

@@ -14,7 +14,7 @@ from openpyxl import Workbook
 from openpyxl.utils.datetime import MAC_EPOCH, from_excel
 
 from pangu_dialogue.data_pipeline.conversation import Fact
-from pangu_dialogue.data_pipeline.readers.containers.number_formats import NotShown, shown_number
+from pangu_dialogue.data_pipeline.readers.containers.xlsx_number_formats import NotShown, shown_number
 from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.readers.knowledge_file import read_knowledge
 from pangu_dialogue.errors import CorpusError

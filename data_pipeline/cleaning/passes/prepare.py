@@ -11,7 +11,7 @@ from pangu_dialogue.data_pipeline.cleaning.report.counts import Tally
 from pangu_dialogue.data_pipeline.cleaning.report.removals import Removal, save_removals
 from pangu_dialogue.data_pipeline.cleaning.rule_sets import RuleSet
 from pangu_dialogue.data_pipeline.cleaning.workspace import Role, Workspace
-from pangu_dialogue.data_pipeline.readers.containers.frames import Frame
+from pangu_dialogue.data_pipeline.readers.containers.lines import Frame
 from pangu_dialogue.data_pipeline.readers.corpus_file import CorpusFile
 from pangu_dialogue.data_pipeline.readers.layouts.base import BadRecord, Unwanted
 from pangu_dialogue.data_pipeline.records import TEST, TRAIN, VALID, Record, content_hash, to_line

@@ -9,8 +9,8 @@ from functools import partial
 from itertools import islice
 from typing import TextIO
 
-from pangu_dialogue.data_pipeline.readers.containers.frames import Frame
 from pangu_dialogue.data_pipeline.readers.containers.headers import HEADER_WITHIN_ROWS, RowRecords, by_number, is_header
+from pangu_dialogue.data_pipeline.readers.containers.lines import Frame
 from pangu_dialogue.data_pipeline.readers.containers.text import numbered_lines, open_text
 from pangu_dialogue.data_pipeline.readers.layouts.base import faulty_record
 from pangu_dialogue.data_pipeline.readers.layouts.common import Columns

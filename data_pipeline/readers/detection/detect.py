@@ -8,9 +8,9 @@ from dataclasses import replace
 from itertools import islice
 
 from pangu_dialogue.console import warn_once
-from pangu_dialogue.data_pipeline.readers.containers.binary_tables import ParquetContainer, XlsxContainer
 from pangu_dialogue.data_pipeline.readers.containers.delimited import CsvContainer
-from pangu_dialogue.data_pipeline.readers.containers.frames import (
+from pangu_dialogue.data_pipeline.readers.containers.headers import NAME_THE_COLUMNS
+from pangu_dialogue.data_pipeline.readers.containers.lines import (
     Frame,
     array_frames,
     id_keyed_frames,
@@ -18,8 +18,8 @@ from pangu_dialogue.data_pipeline.readers.containers.frames import (
     line_frames,
     value_frames,
 )
-from pangu_dialogue.data_pipeline.readers.containers.headers import NAME_THE_COLUMNS
 from pangu_dialogue.data_pipeline.readers.containers.text import SAMPLE_BYTES, detect_encoding, open_text
+from pangu_dialogue.data_pipeline.readers.containers.xlsx import ParquetContainer, XlsxContainer
 from pangu_dialogue.data_pipeline.readers.corpus_file import (
     Container,
     CorpusFile,
@@ -27,15 +27,15 @@ from pangu_dialogue.data_pipeline.readers.corpus_file import (
     PairedContainer,
     TextContainer,
 )
-from pangu_dialogue.data_pipeline.readers.detection.plain_text import detect_plain, find_delimiter, read_as
-from pangu_dialogue.data_pipeline.readers.detection.provenance import is_published, is_social
-from pangu_dialogue.data_pipeline.readers.detection.trials import (
+from pangu_dialogue.data_pipeline.readers.detection.candidates import (
     SAMPLE_RECORDS,
     Reading,
     fault_of,
     take_sample,
     try_layout,
 )
+from pangu_dialogue.data_pipeline.readers.detection.plain_text import detect_plain, find_delimiter, read_as
+from pangu_dialogue.data_pipeline.readers.detection.provenance import is_published, is_social
 from pangu_dialogue.data_pipeline.readers.layouts import registry as formats
 from pangu_dialogue.data_pipeline.readers.layouts.base import BadRecord, Layout, Unwanted, decode_json, is_unwanted
 from pangu_dialogue.data_pipeline.readers.limits import MAX_RECORD_CHARS

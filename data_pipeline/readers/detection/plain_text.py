@@ -13,7 +13,6 @@ from pangu_dialogue.data_pipeline.readers.containers.delimited import (
     escapes_with_backslash,
     unquoted_line_frames,
 )
-from pangu_dialogue.data_pipeline.readers.containers.frames import block_frames, line_frames
 from pangu_dialogue.data_pipeline.readers.containers.headers import (
     HEADER_WITHIN_ROWS,
     NAME_THE_COLUMNS,
@@ -21,9 +20,10 @@ from pangu_dialogue.data_pipeline.readers.containers.headers import (
     is_header,
     is_unknown_header,
 )
+from pangu_dialogue.data_pipeline.readers.containers.lines import block_frames, line_frames
 from pangu_dialogue.data_pipeline.readers.containers.text import numbered_lines
 from pangu_dialogue.data_pipeline.readers.corpus_file import TextContainer
-from pangu_dialogue.data_pipeline.readers.detection.trials import SAMPLE_RECORDS, Reading, take_sample, try_layout
+from pangu_dialogue.data_pipeline.readers.detection.candidates import SAMPLE_RECORDS, Reading, take_sample, try_layout
 from pangu_dialogue.data_pipeline.readers.layouts import registry as formats
 from pangu_dialogue.data_pipeline.readers.layouts.base import Layout, cells_of
 from pangu_dialogue.data_pipeline.readers.layouts.common import Columns

@@ -2,7 +2,7 @@
 
 import re
 
-from pangu_dialogue.data_pipeline.readers.detection.trials import Reading
+from pangu_dialogue.data_pipeline.readers.detection.candidates import Reading
 from pangu_dialogue.data_pipeline.readers.sources import Source
 from pangu_dialogue.data_pipeline.readers.spacing import Spacing
 from pangu_dialogue.data_pipeline.records import CLEAN_CORPUS, TEST

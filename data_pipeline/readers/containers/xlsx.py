@@ -11,7 +11,6 @@ from typing import IO, TYPE_CHECKING, Any
 import orjson
 
 from pangu_dialogue.console import warn_once
-from pangu_dialogue.data_pipeline.readers.containers.frames import Frame
 from pangu_dialogue.data_pipeline.readers.containers.headers import (
     HEADER_WITHIN_ROWS,
     NAME_THE_COLUMNS,
@@ -20,6 +19,7 @@ from pangu_dialogue.data_pipeline.readers.containers.headers import (
     is_header,
     text_columns,
 )
+from pangu_dialogue.data_pipeline.readers.containers.lines import Frame
 from pangu_dialogue.data_pipeline.readers.containers.text import record_too_large
 from pangu_dialogue.data_pipeline.readers.layouts.base import faulty_record, unwanted_record
 from pangu_dialogue.data_pipeline.readers.layouts.common import Columns, is_text_key
@@ -29,7 +29,7 @@ from pangu_dialogue.data_pipeline.readers.split_names import splits_in_names
 from pangu_dialogue.errors import CorpusError, first_line
 
 if TYPE_CHECKING:
-    from pangu_dialogue.data_pipeline.readers.containers.sheets import Sheet, SheetRow
+    from pangu_dialogue.data_pipeline.readers.containers.xlsx_sheets import Sheet, SheetRow
 
 _LIST_KEYS = ("turns", "dialog", "dialogue", "messages", "conversations", "conversation", "items", "history", "content")
 
@@ -62,7 +62,7 @@ def _reading(source: Source, kind: str) -> Iterator[None]:
 
 @contextmanager
 def open_workbook(source: Source) -> Iterator[tuple[Sequence["Sheet"], Allowance]]:
-    from pangu_dialogue.data_pipeline.readers.containers.sheets import read_sheets  # openpyxl is slow to import.
+    from pangu_dialogue.data_pipeline.readers.containers.xlsx_sheets import read_sheets  # openpyxl is slow to import.
 
     with source.open_seekable() as file, _reading(source, "xlsx"):
         check_expansion(zipfile.ZipFile(file), source)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
-from pangu_dialogue.data_pipeline.readers.containers.frames import Frame
+from pangu_dialogue.data_pipeline.readers.containers.lines import Frame
 from pangu_dialogue.data_pipeline.readers.corpus_file import Container
 from pangu_dialogue.data_pipeline.readers.layouts.base import BadRecord, Layout, Unwanted
 from pangu_dialogue.errors import CorpusError

@@ -19,7 +19,7 @@ from openpyxl.styles.numbers import BUILTIN_FORMATS, is_date_format, is_timedelt
 from openpyxl.utils.cell import coordinate_to_tuple, get_column_letter, range_boundaries
 from openpyxl.utils.datetime import MAC_EPOCH, from_excel, from_ISO8601, to_excel
 
-from pangu_dialogue.data_pipeline.readers.containers.number_formats import (
+from pangu_dialogue.data_pipeline.readers.containers.xlsx_number_formats import (
     BUILT_IN_FORMATS,
     NotShown,
     shown_number,

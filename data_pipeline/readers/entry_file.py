@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 
 from pangu_dialogue.console import warn_once
-from pangu_dialogue.data_pipeline.readers.containers.binary_tables import open_workbook
 from pangu_dialogue.data_pipeline.readers.containers.delimited import DELIMITERS, Row, file_rows
 from pangu_dialogue.data_pipeline.readers.containers.headers import HEADER_WITHIN_ROWS
 from pangu_dialogue.data_pipeline.readers.containers.text import detect_encoding
+from pangu_dialogue.data_pipeline.readers.containers.xlsx import open_workbook
 from pangu_dialogue.data_pipeline.readers.sources import ZIP_MAGIC, Source
 
 __all__ = ["HEADER_WITHIN_ROWS", "Row", "is_workbook", "readings_as_table"]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import zip_longest
 from typing import TextIO
 
-from pangu_dialogue.data_pipeline.readers.containers.json_scanner import JsonScanner
+from pangu_dialogue.data_pipeline.readers.containers.json_files import JsonScanner
 from pangu_dialogue.data_pipeline.readers.containers.text import numbered_lines, record_too_large
 from pangu_dialogue.data_pipeline.readers.limits import MAX_RECORD_CHARS
 from pangu_dialogue.data_pipeline.readers.split_names import SPLIT_NAMES, mentions_split, split_in_name
