@@ -41,7 +41,7 @@ class Fact:
 class Conversation:
     """With `equal_speakers`, the data names no assistant: the roles only tell the two sides apart.
 
-    `id` is the record's own in its file. A `train_only` conversation is never held out.
+    `id` is the id that the record had in its file, if any. A `train_only` conversation is never held out.
     """
 
     messages: list[Message]
@@ -55,7 +55,7 @@ class Conversation:
 
     @classmethod
     def from_turns(
-        cls, turns: Sequence[str], labels: Sequence[str] | None = None, *, first_role: str = USER, **about: Any
+        cls, turns: Sequence[str], labels: Sequence[str] | None = None, *, first_role: str = USER, **metadata: Any
     ) -> "Conversation":
         """`labels` names each turn's speaker; without them, two speakers alternate.
 
@@ -63,7 +63,7 @@ class Conversation:
         """
         if not labels:
             alternating = zip(cycle((first_role, OTHER_ROLE[first_role])), turns, repeat(None))
-            return cls(list(map(new_message, alternating)), True, **about)
+            return cls(list(map(new_message, alternating)), True, **metadata)
         role = next((role for role in (ASSISTANT, USER) if role in labels), None)
         known_label, known_role = (role, role) if role else (labels[0], first_role)
         messages = [
@@ -74,7 +74,7 @@ class Conversation:
             )
             for turn, label in zip(turns, labels, strict=True)
         ]
-        return cls(messages, role is None, **about)
+        return cls(messages, role is None, **metadata)
 
     @property
     def turns(self) -> list[str]:
@@ -84,7 +84,7 @@ class Conversation:
 
     @property
     def labels(self) -> list[str] | None:
-        """What `from_turns` needs to tell the speakers apart again."""
+        """Each message's speaker, as `from_turns` takes them. None if two unnamed speakers alternate."""
         if self.equal_speakers and not self.messages[0].name:
             return None
         return [message.name or message.role for message in self.messages]
@@ -95,12 +95,12 @@ class Conversation:
         return not self.equal_speakers and self.messages[-1].role == ASSISTANT
 
     def with_turns(self, turns: Sequence[str]) -> "Conversation":
-        """The same speakers with other texts."""
-        said = zip(self.messages, turns, strict=True)
-        return self._with([new_message((role, turn, name)) for (role, _, name), turn in said], self.knowledge)
+        """A copy with each message's text replaced."""
+        pairs = zip(self.messages, turns, strict=True)
+        return self._with([new_message((role, turn, name)) for (role, _, name), turn in pairs], self.knowledge)
 
     def piece(self, start: int, end: int) -> "Conversation":
-        """The messages from `start` up to `end`, with their own roles and facts."""
+        """A slice of the conversation. The messages keep their roles, and the facts that they use."""
         facts = [
             fact if fact.turn is None else replace(fact, turn=fact.turn - start)
             for fact in self.knowledge or ()
@@ -113,7 +113,7 @@ class Conversation:
         return self._with(self.messages[:reply], None)
 
     def merged(self) -> "Conversation":
-        """One speaker's messages in a row become one, a line each. This is the form in which a model sees them."""
+        """Join consecutive messages of one speaker with line breaks. This is the form in which a model sees them."""
         runs = [list(run) for _, run in groupby(self.messages, self._speaker_of)]
         if len(runs) == len(self.messages):
             return self
@@ -131,11 +131,13 @@ class Conversation:
         `whole` has the replies of `all`, and training also learns the first message.
         """
         takes_all = which in ("all", "whole") or (self.equal_speakers and which != "assistant")
-        chosen = [at for at, message in enumerate(self.messages) if at and (takes_all or message.role == ASSISTANT)]
+        chosen = [
+            index for index, message in enumerate(self.messages) if index and (takes_all or message.role == ASSISTANT)
+        ]
         return chosen[-1:] if which == "last" else chosen
 
     def _speaker_of(self, message: Message) -> str:
-        # Beside an assistant, everyone else is the user.
+        # If there is an assistant, all other speakers count as one user.
         return (self.equal_speakers and message.name) or message.role
 
     def _with(self, messages: list[Message], knowledge: list[Fact] | None) -> "Conversation":

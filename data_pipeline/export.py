@@ -33,21 +33,21 @@ _KEPT_KEYS = frozenset(feature["name"] for feature in _FEATURES)
 
 
 def as_messages(dialogue: Conversation) -> dict[str, Any]:
-    said = [(SYSTEM, dialogue.system)] if dialogue.system else []
-    said += [(message.role, message.content) for message in dialogue.messages]
-    about = {key: value for key, value in to_json(dialogue).items() if key in _KEPT_KEYS}
-    return {"messages": [{"role": role, "content": content} for role, content in said], **about}
+    messages = [(SYSTEM, dialogue.system)] if dialogue.system else []
+    messages += [(message.role, message.content) for message in dialogue.messages]
+    metadata = {key: value for key, value in to_json(dialogue).items() if key in _KEPT_KEYS}
+    return {"messages": [{"role": role, "content": content} for role, content in messages], **metadata}
 
 
 def _dataset_card(splits: Iterable[str]) -> str:
-    """It declares the optional fields. `datasets` would take them from the first records, and fail on later ones."""
+    """A README that declares all fields. Otherwise `datasets` infers them from the first records, and fails later."""
     files = [{"split": split, "path": f"{split}.jsonl"} for split in splits]
     header = {"configs": [{"config_name": "default", "data_files": files}], "dataset_info": {"features": _FEATURES}}
     return f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n\nDialogues exported with PanGu-Dialogue.\n"
 
 
 def export_messages(inputs: Sequence[Input], out: Path, *, overwrite: bool = False) -> tuple[Counter[str], int]:
-    """Returns the dialogues written to each split, and the number of plain texts, which have no such form."""
+    """Returns the number of dialogues written to each split, and the number of plain texts that were left out."""
     paths = [source.path for source in inputs]
     check_output_apart(out, paths)
     written: Counter[str] = Counter()

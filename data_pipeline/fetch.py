@@ -1,4 +1,7 @@
-"""Download a corpus from its publisher, at a pinned commit, and verify every file."""
+"""Download a corpus from its publisher, at a pinned commit, and verify every file.
+
+Not pooch: it checks only plain file hashes, and our pins are git blob ids, in one case of the joined dialogues.
+"""
 
 import hashlib
 import io
@@ -30,7 +33,8 @@ _DIALOGUE_FILE = re.compile(r"[^/]+/data/\d+\.json")
 class PublishedCorpus:
     """`blob_ids` maps each file's path under `base_url` to its git blob id.
 
-    A corpus with a file for each dialogue comes as one `archive`. Its blob id is that of the dialogues once joined.
+    A corpus with a file for each dialogue comes as one `archive`. These are joined into one JSON Lines file,
+    and the blob id is that of the result.
     """
 
     base_url: str
@@ -116,15 +120,19 @@ def fetch(corpus: PublishedCorpus, out: Path, *, mirror: str | None = None, over
 
 
 def as_lines(dialogues: Iterable[list[dict[str, str]]]) -> bytes:
-    """In the `messages` layout. They are sorted, so that the result does not depend on the archive's order."""
+    """JSON Lines in the `messages` layout. The lines are sorted, so that the result is the same in any order."""
     records = (
-        {"messages": [{"role": role_of(each["role"]), "content": each["content"].strip()} for each in messages]}
+        {
+            "messages": [
+                {"role": role_of(message["role"]), "content": message["content"].strip()} for message in messages
+            ]
+        }
         for messages in dialogues
     )
     return b"".join(sorted(f"{json.dumps(record, ensure_ascii=False)}\n".encode() for record in records))
 
 
-def _joined(content: bytes) -> bytes:
+def _join_dialogues(content: bytes) -> bytes:
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         names = list(filter(_DIALOGUE_FILE.fullmatch, archive.namelist()))
         with ProgressBar("Joining", len(names), "dialogues") as progress:
@@ -134,7 +142,7 @@ def _joined(content: bytes) -> bytes:
 def _download(client: httpx.Client, name: str, blob_id: str, is_archive: bool) -> bytes:
     for _ in range(_ATTEMPTS):
         try:
-            content = _joined(_get(client, name)) if is_archive else _get(client, name)
+            content = _join_dialogues(_get(client, name)) if is_archive else _get(client, name)
         except httpx.HTTPStatusError as error:
             cause = f"the server answered {error.response.status_code}"
         except httpx.HTTPError as error:

@@ -1,4 +1,4 @@
-"""What a corpus holds, and how a clean corpus stores it."""
+"""The records of a corpus (conversations and plain-text documents), and their JSON form in a clean corpus."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,7 +40,7 @@ def fact_to_json(fact: Fact) -> dict[str, Any]:
 
 
 def to_json(record: Record) -> dict[str, Any]:
-    """The clean layout, which `parse_turns` reads back."""
+    """The record as a clean corpus stores it. `readers.layouts.common.parse_turns` reads it back."""
     fields: dict[str, Any]
     if isinstance(record, Document):
         fields = {"text": record.text, "source": record.source}

@@ -1,4 +1,4 @@
-"""Sizes and lengths of corpora, kept as counts so that shards add up."""
+"""Corpus statistics. Lengths are kept as counts, so that the statistics of shards can be added together."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -28,8 +28,8 @@ class Lengths:
             "documents": self.document_chars.total(),
             "turns": self.turn_chars.total(),
             "characters": _sum(self.turn_chars) + _sum(self.document_chars),
-            "turn_length": _spread(self.turn_chars),
-            "turns_per_dialogue": _spread(self.turn_counts),
+            "turn_length": _min_mean_max(self.turn_chars),
+            "turns_per_dialogue": _min_mean_max(self.turn_counts),
         }
 
 
@@ -67,12 +67,12 @@ def _sum(counts: Counter[int]) -> int:
     return sum(value * times for value, times in counts.items())
 
 
-def _spread(counts: Counter[int]) -> dict[str, float] | None:
+def _min_mean_max(counts: Counter[int]) -> dict[str, float] | None:
     return {"min": min(counts), "mean": round(_sum(counts) / counts.total(), 2), "max": max(counts)} if counts else None
 
 
 def histogram(counts: Counter[int]) -> list[tuple[str, int]]:
-    """Labelled bins that widen as they go, from the smallest value to the largest."""
+    """(label, count) for each bin from the smallest value to the largest. Bins get wider as the values grow."""
     if not counts:
         return []
     bins = []

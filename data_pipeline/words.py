@@ -1,4 +1,4 @@
-"""Chinese words: cutting text into them, and finding listed ones in text."""
+"""Segment Chinese text into words, and search text for the entries of a word list."""
 
 import io
 import logging
@@ -11,8 +11,7 @@ from typing import Any
 
 import ahocorasick
 
-from pangu_dialogue.data_pipeline.readers.containers.text import detect_encoding, numbered_lines, open_text
-from pangu_dialogue.data_pipeline.readers.sources import Source
+from pangu_dialogue.data_pipeline.readers.entry_file import EntryFile
 from pangu_dialogue.errors import ConfigError
 
 BLOCKLIST_FILE = Path(__file__).parent / "cleaning" / "filters" / "blocklist.txt"
@@ -39,13 +38,12 @@ def read_word_list(path: Path) -> list[str]:
     """One entry a line. Lines that start with # are comments."""
     if not path.is_file():
         raise ConfigError(f"{path}: no such word list. Check the path.")
-    source = Source(path)
-    with open_text(source, detect_encoding(source)) as text:
-        lines = (line.strip() for _, line in numbered_lines(text, source))
-        return [line for line in lines if line and not line.startswith("#")]
+    lines = (line.strip() for _, line in EntryFile(path).lines())
+    return [line for line in lines if not line.startswith("#")]
 
 
 def cuts_latin_word(text: str, start: int, end: int) -> bool:
+    """Whether `text[start:end]` begins or ends in the middle of a Latin word."""
     pairs = (text[edge - 1 : edge + 1] for edge in (start, end) if edge)
     return any(len(pair) == 2 and pair.isascii() and pair.isalpha() for pair in pairs)
 
@@ -63,14 +61,14 @@ class WordList:
         return self._automaton.iter(lowered) if len(self._automaton) else ()
 
     def ends_in(self, lowered: str) -> list[int]:
-        """The place of the last character of each hit in a lower-case text."""
+        """The index of the last character of each hit in a lower-case text."""
         return [last for last, _ in self._hits(lowered)]
 
     def find_anywhere(self, text: str) -> set[str]:
         return {entry for _, entry in self._hits(text.lower())}
 
     def holds_word(self, text: str) -> bool:
-        """Whether an entry stands in the text as a word, and not just as a part of one."""
+        """Whether an entry occurs in the text as a whole word, and not just as a part of one."""
         text = text.lower()
         return any(self._stands_alone(text, last + 1 - len(entry), last + 1) for last, entry in self._hits(text))
 
@@ -85,7 +83,7 @@ class WordList:
 
     @cached_property
     def _segmenter(self) -> Any:
-        """jieba with only single characters and the words that could overlap a short entry. All take a second."""
+        """jieba with only the words that could overlap a short entry. Its whole dictionary takes a second to load."""
         characters = {character for entry in self._automaton if _is_short(entry) for character in entry}
         segmenter = _jieba().Tokenizer()
         with segmenter.get_dict_file() as file:

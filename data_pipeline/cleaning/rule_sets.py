@@ -10,9 +10,9 @@ from typing import NamedTuple
 from pangu_dialogue.data_pipeline.cleaning.normalizers.text import REPLY_PREFIX
 from pangu_dialogue.data_pipeline.cleaning.rules import DEFAULT, NONE, SOCIAL, Rules, base_of, load_rules
 from pangu_dialogue.data_pipeline.conversation import Conversation
+from pangu_dialogue.data_pipeline.readers.bad_records import BadRecord, SkippedRecord
 from pangu_dialogue.data_pipeline.readers.corpus_file import CorpusFile
 from pangu_dialogue.data_pipeline.readers.inputs import Input
-from pangu_dialogue.data_pipeline.readers.layouts.base import BadRecord, Unwanted
 from pangu_dialogue.data_pipeline.records import CLEAN_CORPUS, TEST, VALID
 
 _SAMPLE_RECORDS = 2000
@@ -61,9 +61,9 @@ def _was_cleaned(path: Path) -> bool:
 
 
 def _first_dialogues(file: CorpusFile) -> Iterator[Conversation]:
-    for _, _, text in islice(file.frames(), _SAMPLE_RECORDS):
-        with suppress(BadRecord, Unwanted):
-            yield from (record for record in file.parse(text) if isinstance(record, Conversation))
+    for _, _, raw in islice(file.frames(), _SAMPLE_RECORDS):
+        with suppress(BadRecord, SkippedRecord):
+            yield from (record for record in file.parse(raw) if isinstance(record, Conversation))
 
 
 def _has_many_reposts(file: CorpusFile) -> bool:

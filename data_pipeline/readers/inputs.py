@@ -1,4 +1,4 @@
-"""An INPUT (a file, an archive or a folder) as the trainer and the evaluator see it."""
+"""The readers' entry point: an INPUT of the command line (a file, an archive or a folder), and its splits."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,20 +7,20 @@ from functools import cached_property
 from pathlib import Path
 
 from pangu_dialogue.console import warn_once
-from pangu_dialogue.data_pipeline.readers.bad_records import BadRecords
+from pangu_dialogue.data_pipeline.readers.bad_records import BadRecord, BadRecords, SkippedRecord
 from pangu_dialogue.data_pipeline.readers.corpus_file import CorpusFile
 from pangu_dialogue.data_pipeline.readers.detection.detect import detect
 from pangu_dialogue.data_pipeline.readers.fingerprints import PREFIX, fingerprint_of, version_1_fingerprint
-from pangu_dialogue.data_pipeline.readers.layouts.base import BadRecord, Unwanted
+from pangu_dialogue.data_pipeline.readers.frames import RawRecord
 from pangu_dialogue.data_pipeline.readers.options import DETECT, ReadOptions
-from pangu_dialogue.data_pipeline.readers.sources import Source, find_sources
+from pangu_dialogue.data_pipeline.readers.sources import SourceFile, find_sources
 from pangu_dialogue.data_pipeline.readers.split_names import SPLIT_NAMES
 from pangu_dialogue.data_pipeline.records import TEST, TRAIN, VALID, Record
 from pangu_dialogue.errors import CorpusError, OutputError
 from pangu_dialogue.folders import check_outside
 
 
-def _detect_all(sources: Sequence[Source], input_name: str, options: ReadOptions) -> list[CorpusFile]:
+def _detect_all(sources: Sequence[SourceFile], input_name: str, options: ReadOptions) -> list[CorpusFile]:
     detected: dict[str, CorpusFile] = {}
     refused: dict[str, CorpusError] = {}
     for source in sources:
@@ -45,6 +45,11 @@ def check_output_apart(out: Path, inputs: Iterable[Path]) -> None:
 
 
 class Input:
+    """A corpus. Its files' formats are detected here, and their records are read by iterating a Selection.
+
+    `passed_over` lists the files that are not corpus files, such as READMEs.
+    """
+
     def __init__(self, path: Path, options: ReadOptions = DETECT) -> None:
         self.path, self.options = path, options
         sources, self.passed_over = find_sources(path)
@@ -74,7 +79,7 @@ class Input:
         return self.is_split and split in {name or TRAIN for name in self.splits}
 
     def for_training(self) -> "Selection":
-        """The train split; failing that the valid split, and never the test split."""
+        """The train split, or the valid split if there is none. Never the test split."""
         if not self.is_split:
             return Selection(self, None)
         for split in (TRAIN, VALID):
@@ -101,7 +106,7 @@ class Input:
 
 @dataclass(frozen=True)
 class Selection:
-    """One split of an input, or all of it if `split` is None."""
+    """One split of an input, or all of it if `split` is None. Iterate over it to read the records."""
 
     input: Input
     split: str | None
@@ -109,32 +114,33 @@ class Selection:
     def __str__(self) -> str:
         return str(self.input.path) if self.split is None else f"{self.input.path} ({self.split} split)"
 
-    def _wants(self, split: str | None) -> bool:
+    def _includes(self, split: str | None) -> bool:
         return self.split is None or self.split == (split or TRAIN)
 
     def _files(self) -> list[CorpusFile]:
-        return [file for file in self.input.files if file.container.names_splits or self._wants(file.source.split)]
+        return [file for file in self.input.files if file.container.names_splits or self._includes(file.source.split)]
+
+    def _raw_records(self, file: CorpusFile) -> Iterator[tuple[int, RawRecord]]:
+        return ((line, raw) for line, split, raw in file.frames() if self._includes(split or file.source.split))
 
     def __iter__(self) -> Iterator[Record]:
         for file in self._files():
             bad = BadRecords(str(file.source), self.input.options.max_bad_share)
-            read, unwanted = 0, Counter[str]()
-            for line, split, text in file.frames():
-                if not self._wants(split or file.source.split):
-                    continue
+            read, skipped = 0, Counter[str]()
+            for line, raw in self._raw_records(file):
                 read += 1
                 try:
-                    yield from file.parse(text)
-                except Unwanted as reason:
-                    unwanted[str(reason)] += 1
+                    yield from file.parse(raw)
+                except SkippedRecord as reason:
+                    skipped[str(reason)] += 1
                 except BadRecord as error:
                     bad.add(line, str(error))
                     bad.check_so_far(read)
             bad.finish(read, warn_once)
-            if unwanted:
+            if skipped:
                 part = f" ({self.split} split)" if self.split and file.container.names_splits else ""
-                reasons = ", ".join(f"{reason} {count:,}" for reason, count in unwanted.most_common())
-                warn_once(f"{file.source}{part}: left out {unwanted.total():,} of {read:,} records: {reasons}.")
+                reasons = ", ".join(f"{reason} {count:,}" for reason, count in skipped.most_common())
+                warn_once(f"{file.source}{part}: left out {skipped.total():,} of {read:,} records: {reasons}.")
 
     @cached_property
     def fingerprint(self) -> str:
@@ -146,7 +152,4 @@ class Selection:
 
     @cached_property
     def version_1_fingerprint(self) -> str:
-        def texts(file: CorpusFile) -> Iterator[str]:
-            return (text for _, split, text in file.frames() if self._wants(split or file.source.split))
-
-        return version_1_fingerprint((file.layout.name, file.spacing, texts(file)) for file in self._files())
+        return version_1_fingerprint((file, (raw for _, raw in self._raw_records(file))) for file in self._files())

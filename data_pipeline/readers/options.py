@@ -1,9 +1,9 @@
-"""What the user can say about a file when its content does not settle it."""
+"""The user's overrides for what is otherwise detected from a file's content."""
 
 from dataclasses import dataclass
 
+from pangu_dialogue.data_pipeline.readers.columns import Columns
 from pangu_dialogue.data_pipeline.readers.containers.text import check_encoding
-from pangu_dialogue.data_pipeline.readers.layouts.common import Columns
 from pangu_dialogue.data_pipeline.readers.layouts.registry import FORMAT_NAMES
 from pangu_dialogue.data_pipeline.readers.spacing import Spacing
 from pangu_dialogue.errors import ConfigError
@@ -11,7 +11,7 @@ from pangu_dialogue.errors import ConfigError
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """None means: detect it."""
+    """A field that is None is detected."""
 
     format: str | None = None
     encoding: str | None = None

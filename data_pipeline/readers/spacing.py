@@ -26,7 +26,7 @@ class Spacing(StrEnum):
 
 
 def detect_spacing(texts: Iterable[str]) -> Spacing:
-    """People use spaces as commas too, but then they leave long runs of characters, which a segmenter never does."""
+    """People also type spaces in place of commas. Unlike a word segmenter, they leave long runs of characters."""
     sample = "\n".join(texts)
     run_lengths = [len(run) for run in _HAN_RUN.findall(sample)]
     characters = sum(run_lengths)

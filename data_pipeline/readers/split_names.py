@@ -1,4 +1,7 @@
-"""Which split the name of a file, a folder, a sheet or a key stands for. The same words also name topics."""
+"""Work out the split (train, valid or test) from the name of a file, a folder, a sheet or a JSON key.
+
+The same words also name topics, as in `driving_test_chats.json`, so the other words in the name count too.
+"""
 
 import os
 import re
@@ -27,7 +30,7 @@ _STEM = "|".join(_CHINESE_STEMS)
 _CHINESE_SET = rf"(?:{_STEM})(?:数据|數據)?集(?![群成团團中训訓])"
 _CHINESE_DATA = rf"(?:{_STEM})(?:数据|數據|语料|語料|样本)|(?<![^\W\d_a-z])(?:{_STEM})(?![^\W\d_a-z])"
 _WORD = re.compile(rf"{_CHINESE_SET}|{_CHINESE_DATA}|[a-z]+|(?:(?!{_STEM})[^\W\d_a-z])+|{_STEM}")
-# Words that say what form a file has, and nothing of its topic.
+# Words that describe a file's format, size or origin, and say nothing about its topic.
 _FORM_WORDS = """
     set sets split splits data dataset corpus part shard of v sample samples subset full all final new clean cleaned raw
     base large small mini toy tiny my own copy public private seen unseen human annotated labeled labelled gold zh cn en
@@ -49,7 +52,7 @@ _TOPICS = re.compile(
 )
 
 
-class _Odds(IntEnum):
+class _Confidence(IntEnum):
     """How likely a name is to mean its split, judged by itself."""
 
     CERTAIN = auto()
@@ -61,13 +64,15 @@ class _Odds(IntEnum):
 
 
 class _Mention(NamedTuple):
+    """A word for a split inside a name. `other_words` are the remaining words that could name a topic."""
+
     split: str
-    odds: _Odds
+    confidence: _Confidence
     other_words: tuple[str, ...]
 
 
 def decoded_name(raw: bytes) -> str:
-    """A name in no stated encoding. Many bytes are valid in several, so one that spells a split wins."""
+    """Decode a file name of unknown encoding. If several encodings fit, prefer one that yields the name of a split."""
     readings = []
     for encoding in ("utf-8", "gb18030", "cp950", "cp437"):
         with suppress(UnicodeError):
@@ -86,29 +91,32 @@ def _mention(name: str) -> _Mention | None:
     for at, word in enumerate(words):
         before, after = words[:at], words[at + 1 :]
         if re.match(_STEM, word):
-            split, odds = _CHINESE_STEMS[word[:2]], _Odds.CERTAIN if word.endswith("集") else _Odds.UNLIKELY
+            split, confidence = (
+                _CHINESE_STEMS[word[:2]],
+                _Confidence.CERTAIN if word.endswith("集") else _Confidence.UNLIKELY,
+            )
             if word in _CHINESE_STEMS and word not in re.findall(_CHINESE_DATA, spaced):
                 if not _FORM.issuperset(after):
                     continue
-                odds = _Odds.FINAL_TOPIC
+                confidence = _Confidence.FINAL_TOPIC
         elif word in SPLIT_NAMES:
-            split, odds = SPLIT_NAMES[word], _odds(before, word, after)
+            split, confidence = SPLIT_NAMES[word], _confidence(before, word, after)
         else:
             continue
-        mentions.append(_Mention(split, odds, tuple(other for other in (*before, *after) if other not in _FORM)))
-    return min(reversed(mentions), key=lambda mention: mention.odds, default=None)
+        mentions.append(_Mention(split, confidence, tuple(other for other in (*before, *after) if other not in _FORM)))
+    return min(reversed(mentions), key=lambda mention: mention.confidence, default=None)
 
 
-def _odds(before: list[str], word: str, after: list[str]) -> _Odds:
+def _confidence(before: list[str], word: str, after: list[str]) -> _Confidence:
     is_topic = _TOPICS.search(" ".join([*before[-1:], word, *after[:1]]))
     before, after = ([other for other in words if other not in _FORM and len(other) > 1] for words in (before, after))
     if is_topic:
-        return _Odds.TOPIC if after else _Odds.FINAL_TOPIC
+        return _Confidence.TOPIC if after else _Confidence.FINAL_TOPIC
     if word.endswith("set") or (_RECORDS.issuperset(after) and (not before or before[-1] in _RECORDS)):
-        return _Odds.CERTAIN
+        return _Confidence.CERTAIN
     if word == TEST and not before:
-        return _Odds.LIKELY
-    return _Odds.UNLIKELY if after or word in ("testing", "training") else _Odds.LIKELY
+        return _Confidence.LIKELY
+    return _Confidence.UNLIKELY if after or word in ("testing", "training") else _Confidence.LIKELY
 
 
 def mentions_split(name: str) -> bool:
@@ -116,20 +124,22 @@ def mentions_split(name: str) -> bool:
 
 
 def split_in_name(name: str, place: object, *, beside: Iterable[str] = (), nearby: Iterable[str] = ()) -> str | None:
-    """`LCCC-base_test.json` is test, and `driving_test_chats.json` is nothing. A name that may be either is reported.
+    """The split that a name stands for, or None. An ambiguous name gets a warning that mentions `place`.
 
-    The names `beside` it in the same input settle a doubt if they name another split. Those merely `nearby` do so only
-    if they are the same name with another split in it, as `train_film` is for `test_film`.
+    Other names can resolve the ambiguity. `beside` are those in the same input, and help if any names another split.
+    `nearby` are outside the input, and help only if one differs just in its split, as `train_film` and `test_film` do.
     """
     mention = _mention(name)
-    if mention is None or mention.odds is _Odds.CERTAIN:
+    if mention is None or mention.confidence is _Confidence.CERTAIN:
         return mention and mention.split
-    companions = list(_other_splits(beside, mention))
-    if any(other.other_words == mention.other_words for other in (*companions, *_other_splits(nearby, mention))):
+    siblings = list(_other_splits(beside, mention))
+    if any(other.other_words == mention.other_words for other in (*siblings, *_other_splits(nearby, mention))):
         return mention.split
-    is_among_splits = any(other.odds in (_Odds.CERTAIN, _Odds.LIKELY) for other in companions)
-    is_split = mention.odds is _Odds.LIKELY or (mention.odds is _Odds.UNLIKELY and is_among_splits)
-    is_settled = mention.odds is (_Odds.LIKELY if is_among_splits else _Odds.TOPIC)
+    is_among_splits = any(other.confidence in (_Confidence.CERTAIN, _Confidence.LIKELY) for other in siblings)
+    is_split = mention.confidence is _Confidence.LIKELY or (
+        mention.confidence is _Confidence.UNLIKELY and is_among_splits
+    )
+    is_settled = mention.confidence is (_Confidence.LIKELY if is_among_splits else _Confidence.TOPIC)
     if mention.split != TRAIN and not is_settled:
         fix = f"take {mention.split} out of its name" if is_split else f"call it {mention.split}set"
         warn_once(
@@ -140,10 +150,13 @@ def split_in_name(name: str, place: object, *, beside: Iterable[str] = (), nearb
 
 
 def splits_in_names(names: Iterable[str], folder: str) -> dict[str, str | None]:
-    """For the names of one folder or workbook. A thousand numbered shards are judged, and reported, as one."""
+    """The split of each name in one folder or workbook. Numbered shards share one decision and one warning."""
     mentions = {name: _mention(name) for name in sorted(names)}
-    firsts = {mention: name for name, mention in reversed(mentions.items())}
-    splits = {mention: split_in_name(name, folder + name, beside=firsts.values()) for mention, name in firsts.items()}
+    first_names = {mention: name for name, mention in reversed(mentions.items())}
+    splits = {
+        mention: split_in_name(name, folder + name, beside=first_names.values())
+        for mention, name in first_names.items()
+    }
     return {name: splits[mention] for name, mention in mentions.items()}
 
 

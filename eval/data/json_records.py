@@ -1,15 +1,15 @@
-"""Read a user's JSON Lines, or JSON array, into checked records."""
+"""Write records as JSON Lines, and read a user's JSON Lines or JSON array into validated records."""
 
+import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from pangu_dialogue.data_pipeline.readers.containers.lines import array_frames, line_frames
-from pangu_dialogue.data_pipeline.readers.containers.text import detect_encoding, open_text
-from pangu_dialogue.data_pipeline.readers.layouts.base import BadRecord, decode_json
-from pangu_dialogue.data_pipeline.readers.sources import Source
+from pangu_dialogue.data_pipeline.readers.bad_records import BadRecord
+from pangu_dialogue.data_pipeline.readers.entry_file import EntryFile, parse_entries
+from pangu_dialogue.data_pipeline.readers.frames import checked_utf8
 from pangu_dialogue.errors import CorpusError
 
 RecordT = TypeVar("RecordT", bound=BaseModel)
@@ -22,23 +22,19 @@ def write_records(path: Path, records: Iterable[BaseModel]) -> None:
 
 def read_records(path: Path, kind: type[RecordT], example: str) -> list[RecordT]:
     """Any bad line is an error, since leaving it out would change the scores."""
-    source, advice = Source(path), f"Each line should be like {example}."
+
+    def validate(value: Any) -> RecordT:
+        checked_utf8(json.dumps(value, ensure_ascii=False))  # JSON can spell half an emoji as an escape.
+        try:
+            return kind.model_validate(value)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            field = problem["loc"][0] if problem["loc"] else "the record"
+            raise BadRecord(problem.get("ctx", {}).get("error") or f"{field}: {problem['msg'].lower()}") from None
+
+    advice = f"Each line should be like {example}."
     if not path.is_file():
-        raise CorpusError(f"{source}: no such file. Give JSON Lines. {advice}")
-    encoding, records = detect_encoding(source), []
-    with open_text(source, encoding) as text:
-        framer = array_frames if text.read(1024).lstrip().startswith("[") else line_frames
-    with open_text(source, encoding) as text:
-        for line, _, record in framer(text, source):
-            try:
-                records.append(kind.model_validate(decode_json(record)))
-            except BadRecord as error:
-                raise CorpusError(f"{source}:{line}: {error}. {advice}") from None
-            except ValidationError as error:
-                problem = error.errors()[0]
-                field = problem["loc"][0] if problem["loc"] else "the record"
-                cause = problem.get("ctx", {}).get("error") or f"{field}: {problem['msg'].lower()}"
-                raise CorpusError(f"{source}:{line}: {cause}. {advice}") from None
-    if not records:
-        raise CorpusError(f"{source}: the file is empty. {advice}")
+        raise CorpusError(f"{path}: no such file. Give JSON Lines. {advice}")
+    if not (records := list(parse_entries(EntryFile(path).json_entries(), validate, advice))):
+        raise CorpusError(f"{path}: the file is empty. {advice}")
     return records

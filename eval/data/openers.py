@@ -3,13 +3,14 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, zip_longest
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
 from pangu_dialogue.console import warn
-from pangu_dialogue.data_pipeline.readers.entry_file import HEADER_WITHIN_ROWS, Row, readings_as_table
-from pangu_dialogue.data_pipeline.readers.sources import Source
+from pangu_dialogue.data_pipeline.readers.bad_records import BadRecord
+from pangu_dialogue.data_pipeline.readers.containers.headers import HEADER_WITHIN_ROWS
+from pangu_dialogue.data_pipeline.readers.entry_file import EntryFile, Table
 from pangu_dialogue.errors import CorpusError
 from pangu_dialogue.eval.data.items import seeded_hash
 
@@ -45,26 +46,24 @@ class Opener(NamedTuple):
 
 
 def read_openers(path: Path | None) -> list[Opener]:
-    source = Source(path or BUILT_IN)
-    if not source.path.is_file():
-        raise CorpusError(f"{source}: no such file. Give a prompt set as TSV, CSV or xlsx.")
+    path = path or BUILT_IN
+    if not path.is_file():
+        raise CorpusError(f"{path}: no such file. Give a prompt set as TSV, CSV or xlsx.")
     openers: list[Opener] = []
-    for sheet, rows in readings_as_table(source):
-        found = list(_openers_in(iter(rows), f"{source}, sheet {sheet}, row " if sheet else f"{source}:"))
+    for table in EntryFile(path).tables(lambda rows: any(map(_is_header, rows))):
+        found = list(_openers_in(table))
         openers += found
-        if sheet and not found:
-            warn(f"{source}: the sheet {sheet} has no prompts under a known header, so it was not read.")
-        if found and not sheet:
-            break
+        if table.sheet and not found:
+            warn(f"{path}: the sheet {table.sheet} has no prompts under a known header, so it was not read.")
     if not openers:
-        raise CorpusError(f"{source}: it has no prompts. Put them under a header such as 首轮提示 or prompt.")
+        raise CorpusError(f"{path}: it has no prompts. Put them under a header such as 首轮提示 or prompt.")
     return openers
 
 
 def sample_openers(openers: Iterable[Opener], samples: int | None, seed: int) -> list[Opener]:
-    """The domains take turns, so that a small sample covers them all."""
+    """Draw from each domain in turn, so that a small sample covers them all."""
     by_domain: dict[str, list[Opener]] = {}
-    for opener in sorted(openers, key=lambda each: seeded_hash(seed, each.text)):
+    for opener in sorted(openers, key=lambda opener: seeded_hash(seed, opener.text)):
         by_domain.setdefault(opener.domain, []).append(opener)
     return list(filter(None, chain(*zip_longest(*by_domain.values()))))[:samples]
 
@@ -76,20 +75,25 @@ def _columns(cells: Sequence[str]) -> dict[str, int]:
     return {field: names.index(name) for field, known in _HEADERS.items() for name in reversed(known) if name in names}
 
 
-def _openers_in(rows: Iterator[Row], place: str) -> Iterator[Opener]:
-    for _, (_, header) in zip(range(HEADER_WITHIN_ROWS), rows, strict=False):
-        if not isinstance(header, str) and "text" in (columns := _columns(header)):
-            break
-    else:
+def _is_header(cells: Sequence[str] | BadRecord) -> bool:
+    return not isinstance(cells, BadRecord) and "text" in _columns(cells)
+
+
+def _openers_in(table: Table) -> Iterator[Opener]:
+    header = next((cells for _, cells in islice(table.rows, HEADER_WITHIN_ROWS) if _is_header(cells)), None)
+    if header is None:
         return
-    for count, (number, cells) in enumerate(rows):
+    columns = _columns(header)
+    for count, (place, cells) in enumerate(table.rows):
         if count == _MOST_OPENERS:
-            raise CorpusError(f"{place}{number}: a prompt set may have {_MOST_OPENERS:,} prompts. Split it.")
-        if isinstance(cells, str) or (place.endswith(":") and any(cells[len(header) :])):
-            cause = cells if isinstance(cells, str) else f"it has {len(cells)} cells under a header of {len(header)}"
-            raise CorpusError(f"{place}{number}: {cause}. Mend that row, and put quotes around a cell with a comma.")
+            raise CorpusError(f"{place}: a prompt set may have {_MOST_OPENERS:,} prompts. Split it.")
+        # In a text file, extra cells usually mean that a prompt was cut at an unquoted comma.
+        if not (table.sheet or isinstance(cells, BadRecord)) and any(cells[len(header) :]):
+            cells = BadRecord(f"it has {len(cells)} cells under a header of {len(header)}")
+        if isinstance(cells, BadRecord):
+            raise CorpusError(f"{place}: {cells}. Mend that row, and put quotes around a cell with a comma.")
         if cells != header:
-            yield _opener({field: cells[at] for field, at in columns.items() if at < len(cells)}, f"{place}{number}")
+            yield _opener({field: cells[column] for field, column in columns.items() if column < len(cells)}, place)
 
 
 def _opener(cells: Mapping[str, str], place: str) -> Opener:

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from openpyxl import Workbook
 
-from pangu_dialogue.data_pipeline.readers.containers import json_files, lines
+from pangu_dialogue.data_pipeline.readers.containers import json_files
 from pangu_dialogue.data_pipeline.readers.inputs import Input, Selection
 from pangu_dialogue.data_pipeline.readers.layouts.registry import FORMAT_NAMES
 from pangu_dialogue.data_pipeline.readers.options import ReadOptions
@@ -146,7 +146,7 @@ def test_array_streams_to_the_same_values_wherever_its_chunks_end(values, chunk,
     text = json.dumps(values, indent=indent)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_files, "_CHUNK_CHARS", chunk)
-        found = list(lines.array_frames(io.StringIO(text), "a.json"))
+        found = list(json_files.array_frames(io.StringIO(text), "a.json"))
     assert [json.loads(value) for _, _, value in found] == values
     assert all(value.split("\n")[0] in text.split("\n")[line - 1] for line, _, value in found)
 

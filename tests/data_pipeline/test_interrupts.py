@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from pangu_dialogue.data_pipeline.readers.sources import Source
+from pangu_dialogue.data_pipeline.readers.sources import SourceFile
 
 STUCK_SHARDS = """
 import sys, time
@@ -98,6 +98,6 @@ def test_write_that_fails_in_a_worker_names_the_folder(clean_command, tmp_path):
 def test_other_errors_of_the_system_name_their_path(cli, write, tmp_path):
     corpus = write("a.jsonl", [["你好", "你好呀"]])
     cli("data", "clean", corpus, "--out", write("file", "") / "out").fails_with(f"Error: {tmp_path / 'file'}")
-    with pytest.raises(OSError) as failure, Source(corpus).open():
+    with pytest.raises(OSError) as failure, SourceFile(corpus).open():
         raise OSError(errno.EIO, "Input/output error")
     assert failure.value.filename == str(corpus)

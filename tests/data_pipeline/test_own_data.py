@@ -432,3 +432,22 @@ def test_clean_corpus_is_read_without_the_files_beside_its_parts(clean, write):
     packed = zipped(**{str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")})
     for corpus in (Input(folder), Input(write("clean.zip", packed))):
         assert ([record.turns for record in corpus.for_training()], corpus.passed_over) == (PAIRS, [])
+
+
+def test_parquet_rows_are_built_in_the_workers(clean, write):
+    rows = [
+        {"id": 7, "question": f"第{n}个问题".encode(), "answer": f"第{n}个回答", "pic": b"\xff"} for n in range(300)
+    ]
+    rows[200]["question"] = b"\xff"
+    cleaned = clean(write("a.parquet", as_parquet(rows)), "--rules", "none", "--workers", 2)
+    assert cleaned.turns() == [[f"第{n}个问题", f"第{n}个回答"] for n in range(300) if n != 200]
+    assert [bad["line"] for bad in cleaned.report["bad_records"]] == [201]
+
+
+@pytest.mark.parametrize("is_dictionary", [False, True])
+@pytest.mark.parametrize(("rows", "chars", "cause"), [(2, 1_000_001, "over the limit"), (99, 500_000, "100 times")])
+def test_parquet_that_unpacks_to_too_much_is_refused(cli, write, is_dictionary, rows, chars, cause):
+    answers = pyarrow.array(["a" * chars]).dictionary_encode().take([0] * rows)
+    table = pyarrow.table({"question": ["问"] * rows, "answer": answers if is_dictionary else answers.cast("string")})
+    parquet.write_table(table, file := io.BytesIO())
+    cli("data", "stats", write("a.parquet", file.getvalue())).fails_with(cause)

@@ -194,3 +194,18 @@ def test_real_corpora_are_known_for_what_they_are(shared):
         **dict.fromkeys(("kdconv", "duconv", "webtext", "baike", "crosswoz"), (True, False)),
     }
     assert {name: evidence(shared / "corpora" / name) for name in expected} == {k: {v} for k, v in expected.items()}
+
+
+def test_clean_corpus_is_read_by_its_manifest_without_detection(turns, write, tmp_path, monkeypatch):
+    write("clean/train/part-00000.jsonl", [{"turns": ["你 好 吗", "我 很 好"], "source": "chat"}])
+    CLEAN_CORPUS.write_manifest(tmp_path / "clean", {})
+    monkeypatch.delattr("pangu_dialogue.data_pipeline.readers.detection.detect._detect_text")
+    for path in ("clean", "clean/train", "clean/train/part-00000.jsonl"):
+        assert turns(tmp_path / path) == [["你 好 吗", "我 很 好"]]
+
+
+def test_part_that_a_user_added_to_a_clean_corpus_is_detected(turns, write, tmp_path):
+    write("clean/train/part-00000.jsonl", [{"turns": PLAIN[0], "source": "chat"}])
+    write("clean/train/part-00001.jsonl", '{"question": "你在吗", "answer": "我在"}'.encode("gb18030"))
+    CLEAN_CORPUS.write_manifest(tmp_path / "clean", {})
+    assert turns(tmp_path / "clean") == [PLAIN[0], ["你在吗", "我在"]]

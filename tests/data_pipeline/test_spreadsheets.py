@@ -14,7 +14,7 @@ from openpyxl import Workbook
 from openpyxl.utils.datetime import MAC_EPOCH, from_excel
 
 from pangu_dialogue.data_pipeline.conversation import Fact
-from pangu_dialogue.data_pipeline.readers.containers.xlsx_number_formats import NotShown, shown_number
+from pangu_dialogue.data_pipeline.readers.containers.xlsx_number_formats import UnreadableNumber, shown_number
 from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.readers.knowledge_file import read_knowledge
 from pangu_dialogue.errors import CorpusError
@@ -117,7 +117,7 @@ def test_formats_agree_with_openpyxl_and_python(seconds, cents):
 @settings(max_examples=500)
 @given(st.text('0#?.,%;/@"\\[]$-<=1Eeymdhsa_* 元', max_size=9), st.decimals())
 def test_any_format_is_shown_or_refused(number_format, number):
-    with suppress(NotShown):
+    with suppress(UnreadableNumber):
         assert isinstance(shown_number(number, number_format), str)
 
 
@@ -191,7 +191,7 @@ def test_workbook_with_every_row_filtered_out_says_so(cli, save):
 def test_columns_that_are_not_learned_from_keep_the_text_that_stored_runs_hashed(save):
     rows = [["分类", *HEADER, "更新", "序号"], ["门店", *PAIR, date(2026, 5, 8), 1], [None, *PAIR, "#N/A", 2]]
     (file,) = Input(save(sheet_of(*rows, merged=["A2:A3"], E2="000"))).files
-    assert [list(json.loads(text).values()) for _, _, text in file.frames()] == [
+    assert [list(row.values()) for _, _, row in file.frames()] == [
         ["门店", *PAIR, "2026-05-08", "1"],
         ["", *PAIR, "#N/A", "2"],
     ]

@@ -11,9 +11,9 @@ from pangu_dialogue.data_pipeline.cleaning.report.counts import Tally
 from pangu_dialogue.data_pipeline.cleaning.report.removals import Removal, save_removals
 from pangu_dialogue.data_pipeline.cleaning.rule_sets import RuleSet
 from pangu_dialogue.data_pipeline.cleaning.workspace import Role, Workspace
-from pangu_dialogue.data_pipeline.readers.containers.lines import Frame
+from pangu_dialogue.data_pipeline.readers.bad_records import BadRecord, SkippedRecord
 from pangu_dialogue.data_pipeline.readers.corpus_file import CorpusFile
-from pangu_dialogue.data_pipeline.readers.layouts.base import BadRecord, Unwanted
+from pangu_dialogue.data_pipeline.readers.frames import Frame, size_in_chars
 from pangu_dialogue.data_pipeline.records import TEST, TRAIN, VALID, Record, content_hash, to_line
 
 SHARD_RECORDS = 20_000
@@ -50,7 +50,7 @@ def cut_shards(assignments: Sequence[Assignment]) -> Iterator[list[Segment]]:
         for frame in assignment.file.frames():
             frames.append(frame)
             records += 1
-            chars += len(frame[2])
+            chars += size_in_chars(frame[2])
             if records >= SHARD_RECORDS or chars >= _SHARD_CHARS:
                 yield [*shard, Segment(index, assignment, frames)]
                 shard, frames, records, chars = [], [], 0, 0
@@ -73,15 +73,15 @@ class _Parsed:
         (file, _, relabel, own_role), index = segment.assignment, segment.index_of_file
         roles = {split: _ROLE_OF_SPLIT[relabel.get(split, split)] for split in _ROLE_OF_SPLIT}
         read, bad = 0, []
-        for line, split, text in segment.frames:
+        for line, split, raw in segment.frames:
             role = roles[split or file.source.split] if own_role is None else own_role
             try:
-                records = file.parse(text)
-            except Unwanted as reason:
+                records = file.parse(raw)
+            except SkippedRecord as reason:
                 read += 1
                 self._leave_out(str(reason), role, index, line, reason.id)
-                if reason.true_part and role <= Role.TEST:
-                    self._keep(reason.true_part, Role.GUARD, index, line)
+                if reason.context and role <= Role.TEST:
+                    self._keep(reason.context, Role.GUARD, index, line)
             except BadRecord as fault:
                 read += 1
                 self._leave_out("bad_record", role, index, line, cause=str(fault))

@@ -1,1 +1,1 @@
-"""File formats (text, JSON, CSV, xlsx, Parquet), read as a stream of raw records."""
+"""Containers: the file formats (text, JSON, CSV, xlsx, Parquet), each read as a stream of frames."""

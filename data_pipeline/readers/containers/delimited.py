@@ -1,32 +1,44 @@
-"""CSV, and text with tabs, semicolons or bars between its cells."""
+"""CSV files, with commas, tabs, semicolons or bars between their cells."""
 
 import csv
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import TextIO
 
-from pangu_dialogue.data_pipeline.readers.containers.headers import HEADER_WITHIN_ROWS, RowRecords, by_number, is_header
-from pangu_dialogue.data_pipeline.readers.containers.lines import Frame
+from pangu_dialogue.data_pipeline.readers.bad_records import BadRecord
+from pangu_dialogue.data_pipeline.readers.columns import Columns, by_number
+from pangu_dialogue.data_pipeline.readers.containers.base import Container
+from pangu_dialogue.data_pipeline.readers.containers.headers import HEADER_WITHIN_ROWS, Row, RowRecords, is_header
 from pangu_dialogue.data_pipeline.readers.containers.text import numbered_lines, open_text
-from pangu_dialogue.data_pipeline.readers.layouts.base import faulty_record
-from pangu_dialogue.data_pipeline.readers.layouts.common import Columns
+from pangu_dialogue.data_pipeline.readers.frames import Frame
 from pangu_dialogue.data_pipeline.readers.limits import MAX_RECORD_CHARS
-from pangu_dialogue.data_pipeline.readers.sources import Source
+from pangu_dialogue.data_pipeline.readers.sources import SourceFile
 
-DELIMITERS = ("\t", ",", ";", "|")
+_DELIMITERS = ("\t", ",", ";", "|")
 
-# A row's number, and its cells or why it has none.
-Row = tuple[int, list[str] | str]
+
+def first_rows(lines: Iterable[tuple[int, str]], delimiter: str) -> list[list[str]]:
+    """The readable rows among those that could be the header."""
+    return [cells for _, cells in islice(csv_rows(lines, delimiter), HEADER_WITHIN_ROWS) if isinstance(cells, list)]
+
+
+def find_delimiter(lines: Sequence[tuple[int, str]], fits: Callable[[list[list[str]]], bool]) -> str | None:
+    """The first delimiter under which `fits` accepts the first rows.
+
+    Not `csv.Sniffer`: it fails on about half of the tables that have a title above their header.
+    """
+    return next((delimiter for delimiter in _DELIMITERS if (rows := first_rows(lines, delimiter)) and fits(rows)), None)
 
 
 def escapes_with_backslash(lines: Iterable[tuple[int, str]], delimiter: str) -> bool:
     r"""Whether a quote in a cell is written \" (as by MySQL, Spark and R) and not "" (as by spreadsheets).
 
-    It takes a \" that cannot end a cell, as the one in "C:\" does, and no quote in a cell without its backslash.
+    That needs a \" in the middle of a cell, since one at the end may be a path such as "C:\". Any quote without
+    its backslash inside a cell rules it out.
     """
     edge = re.escape(delimiter)
     escaped = re.compile(rf'\\"(?! *(?:{edge}|$))')
@@ -47,13 +59,13 @@ def csv_rows(lines: Iterable[tuple[int, str]], delimiter: str, *, backslashes: b
     """The rows that hold anything, each with the line on which it starts."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     remaining = iter(lines)
-    taken: list[tuple[int, str]] = []
-    again: deque[tuple[int, str]] = deque()
+    row_lines: list[tuple[int, str]] = []
+    to_reread: deque[tuple[int, str]] = deque()
     escape = re.compile(rf'(\\(?:["\\{re.escape(delimiter)}]|$))|\\')
 
     def feed() -> Iterator[str]:
-        while line := again.popleft() if again else next(remaining, None):
-            taken.append(line)
+        while line := to_reread.popleft() if to_reread else next(remaining, None):
+            row_lines.append(line)
             # The csv module would also drop the backslash of C:\temp.
             text = escape.sub(lambda match: match[1] or "\\\\", line[1]) if backslashes else line[1]
             yield text.replace("\r", " ") + "\n"
@@ -62,28 +74,28 @@ def csv_rows(lines: Iterable[tuple[int, str]], delimiter: str, *, backslashes: b
     new_reader = partial(csv.reader, delimiter=delimiter, escapechar=escapechar, strict=True, skipinitialspace=True)
     reader = new_reader(feed())
     while True:
-        taken.clear()
+        row_lines.clear()
         try:
             cells = next(reader)
         except StopIteration:
             return
         except csv.Error:
-            # A stray quote has swallowed the lines after it. Only its own line is at fault.
-            again.extendleft(reversed(taken[1:]))
+            # A stray quote has swallowed the lines after it. Blame its line, and read the others again.
+            to_reread.extendleft(reversed(row_lines[1:]))
             reader = new_reader(feed())
-            number, line = taken[0]
+            number, line = row_lines[0]
             if '\\"' in line and not backslashes:
-                yield number, 'it writes a quote as \\", and other rows do not. Write it as ""'
+                yield number, BadRecord('it writes a quote as \\", and other rows do not. Write it as ""')
                 continue
             if line.count('"') % 2 or '\\"' in line:
-                yield number, "a quote is not closed, or the file is cut short"
+                yield number, BadRecord("a quote is not closed, or the file is cut short")
                 continue
-            cells = line.split(delimiter)  # The quotes are the writer's own, as in "红楼梦"好看吗.
+            cells = line.split(delimiter)  # The quotes are part of the text, as in "红楼梦"好看吗.
         if any(cells := [cell.strip() for cell in cells]):
-            yield taken[0][0], cells
+            yield row_lines[0][0], cells
 
 
-def file_rows(source: Source, encoding: str, delimiter: str) -> Iterator[Row]:
+def file_rows(source: SourceFile, encoding: str, delimiter: str) -> Iterator[Row]:
     with open_text(source, encoding) as text:
         has_backslash = any("\\" in chunk for chunk in iter(partial(text.read, 2**20), ""))
     with open_text(source, encoding) as text:
@@ -95,32 +107,29 @@ def file_rows(source: Source, encoding: str, delimiter: str) -> Iterator[Row]:
 def unquoted_line_frames(text: TextIO, place: object, *, backslashes: bool) -> Iterator[Frame]:
     """Tab-separated lines that a program saved, without the quotes that it put around cells."""
     for line, cells in csv_rows(numbered_lines(text, place), "\t", backslashes=backslashes):
-        yield (
-            line,
-            None,
-            faulty_record(cells) if isinstance(cells, str) else "\t".join(c.replace("\t", " ") for c in cells),
-        )
+        if isinstance(cells, BadRecord):
+            yield line, None, cells
+        else:
+            yield line, None, "\t".join(cell.replace("\t", " ") for cell in cells)
 
 
 @dataclass(frozen=True)
-class CsvContainer:
+class CsvContainer(Container):
     encoding: str
     delimiter: str
     columns: Columns | None
-    names_splits: bool = False
-    companions: Sequence[Source] = ()
 
-    def frames(self, source: Source) -> Iterator[Frame]:
+    def frames(self, source: SourceFile) -> Iterator[Frame]:
         rows, header = file_rows(source, self.encoding, self.delimiter), None
         if not by_number(self.columns):
-            candidates = (cells for _, cells in islice(rows, HEADER_WITHIN_ROWS) if not isinstance(cells, str))
+            candidates = (cells for _, cells in islice(rows, HEADER_WITHIN_ROWS) if isinstance(cells, list))
             if not (header := next((cells for cells in candidates if is_header(cells, self.columns)), None)):
                 return
         records = RowRecords(header)
         for line, cells in rows:
-            if isinstance(cells, str):
-                yield line, None, faulty_record(cells)
+            if isinstance(cells, BadRecord):
+                yield line, None, cells
             elif header and any(cells[len(header) :]):
-                yield line, None, faulty_record(f"it has {len(cells)} cells under a header of {len(header)}")
+                yield line, None, BadRecord(f"it has {len(cells)} cells under a header of {len(header)}")
             elif record := records.record(cells):
                 yield line, None, record

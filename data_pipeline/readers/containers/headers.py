@@ -1,26 +1,31 @@
-"""A table's header. Each row below it becomes a JSON record, so that the same layouts read tables and JSON."""
+"""Find a table's header, and use it to turn the rows below into records."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Sequence
 
-from pangu_dialogue.data_pipeline.readers.layouts.base import plain_name, unwanted_record
-from pangu_dialogue.data_pipeline.readers.layouts.common import Columns, qa_keys
+from pangu_dialogue.data_pipeline.readers.bad_records import BadRecord, SkippedRecord
+from pangu_dialogue.data_pipeline.readers.columns import Columns, normalized_name, qa_keys
+from pangu_dialogue.data_pipeline.readers.frames import RawRecord
+
+# A row's number, and its cells or the reason why they cannot be read.
+Row = tuple[int, list[str] | BadRecord]
 
 # Titles and notes may stand above the header.
 HEADER_WITHIN_ROWS = 30
-NAME_THE_COLUMNS = (
+COLUMNS_ADVICE = (
     "Add a header such as question,answer or 问题,答案, or name the two columns with `data clean --columns`, "
     "by header or by number (--columns 1,2)."
 )
 _ALPACA_NAMES = ("instruction", "input", "output", "system")
 _NAME_CHARS, _LATIN_NAME_CHARS, _SENTENCE_CHARS = 8, 24, 9
+# Signs that a cell is something that a person said.
 _SPEECH = re.compile(
     r"[，。？！、,?!~…]|[我你您吗呢吧啊呀哦嗯哈了请有没不好谢安见]|什么|怎么|多少|如何|可以|快乐|[^ -~] [^ -~]"
     r"|\b(hi|hello|hey|ok|okay|bye|thanks?|yes|you|good|morning|night|lol|haha)\b",
     re.IGNORECASE,
 )
+# Words that are typical of column names.
 _FIELD = re.compile(
     r"[a-z][a-z\d]*|(.*(问题|问法|提问|疑问|咨询|诉求|留言|反馈|内容|描述|详情|文本|原文|原话|消息|发言|标题|主题|话术|答复|回复"
     r"|原因|经过|记录|情况"
@@ -28,24 +33,25 @@ _FIELD = re.compile(
     r"|客服|坐席|客户|顾客|用户|买家|卖家|患者|医生|[员者方句说问答轮列]|id)|字段|列"
     r"|(处理|受理|负责|经办|接待|提问|咨询|回答|回复|答复|创建|提交|记录|发送|说话|发言)人)[a-z]?\d*"
 )
-# A cell about each side of the talk, such as 客户问了什么 beside 客服怎么答.
+# Column names that describe the two speakers, such as 客户问了什么 and 客服怎么答.
 _SIDES = [
     re.compile(rf"({side})[^我你您]{{,10}}")
     for side in ("客户|顾客|用户|访客|买家|玩家|患者", "客服|坐席|卖家|医生|我们的|gm")
 ]
 
 
-def by_number(columns: Columns | None) -> bool:
-    return columns is not None and all(column.isdecimal() for column in columns)
-
-
 def is_header(cells: Sequence[str], columns: Columns | None) -> bool:
-    return len(cells) > 1 and all(qa_keys(tuple(cells), columns)[:2])
+    """Whether the row names a question and an answer column. `csv.Sniffer` finds no header above Chinese text."""
+    keys = qa_keys(tuple(cells), columns)
+    return len(cells) > 1 and bool(keys.questions and keys.answers)
 
 
 def is_unknown_header(cells: Sequence[str], below: Sequence[Sequence[str]] = ()) -> bool:
-    """Whether a first row names its columns: by its words, or because it has bare words above columns of sentences."""
-    names = [name for cell in cells if (name := plain_name(cell))]
+    """Whether a first row looks like a header, although it has no column name that we know.
+
+    The evidence is either its wording, or that it has short words above columns of whole sentences.
+    """
+    names = [name for cell in cells if (name := normalized_name(cell))]
     if len(names) < 2 or any(len(row) > len(cells) for row in below):
         return False
     if all(any(side.fullmatch(name) for name in names) for side in _SIDES) and not re.search(
@@ -53,12 +59,12 @@ def is_unknown_header(cells: Sequence[str], below: Sequence[Sequence[str]] = ())
     ):
         return True
     for cell in cells:
-        is_long = len(plain_name(cell)) > (_LATIN_NAME_CHARS if plain_name(cell).isascii() else _NAME_CHARS)
-        # 意见 is no greeting, and a note in brackets may say anything.
+        is_long = len(normalized_name(cell)) > (_LATIN_NAME_CHARS if normalized_name(cell).isascii() else _NAME_CHARS)
+        # Ignore notes in brackets, and column names that only contain a character of _SPEECH (见 in 意见).
         if is_long or _SPEECH.search(re.sub(r"[(（].*[)）]|意见|请求|申请", "", cell)):
             return False
     if sum(bool(_FIELD.fullmatch(name)) for name in names) >= max(2, len(names) / 2):
-        # Latin words stand out only above Chinese.
+        # In a table that is all English, any single word would match _FIELD.
         return not ("".join(names).isascii() and below and all(cell.isascii() for row in below for cell in row))
     columns = zip(*(row for row in below if len(row) == len(cells)), strict=True)
     return sum(len(column) > 2 and sum(map(_is_sentence, column)) >= 0.95 * len(column) for column in columns) > 1
@@ -69,7 +75,7 @@ def _is_sentence(cell: str) -> bool:
 
 
 def text_columns(header: Sequence[str] | None, columns: Columns | None) -> list[int]:
-    """The indices of the columns that are learned from. Without a header, `columns` numbers them."""
+    """The indices of the columns whose text is used. Without a header, `columns` numbers them."""
     if header is None:
         return sorted(int(column) - 1 for column in columns or ())
     used = {key for keys in qa_keys(tuple(header), columns) for key in keys}
@@ -82,25 +88,23 @@ class RowRecords:
     def __init__(self, header: Sequence[str] | None) -> None:
         self._header, self._keys, self._is_first = header, _keys(header or ()), True
 
-    def record(self, cells: Sequence[str]) -> str | None:
-        """None for a header: files that were joined end to end repeat it, and templates give it in two languages."""
+    def record(self, cells: Sequence[str]) -> RawRecord | None:
+        """None for a repeated header. Concatenated files have those, as do templates in two languages."""
         is_first, self._is_first = self._is_first, False
         if cells == self._header or ((is_first or self._header is None) and is_header(cells, None)):
             return None
         if self._header is not None:
-            record = dict(zip(self._keys, [*cells, *[""] * len(self._keys)], strict=False))
-        elif is_first and is_unknown_header(cells):
-            return unwanted_record("header_row")
-        else:
-            record = {str(place): cell for place, cell in enumerate(cells, start=1)}
-        return json.dumps(record, ensure_ascii=False)
+            return dict(zip(self._keys, [*cells, *[""] * len(self._keys)], strict=False))
+        if is_first and is_unknown_header(cells):
+            return SkippedRecord("header_row")
+        return {str(number): cell for number, cell in enumerate(cells, start=1)}
 
 
 def _keys(header: Sequence[str]) -> list[str]:
-    """A repeated header gets a suffix, so that it is reported as a rival instead of overwriting the first."""
+    """A repeated header gets a suffix, so that it is reported as ambiguous instead of overwriting the first."""
     keys, seen = [], Counter[str]()
     for cell in header:
-        key = plain_name(cell) if plain_name(cell) in _ALPACA_NAMES else cell
+        key = normalized_name(cell) if normalized_name(cell) in _ALPACA_NAMES else cell
         seen[key] += 1
         keys.append(key if seen[key] == 1 else f"{key} ({seen[key]})")
     return keys

@@ -1,4 +1,4 @@
-"""Tell a file's encoding from its first bytes, and read it as lines of bounded length."""
+"""Detect a text file's encoding, and read it as lines of bounded length."""
 
 import codecs
 import io
@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
-from pangu_dialogue.data_pipeline.readers.limits import MAX_RECORD_CHARS
-from pangu_dialogue.data_pipeline.readers.sources import Source
+from pangu_dialogue.data_pipeline.readers.limits import MAX_RECORD_CHARS, record_size_error
+from pangu_dialogue.data_pipeline.readers.sources import SourceFile
 from pangu_dialogue.errors import ConfigError, CorpusError
 
 SAMPLE_BYTES = 2**18
@@ -21,10 +21,10 @@ _BOMS = (
 )
 _LEGACY_ENCODINGS = ("gb18030", "big5hkscs", "utf-16-le", "utf-16-be")
 _BOM = "\ufeff"
-# Bytes that do not decode become this lone surrogate. No valid text holds one, so only their record is refused.
-_UNDECODABLE = "\udcff"
+# Bytes that do not decode become this lone surrogate. Valid text has none, so just that record can be refused.
+UNDECODABLE = "\udcff"
 _MARK_UNDECODABLE = "pangu_dialogue.mark"
-codecs.register_error(_MARK_UNDECODABLE, lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
+codecs.register_error(_MARK_UNDECODABLE, lambda error: (UNDECODABLE, getattr(error, "end", 0)))
 
 _NOT_ASCII = re.compile("[^\t\n\r -~]")
 _FREQUENT = re.compile(
@@ -32,7 +32,8 @@ _FREQUENT = re.compile(
 )
 
 
-def detect_encoding(source: Source) -> str:
+def detect_encoding(source: SourceFile) -> str:
+    """Not a library call: one damaged byte makes charset-normalizer refuse a GB18030 file, and chardet misread it."""
     with source.open() as stream:
         sample = stream.read(SAMPLE_BYTES)
     for bom, encoding in _BOMS:
@@ -40,8 +41,8 @@ def detect_encoding(source: Source) -> str:
             return encoding
     as_utf8 = _decode(sample, "utf-8")
     rare_nul = sample.count(0) <= len(sample) // 200 + 1 and not sample.endswith((b"\n\x00", b"\x00\n"))
-    # STC has some invalid bytes, whereas most of a legacy encoding is invalid as UTF-8.
-    if rare_nul and as_utf8.count(_UNDECODABLE) <= 0.2 * len(_NOT_ASCII.findall(as_utf8)):
+    # Allow some invalid bytes, which STC has. In a file of another encoding, most non-ASCII bytes are invalid UTF-8.
+    if rare_nul and as_utf8.count(UNDECODABLE) <= 0.2 * len(_NOT_ASCII.findall(as_utf8)):
         return "utf-8"
     # Almost any bytes decode as GB18030 or UTF-16, so the test is whether Chinese comes out.
     scores = {encoding: _chinese_score(_decode(sample, encoding)) for encoding in ("utf-8", *_LEGACY_ENCODINGS)}
@@ -66,7 +67,7 @@ def _chinese_score(text: str) -> float:
     beyond_ascii = len(_NOT_ASCII.findall(text))
     if not beyond_ascii:
         return 1.0 if text else 0.0
-    return (len(_FREQUENT.findall(text)) - text.count(_UNDECODABLE)) / beyond_ascii
+    return (len(_FREQUENT.findall(text)) - text.count(UNDECODABLE)) / beyond_ascii
 
 
 def _is_everyday_gb2312(sample: bytes) -> bool:
@@ -83,7 +84,7 @@ def check_encoding(name: str) -> None:
 
 
 @contextmanager
-def open_text(source: Source, encoding: str) -> Iterator[TextIO]:
+def open_text(source: SourceFile, encoding: str) -> Iterator[TextIO]:
     """Lines end at LF, or at CR in a file that has no LF. A stray CR inside a line does not end it."""
     try:
         with source.open() as stream:
@@ -98,19 +99,13 @@ def open_text(source: Source, encoding: str) -> Iterator[TextIO]:
         raise CorpusError(f"{source}: it does not read as {encoding} ({error}). Pass another --encoding.") from None
 
 
-def numbered_lines(text: TextIO, place: object) -> Iterator[tuple[int, str]]:
+def numbered_lines(text: TextIO, place: object, max_chars: int = MAX_RECORD_CHARS) -> Iterator[tuple[int, str]]:
     """Each line with its number, without its ending."""
     number = 0
-    while line := text.readline(MAX_RECORD_CHARS + 2):
+    while line := text.readline(max_chars + 2):
         number += 1
         line = line.rstrip("\r\n")
-        if len(line) > MAX_RECORD_CHARS:
-            raise record_too_large(place, number)
-        # Files that were joined end to end keep a mark at each joint.
+        if len(line) > max_chars:
+            raise record_size_error(place, number, max_chars)
+        # Files that were joined end to end have a byte order mark where each one starts.
         yield number, line.removeprefix(_BOM)
-
-
-def record_too_large(place: object, line: int) -> CorpusError:
-    return CorpusError(
-        f"{place}:{line}: this record is over the limit of {MAX_RECORD_CHARS:,} characters. Split it or remove it."
-    )

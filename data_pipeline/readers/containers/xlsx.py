@@ -1,4 +1,4 @@
-"""xlsx and Parquet files as containers of records."""
+"""xlsx workbooks."""
 
 import warnings
 import zipfile
@@ -6,83 +6,55 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import IO, TYPE_CHECKING, Any
-
-import orjson
+from typing import TYPE_CHECKING
 
 from pangu_dialogue.console import warn_once
+from pangu_dialogue.data_pipeline.readers.bad_records import BadRecord, SkippedRecord
+from pangu_dialogue.data_pipeline.readers.columns import Columns, by_number, is_text_key
+from pangu_dialogue.data_pipeline.readers.containers.base import Container, SizeBudget, reporting_damage
 from pangu_dialogue.data_pipeline.readers.containers.headers import (
+    COLUMNS_ADVICE,
     HEADER_WITHIN_ROWS,
-    NAME_THE_COLUMNS,
+    Row,
     RowRecords,
-    by_number,
     is_header,
     text_columns,
 )
-from pangu_dialogue.data_pipeline.readers.containers.lines import Frame
-from pangu_dialogue.data_pipeline.readers.containers.text import record_too_large
-from pangu_dialogue.data_pipeline.readers.layouts.base import faulty_record, unwanted_record
-from pangu_dialogue.data_pipeline.readers.layouts.common import Columns, is_text_key
-from pangu_dialogue.data_pipeline.readers.limits import MAX_RECORD_CHARS, expansion_limit
-from pangu_dialogue.data_pipeline.readers.sources import Source, check_expansion, too_expansive
+from pangu_dialogue.data_pipeline.readers.frames import Frame, RawRecord
+from pangu_dialogue.data_pipeline.readers.sources import SourceFile, check_expansion
 from pangu_dialogue.data_pipeline.readers.split_names import splits_in_names
-from pangu_dialogue.errors import CorpusError, first_line
+from pangu_dialogue.errors import CorpusError
 
 if TYPE_CHECKING:
     from pangu_dialogue.data_pipeline.readers.containers.xlsx_sheets import Sheet, SheetRow
 
-_LIST_KEYS = ("turns", "dialog", "dialogue", "messages", "conversations", "conversation", "items", "history", "content")
-
-
-class Allowance:
-    """Both formats store a repeated text once, so their true size shows only as they are read."""
-
-    def __init__(self, source: Source, file: IO[bytes]) -> None:
-        self._source, self.chars = source, expansion_limit(file.seek(0, 2))
-
-    def spend(self, record: str, row: int) -> None:
-        if len(record) > MAX_RECORD_CHARS:
-            raise record_too_large(self._source, row)
-        self.chars -= len(record)
-        if self.chars < 0:
-            raise too_expansive(self._source)
-
 
 @contextmanager
-def _reading(source: Source, kind: str) -> Iterator[None]:
-    try:
-        yield
-    except CorpusError:
-        raise
-    except Exception as error:  # These parsers raise many kinds of error for a damaged file.
-        raise CorpusError(
-            f"{source}: it does not read as {kind} ({first_line(error)}). It may be cut short. Save it again."
-        ) from None
+def _open_workbook(source: SourceFile) -> Iterator[tuple[Sequence["Sheet"], SizeBudget]]:
+    # Imported here, since openpyxl is slow to import.
+    from pangu_dialogue.data_pipeline.readers.containers.xlsx_sheets import read_sheets
 
-
-@contextmanager
-def open_workbook(source: Source) -> Iterator[tuple[Sequence["Sheet"], Allowance]]:
-    from pangu_dialogue.data_pipeline.readers.containers.xlsx_sheets import read_sheets  # openpyxl is slow to import.
-
-    with source.open_seekable() as file, _reading(source, "xlsx"):
+    with source.open_seekable() as file, reporting_damage(source, "xlsx"):
         check_expansion(zipfile.ZipFile(file), source)
-        allowance = Allowance(source, file)
+        budget = SizeBudget(source, file)
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # About parts that we don't read.
             sheets = read_sheets(file)
-        yield sheets, allowance
+        yield sheets, budget
 
 
 @dataclass(frozen=True)
-class XlsxContainer:
-    """Every sheet that has a header is read, and one called train, valid or test is that split."""
+class XlsxContainer(Container):
+    """Every sheet that has a header is read. A sheet called train, valid or test belongs to that split."""
 
     columns: Columns | None
-    names_splits: bool = True
-    companions: Sequence[Source] = ()
 
-    def frames(self, source: Source) -> Iterator[Frame]:
+    @property
+    def names_splits(self) -> bool:
+        return True
+
+    def frames(self, source: SourceFile) -> Iterator[Frame]:
         without_header, found = [], False
-        with open_workbook(source) as (sheets, allowance):
+        with _open_workbook(source) as (sheets, budget):
             splits = splits_in_names([sheet.title for sheet in sheets], f"{source}, sheet ")
             for sheet in sheets:
                 rows, header = sheet.rows(), None
@@ -94,10 +66,10 @@ class XlsxContainer:
                     continue
                 found = True
                 for number, record in self._records(sheet, header, rows):
-                    allowance.spend(record, number)
+                    budget.spend(record, number)
                     yield number, splits[sheet.title], record
         if without_header and not found:
-            raise CorpusError(f"{source}: no sheet shows a question and an answer column. {NAME_THE_COLUMNS}")
+            raise CorpusError(f"{source}: no sheet shows a question and an answer column. {COLUMNS_ADVICE}")
         for title in without_header:
             warn_once(f"{source}: the sheet {title} shows no question and answer columns, so it was not read.")
 
@@ -107,14 +79,14 @@ class XlsxContainer:
         )
 
     def _names(self, header: "SheetRow") -> list[str]:
-        """A hidden column loses its name if it would otherwise be learned from."""
+        """The column names. A hidden question or answer column gets none, so that it is not read."""
         cells = header.cells[: header.width]
         return ["" if cell.is_hidden and is_text_key(cell.stored, self.columns) else cell.stored for cell in cells]
 
     def _records(
         self, sheet: "Sheet", header: "SheetRow | None", rows: Iterator["SheetRow"]
-    ) -> Iterator[tuple[int, str]]:
-        """Columns that are not learned from keep their bare values, and may hold errors."""
+    ) -> Iterator[tuple[int, RawRecord]]:
+        """Text columns are read as Excel shows them. The others keep their stored values, and may hold errors."""
         names = self._names(header) if header else None
         records, used = RowRecords(names), text_columns(names, self.columns)
         for row in rows:
@@ -126,22 +98,22 @@ class XlsxContainer:
             if not (record := records.record(texts)):
                 continue
             if sheet.is_hidden or row.is_hidden:
-                record = unwanted_record("hidden_sheet" if sheet.is_hidden else "hidden_row")
+                record = SkippedRecord("hidden_sheet" if sheet.is_hidden else "hidden_row")
             elif hidden := [column + 1 for column in shown if row.cells[column].is_hidden]:
-                record = faulty_record(f"column {hidden[0]} of the sheet {sheet.title} is hidden. Unhide it")
-            elif fault := next(filter(None, (sheet.fault_at(row, column) for column in shown)), None):
-                record = faulty_record(fault)
+                record = BadRecord(f"column {hidden[0]} of the sheet {sheet.title} is hidden. Unhide it")
+            elif error := next(filter(None, (sheet.error_at(row, column) for column in shown)), None):
+                record = BadRecord(error)
             yield row.number, record
 
 
 def _shown_columns(row: "SheetRow", used: Sequence[int], header_row: int) -> list[int]:
-    """Those of the used columns that have a text of their own, or a merged cell's that counts for this row."""
+    """The `used` columns to read in this row. A merged cell is read once per row, however many columns it spans."""
     origins = {column: row.cells[column].merged_from for column in used if 0 <= column < len(row.cells)}
-    own = [column for column, origin in origins.items() if origin is None]
-    # A heading across the table is no question and answer, and a tall row of merged cells is only one.
-    if not any(row.cells[column].shown or row.cells[column].fault for column in own):
-        return own
-    seen, shown = {(row.number, column) for column in own}, list(own)
+    unmerged = [column for column, origin in origins.items() if origin is None]
+    # A row with no text of its own is a heading across the table, or the lower part of a tall row.
+    if not any(row.cells[column].shown or row.cells[column].error for column in unmerged):
+        return unmerged
+    seen, shown = {(row.number, column) for column in unmerged}, list(unmerged)
     for column, origin in origins.items():
         if origin and origin not in seen and origin[0] > header_row:
             seen.add(origin)
@@ -149,45 +121,28 @@ def _shown_columns(row: "SheetRow", used: Sequence[int], header_row: int) -> lis
     return shown
 
 
-@dataclass(frozen=True)
-class ParquetContainer:
-    """Impala, Hive and older writers store text as binary, which is decoded with `encoding`."""
-
-    columns: Columns | None
-    encoding: str
-    names_splits: bool = False
-    companions: Sequence[Source] = ()
-
-    def frames(self, source: Source) -> Iterator[Frame]:
-        from pyarrow.parquet import ParquetFile  # Slow to import.
-
-        with source.open_seekable() as file, _reading(source, "Parquet"):
-            allowance = Allowance(source, file)
-            table = ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-            groups = map(table.metadata.row_group, range(table.num_row_groups))
-            if sum(group.total_byte_size for group in groups) > allowance.chars:
-                raise too_expansive(source)
-            rows = (row for batch in table.iter_batches(batch_size=256) for row in batch.to_pylist())
-            for number, row in enumerate(rows, start=1):
-                record = self._record(row)
-                allowance.spend(record, number)
-                yield number, None, record
-
-    def _record(self, row: dict[str, Any]) -> str:
-        undecodable: list[bytes] = []
-
-        def as_text(value: Any) -> str:
-            try:
-                return value.decode(self.encoding) if isinstance(value, bytes) else str(value)
-            except UnicodeError:
-                undecodable.append(value)
-                return str(value)
-
-        record = orjson.dumps(row, default=as_text).decode()
-        # A picture in a column that nothing reads does no harm.
-        for key in [key for key in row if key in _LIST_KEYS or is_text_key(key, self.columns)] if undecodable else ():
-            undecodable.clear()
-            orjson.dumps(row[key], default=as_text)
-            if undecodable:
-                return faulty_record(f"its {key} is not {self.encoding} text, and may need --encoding")
-        return record
+def visible_rows(source: SourceFile) -> list[tuple[str, list[Row]]]:
+    """Each sheet's title and rows, with every cell as Excel shows it. Hidden rows and sheets are left out."""
+    tables, num_hidden = [], 0
+    with _open_workbook(source) as (sheets, budget):
+        for sheet in sheets:
+            rows: list[Row] = []
+            for row in sheet.rows():
+                if sheet.is_hidden or row.is_hidden:
+                    num_hidden += 1
+                    continue
+                # A merged cell counts for each of its rows, but only for its first column.
+                texts = [
+                    cell.shown if not cell.merged_from or cell.merged_from[1] == column else ""
+                    for column, cell in enumerate(row.cells)
+                ]
+                budget.spend("".join(texts), row.number)
+                if error := next(filter(None, (sheet.error_at(row, column) for column in range(len(texts)))), None):
+                    rows.append((row.number, BadRecord(error)))
+                elif any(texts):
+                    rows.append((row.number, texts))
+            if rows:
+                tables.append((sheet.title, rows))
+    if num_hidden:
+        warn_once(f"{source}: hidden rows, and those of hidden sheets, were left out: {num_hidden:,}.")
+    return tables

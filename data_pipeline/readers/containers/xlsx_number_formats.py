@@ -13,12 +13,12 @@ from functools import lru_cache
 from typing import NamedTuple
 
 
-class NotShown(Exception):
-    """There is no telling what the cell shows. The message says why, and how to mend it."""
+class UnreadableNumber(Exception):
+    """The text that the cell shows cannot be determined. The message says why, and how to fix it."""
 
 
 _YEAR_MONTH, _MONTH_DAY, _LONG_DATE = 'yyyy"年"m"月"', 'm"月"d"日"', 'yyyy"年"m"月"d"日"'
-# A file gives only these ids. Those with a currency sign are left out, since it depends on who opens the file.
+# A file stores only the id of these formats. Those with a currency sign are left out: it depends on the user's region.
 BUILT_IN_FORMATS = {
     0: "General",
     1: "0",
@@ -106,7 +106,7 @@ class _Section(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _sections(number_format: str) -> list[_Section]:
-    """For positive numbers, negative ones, zero and text."""
+    """Split a format at its semicolons. The sections are for positive numbers, negative ones, zero and text."""
     sections = [_Section([])]
     for match in _TOKEN.finditer(number_format or "General"):
         kind, section = match.lastgroup or "", sections[-1]
@@ -120,7 +120,7 @@ def _sections(number_format: str) -> list[_Section]:
         elif kind == "bracket" and text.startswith("$"):
             currency, _, locale = text[1:].partition("-")
             section.tokens.append(_Token("", currency))
-            # A longer one names another calendar or other numerals.
+            # A locale id of five or more digits names another calendar or other numerals.
             is_known = section.is_known and not re.fullmatch(r"[\da-f]{5,}|.*,.*", locale.lower().lstrip("0"))
             sections[-1] = section._replace(locale=locale.lower().lstrip("0"), is_known=is_known)
         elif (kind == "bracket" and not _COLOUR.fullmatch(text)) or (kind == "other" and text in 'begBEG"['):
@@ -139,7 +139,7 @@ def shown_text(text: str, number_format: str) -> str:
 
 def shown_number(number: Decimal, number_format: str, *, from_1904: bool = False) -> str:
     if not number.is_finite() or number.adjusted() >= _EXCEL_PRECISION.prec:
-        raise NotShown("is a number of over 15 digits, of which Excel keeps only 15. Enter it as text")
+        raise UnreadableNumber("is a number of over 15 digits, of which Excel keeps only 15. Enter it as text")
     number = _EXCEL_PRECISION.plus(number)
     section, has_own_sign = _section_for(number, _sections(number_format))
     if system_format := _SYSTEM_FORMATS.get(section.locale):
@@ -151,14 +151,14 @@ def shown_number(number: Decimal, number_format: str, *, from_1904: bool = False
             return _date_and_time(number, section, from_1904)
         text = _quantity(abs(number), section.tokens)
     except (LookupError, ValueError, ArithmeticError):
-        raise NotShown(
+        raise UnreadableNumber(
             f"has the format {number_format}, under which {number} cannot be read. Enter it as text"
         ) from None
     return f"-{text}" if number < 0 and not has_own_sign and re.search("[1-9]", text) else text
 
 
 def _section_for(number: Decimal, sections: list[_Section]) -> tuple[_Section, bool]:
-    """The section, and whether it is for negative numbers alone, so that it writes any sign itself."""
+    """The section that applies, and whether it is only for negative numbers. Such a section writes its own sign."""
     sections = [section for section in sections[:3] if "@" not in section.codes] or _sections("General")
     is_conditional = any(section.condition for section in sections)
     for index, (section, default) in enumerate(zip(sections, _DEFAULT_CONDITIONS[len(sections)], strict=True)):
@@ -256,7 +256,7 @@ def _date_and_time(days: Decimal, section: _Section, from_1904: bool) -> str:
     # `m` is the minute after hours or before seconds, and otherwise the month.
     minutes = {index for at, (index, _) in enumerate(units) if padded[at] == "h" or padded[at + 2] == "s"}
     has_date = any(unit in "yd" or (unit == "m" and at not in minutes and "[" not in codes[at]) for at, unit in units)
-    # Excel counts a 29 February 1900, which there never was. A date before it is a number in the wrong format.
+    # Excel counts a 29 February 1900, which did not exist. An earlier date is likely a misformatted number.
     if days < 0 or (has_date and days < 61):
         raise ValueError
     hour = (moment.hour + 11) % 12 + 1 if {"am/pm", "a/p", "上午/下午"} & set(codes) else moment.hour

@@ -21,7 +21,7 @@ from openpyxl.utils.datetime import MAC_EPOCH, from_excel, from_ISO8601, to_exce
 
 from pangu_dialogue.data_pipeline.readers.containers.xlsx_number_formats import (
     BUILT_IN_FORMATS,
-    NotShown,
+    UnreadableNumber,
     shown_number,
     shown_text,
 )
@@ -36,14 +36,14 @@ _NOT_CALCULATED = "is a formula that was never calculated. Open the file in Exce
 
 
 class Cell(NamedTuple):
-    """`stored` is the bare value. A cell with a `fault` shows nothing that could be used.
+    """`shown` is the text that Excel displays, and `stored` the unformatted value. `error` says why none is shown.
 
     `merged_from` is the row and the column of the cell whose text this one shows, if that is another.
     """
 
     shown: str = ""
     stored: str = ""
-    fault: str | None = None
+    error: str | None = None
     is_hidden: bool = False
     merged_from: tuple[int, int] | None = None
 
@@ -88,14 +88,14 @@ class _Workbook:
         number_format = self.formats[style] if style < len(self.formats) else _Format("General", "General")
         is_missing = (not value and kind not in ("str", "inlineStr")) or (value == "0" and self.awaits_calculation)
         if is_missing and element.find(_FORMULA) is not None:
-            return Cell(stored=value, fault=_NOT_CALCULATED)
+            return Cell(stored=value, error=_NOT_CALCULATED)
         if kind == "inlineStr":
             parts = (part for inline in element for part in inline if part.tag in (_TEXT, _RUN))
             value = "".join((part.text if part.tag == _TEXT else part.findtext(_TEXT)) or "" for part in parts)
         if not value:
             return EMPTY
         if kind == "e":
-            return Cell(stored=value, fault=f"shows the error {value}. Mend its formula")
+            return Cell(stored=value, error=f"shows the error {value}. Mend its formula")
         if kind == "b":
             return Cell(str(value in _TRUE).upper(), str(value in _TRUE))
         if kind in ("n", "d"):
@@ -112,13 +112,13 @@ class _Workbook:
                 value = from_excel(value, self.epoch, timedelta=is_timedelta_format(number_format.openpyxl_code))
         stored = _stored_text(value)
         if number_format.code is None:
-            return Cell(stored=stored, fault="has a format that depends on the computer's region. Enter it as text")
+            return Cell(stored=stored, error="has a format that depends on the computer's region. Enter it as text")
         if is_iso_date and number_format.code == "General":
             return Cell(stored, stored)
         try:
             return Cell(shown_number(number, number_format.code, from_1904=self.epoch == MAC_EPOCH).strip(), stored)
-        except NotShown as reason:
-            return Cell(stored=stored, fault=str(reason))
+        except UnreadableNumber as reason:
+            return Cell(stored=stored, error=str(reason))
 
 
 def _stored_text(value: Any) -> str:
@@ -136,13 +136,13 @@ class Sheet:
     _workbook: _Workbook
     _member: str
 
-    def fault_at(self, row: SheetRow, column: int) -> str | None:
-        fault = row.cells[column].fault
-        return fault and f"the cell {self.title}!{get_column_letter(column + 1)}{row.number} {fault}"
+    def error_at(self, row: SheetRow, column: int) -> str | None:
+        error = row.cells[column].error
+        return error and f"the cell {self.title}!{get_column_letter(column + 1)}{row.number} {error}"
 
     def rows(self) -> Iterator[SheetRow]:
-        """The rows that hold anything of their own. A filter hides rows as a person does."""
-        waiting = sorted(self._merged_ranges(), reverse=True)
+        """The rows that are not empty. A row that a filter leaves out counts as hidden."""
+        upcoming = sorted(self._merged_ranges(), reverse=True)
         merged: list[tuple[_Range, Cell]] = []
         hidden_columns: list[range] = []
         number = widest = 0
@@ -156,16 +156,18 @@ class Sheet:
                 cells, is_hidden = self._cells(element), _is_hidden(element, "ht")
                 element.clear()
                 merged = [(span, first) for span, first in merged if span.bottom >= number]
-                while waiting and waiting[-1].top <= number:
-                    span = waiting.pop()
+                while upcoming and upcoming[-1].top <= number:
+                    span = upcoming.pop()
                     if span.bottom >= number:
                         merged.append(
                             (span, cells[span.left] if span.top == number and span.left < len(cells) else EMPTY)
                         )
-                if any(cell.stored or cell.fault for cell in cells):
+                if any(cell.stored or cell.error for cell in cells):
                     widest = max(widest, len(cells))
-                    laid_out = _as_laid_out(cells + [EMPTY] * (widest - len(cells)), number, merged, hidden_columns)
-                    yield SheetRow(number, laid_out, is_hidden, len(cells))
+                    displayed = _with_merged_and_hidden(
+                        cells + [EMPTY] * (widest - len(cells)), number, merged, hidden_columns
+                    )
+                    yield SheetRow(number, displayed, is_hidden, len(cells))
 
     def _cells(self, row: Element) -> list[Cell]:
         cells: list[Cell] = []
@@ -177,7 +179,7 @@ class Sheet:
         return cells
 
     def _merged_ranges(self) -> Iterator[_Range]:
-        """They are listed after the rows. Searching for them takes a fraction of the time that parsing would."""
+        """Merged ranges are listed after the rows. A text search finds them much faster than parsing the XML twice."""
         with self._workbook.archive.open(self._member) as file:
             rest = b""
             while chunk := file.read(2**20):
@@ -191,7 +193,7 @@ def _is_hidden(element: Element, size: str) -> bool:
     return element.get("hidden") in _TRUE or float(element.get(size) or 1) == 0
 
 
-def _as_laid_out(
+def _with_merged_and_hidden(
     cells: list[Cell], row: int, merged: Sequence[tuple[_Range, Cell]], hidden_columns: Sequence[range]
 ) -> list[Cell]:
     for span, first in merged:
@@ -208,13 +210,14 @@ def _formats(archive: zipfile.ZipFile) -> list[_Format]:
     if "xl/styles.xml" not in archive.namelist():
         return []
     styles = fromstring(archive.read("xl/styles.xml"))
-    own = {int(each.attrib["numFmtId"]): each.attrib["formatCode"] for each in styles.iterfind("{*}numFmts/{*}numFmt")}
+    custom = {int(tag.attrib["numFmtId"]): tag.attrib["formatCode"] for tag in styles.iterfind("{*}numFmts/{*}numFmt")}
     ids = [int(style.get("numFmtId") or 0) for style in styles.iterfind("{*}cellXfs/{*}xf")]
-    return [_Format(own.get(at, BUILT_IN_FORMATS.get(at)), own.get(at, BUILTIN_FORMATS.get(at, ""))) for at in ids]
+    codes, openpyxl_codes = BUILT_IN_FORMATS | custom, BUILTIN_FORMATS | custom
+    return [_Format(codes.get(format_id), openpyxl_codes.get(format_id, "")) for format_id in ids]
 
 
 def read_sheets(file: IO[bytes]) -> list[Sheet]:
-    """They can be read for as long as `file` is open."""
+    """The sheets can be read for as long as `file` is open."""
     reader: Any = ExcelReader(file, read_only=True, keep_links=False)
     reader.read_manifest()
     reader.read_strings()

@@ -1,19 +1,11 @@
-"""The layouts of the published corpora."""
+"""Parsers for the layouts of published corpora."""
 
 import re
 from typing import Any
 
 from pangu_dialogue.data_pipeline.conversation import ASSISTANT, USER, Conversation, Fact
-from pangu_dialogue.data_pipeline.readers.layouts.base import (
-    BadRecord,
-    Unwanted,
-    cells_of,
-    expect,
-    facts_of,
-    field,
-    optional,
-    turns_of,
-)
+from pangu_dialogue.data_pipeline.readers.bad_records import BadRecord, SkippedRecord
+from pangu_dialogue.data_pipeline.readers.layouts.base import cells_of, expect, facts_of, field, optional, turns_of
 from pangu_dialogue.data_pipeline.readers.layouts.roles import labelled_conversation
 from pangu_dialogue.data_pipeline.records import Record
 
@@ -64,7 +56,7 @@ def parse_douban(line: str) -> list[Record]:
     if not match or len(turns) < 2:
         raise BadRecord("expected a label of 0 or 1, a context and a reply, split by tabs")
     if match[1] == "0":
-        raise Unwanted("wrong_reply", Conversation.from_turns(turns[:-1]))
+        raise SkippedRecord("wrong_reply", Conversation.from_turns(turns[:-1]))
     return [Conversation.from_turns(turns)]
 
 
@@ -73,7 +65,7 @@ def parse_stc_pair(pair: str) -> list[Record]:
 
 
 def parse_rgc(line: str) -> list[Record]:
-    """The last two fields are a pair that a search found elsewhere in the corpus, so they are left there."""
+    """The last two fields are a pair retrieved from elsewhere in the corpus. Reading them would duplicate it."""
     fields = line.split("|")
     if len(fields) != 4 or not fields[0].strip():
         raise BadRecord(f"expected four fields split by |, found {len(fields)}")
@@ -114,18 +106,18 @@ def parse_luge(record: Any) -> list[Record]:
     else:
         history = record.get("history", record.get("context"))
         history = history.split("\t") if isinstance(history, str) else expect(history, list, '"history"')
-        # A test file keeps its replies back.
+        # DuConv's test files have no replies.
         reply = [] if record.get("response") is None and "goal" in record else [field(record, "response", str)]
         turns = turns_of([*filter(lambda turn: turn != "", history), *reply], '"history"')
-    if str(record.get("label")).lower() in ("0", "0.0", "false"):  # Douban again, as JSON or under a header.
-        raise Unwanted("wrong_reply", Conversation.from_turns(turns[:-1]) if len(turns) > 1 else None)
+    if str(record.get("label")).lower() in ("0", "0.0", "false"):  # Douban's label for a wrong reply.
+        raise SkippedRecord("wrong_reply", Conversation.from_turns(turns[:-1]) if len(turns) > 1 else None)
     if isinstance(record.get("goal"), str):
         turns = [_DURECDIAL_MARK.sub("", turn) for turn in turns]
     return [Conversation.from_turns(turns, knowledge=facts_of(record.get("knowledge") or []) or None)]
 
 
 def parse_duconv(record: Any) -> list[Record]:
-    """The goal's triples link its topics, and are knowledge too. Its START line only gives their order."""
+    """The triples in `goal` count as knowledge too, except the START entry, which only orders the topics."""
     links = [
         triple for triple in field(record, "goal", list) if not (isinstance(triple, list) and "START" in triple[:1])
     ]

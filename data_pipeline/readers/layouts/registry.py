@@ -1,18 +1,35 @@
-"""Every layout that `--format` can name. Where two fit a file equally well, the earlier one wins."""
+"""Every layout that `--format` can name.
+
+To add a layout:
+
+1. Write its parser, in `published.py` for a published corpus or in `common.py` for a general format. A parser takes one
+   record and returns a list of conversations. It must raise BadRecord for a record of any other shape, because
+   detection picks the layout that parses the most records. The helpers in `base.py` check types and raise for you.
+2. List it below. A layout in JSON_LAYOUTS is then detected in JSON, JSON Lines, CSV, xlsx and Parquet records alike.
+   One in TEXT_LAYOUTS works with `--format`; to have it detected too, add a test for it in `detection/plain_text.py`.
+3. Add a row to the table in docs/corpora.md, and a sample to tests/data_pipeline/test_published_layouts.py.
+"""
 
 from functools import partial
 
+from pangu_dialogue.data_pipeline.readers.columns import Columns
 from pangu_dialogue.data_pipeline.readers.layouts import common, published
 from pangu_dialogue.data_pipeline.readers.layouts.base import Layout
 
+TURNS = Layout("turns", common.parse_turns)
+# If two layouts fit a file equally well, the earlier one wins. Put a specific layout before a general one.
 JSON_LAYOUTS = (
-    Layout("kdconv", published.parse_kdconv, corpus="kdconv"),
-    Layout("crosswoz", published.parse_crosswoz, corpus="crosswoz"),
+    Layout("kdconv", published.parse_kdconv, corpus="kdconv", publisher_keys=("attrs", "attrname", "attrvalue")),
+    Layout("crosswoz", published.parse_crosswoz, corpus="crosswoz", publisher_keys=("sys-usr", "dialog_act")),
     Layout("xpersona", published.parse_xpersona, corpus="xpersona"),
-    Layout("naturalconv", published.parse_naturalconv, corpus="naturalconv"),
-    Layout("duconv", published.parse_duconv, corpus="duconv"),
-    Layout("webtext", published.parse_webtext, corpus="webtext2019zh"),
-    Layout("baike", published.parse_baike, corpus="baike2018qa"),
+    Layout(
+        "naturalconv", published.parse_naturalconv, corpus="naturalconv", publisher_keys=("dialog_id", "document_id")
+    ),
+    Layout("duconv", published.parse_duconv, corpus="duconv", publisher_keys=("goal", "knowledge")),
+    Layout(
+        "webtext", published.parse_webtext, corpus="webtext2019zh", publisher_keys=("qid", "answer_id", "answerer_tags")
+    ),
+    Layout("baike", published.parse_baike, corpus="baike2018qa", publisher_keys=("qid", "category", "desc")),
     Layout("estc", published.parse_emotional_stc, corpus="emotional_stc"),
     Layout("lccc", published.parse_lccc),
     Layout("messages", common.parse_messages),
@@ -20,7 +37,7 @@ JSON_LAYOUTS = (
     Layout("alpaca", common.parse_alpaca),
     Layout("luge", published.parse_luge),
     Layout("qa", common.parse_qa),
-    Layout("turns", common.parse_turns),
+    TURNS,
 )
 DOUBAN = Layout("douban", published.parse_douban, corpus="douban", is_json=False)
 RGC = Layout("rgc", published.parse_rgc, corpus="rgc", is_json=False)
@@ -31,14 +48,13 @@ TEXT = Layout("text", common.parse_text_line, is_json=False)
 TEXT_LAYOUTS = {layout.name: layout for layout in (DOUBAN, RGC, STC, TSV, BLOCKS, TEXT)}
 
 FORMAT_NAMES = sorted([*(layout.name for layout in JSON_LAYOUTS), *TEXT_LAYOUTS])
-NAME_A_FORMAT = f"Name the layout with `data clean --format`: one of {', '.join(FORMAT_NAMES)}."
+FORMAT_ADVICE = f"Name the layout with `data clean --format`: one of {', '.join(FORMAT_NAMES)}."
 
 
-def json_layouts(name: str | None, columns: common.Columns | None) -> list[Layout]:
-    """The layouts of JSON records and table rows that the user's options leave open."""
+def json_layouts(name: str | None, columns: Columns | None) -> list[Layout]:
+    """The layouts to try on JSON records and table rows, given the user's --format and --columns."""
     if columns:
         return [Layout("qa", partial(common.parse_qa, columns=columns))]
-    # Plain text in JSON is {"text": ...}, which the clean corpus's layout reads.
-    return [
-        layout for layout in JSON_LAYOUTS if name in (None, layout.name) or (name, layout.name) == ("text", "turns")
-    ]
+    if name == TEXT.name:  # Plain text in JSON is {"text": ...}, which the clean corpus's layout reads.
+        return [TURNS]
+    return [layout for layout in JSON_LAYOUTS if name in (None, layout.name)]

@@ -1,4 +1,4 @@
-"""The labels that data gives its speakers. Every layout reads them here, since only the assistant is learned from."""
+"""Map speaker labels such as `human` or `客服` to roles. All layouts use this, so a label always means the same."""
 
 import re
 import unicodedata
@@ -8,7 +8,8 @@ from functools import lru_cache
 from typing import Any
 
 from pangu_dialogue.data_pipeline.conversation import ASSISTANT, SYSTEM, USER, Conversation, Fact
-from pangu_dialogue.data_pipeline.readers.layouts.base import Unwanted, turns_of
+from pangu_dialogue.data_pipeline.readers.bad_records import SkippedRecord
+from pangu_dialogue.data_pipeline.readers.layouts.base import turns_of
 
 TOOL = "tool"
 _USERS = (
@@ -26,14 +27,14 @@ ROLES = {
     **dict.fromkeys(("system", "developer", "系统", "系統"), SYSTEM),
 }
 _TOOLS = frozenset(("tool", "function", "function_call", "tool_call", "tool_response", "observation", "ipython"))
-# A role beside a name or a number: 客服小王, 人工客服, agent_07, 访客8812. But 客户经理 is no customer.
+# A role joined to a name, as in 客服小王 or 人工客服. Users get no such pattern, since 客户经理 is not a customer.
 _NAMED_ASSISTANT = re.compile(r"(客服|坐席|座席).*|.*(客服|坐席|座席|助手|机器人)")
-PERSON = re.compile(
+PERSON_NAME = re.compile(
     "(?:客服|坐席)?(?:[小老]?[王李张刘陈杨黄赵吴周徐孙马朱胡郭何林罗郑梁宋唐许韩冯邓曹彭曾肖田董袁潘蒋蔡余杜叶程苏魏吕丁沈姚卢钱]\\w{0,2}|小\\w)"
     "|(?:客服|坐席)\\w{1,3}"
 )
-# What a help desk's software writes into a log.
-NOTICE = re.compile("会话|接入|转接|排队|超时|已(加入|进入|离开|结束|关闭)")
+# Notices that help desk software writes into a log, such as 会话已结束.
+SYSTEM_NOTICE = re.compile("会话|接入|转接|排队|超时|已(加入|进入|离开|结束|关闭)")
 _NUMBER_OR_NOTE = re.compile(r"[\s_#-]*(\d+|\(.*\))$")
 
 
@@ -52,22 +53,22 @@ def labelled_conversation(
     *,
     system: str | None = None,
     knowledge: list[Fact] | None = None,
-    **about: Any,
+    **metadata: Any,
 ) -> Conversation:
-    """System messages leave the turns, and join the system prompt."""
+    """Build a conversation from turns and their speakers' labels. System messages are moved to the system prompt."""
     roles = list(map(role_of, labels))
     if TOOL in roles:
         # A tool's call and result only make sense together, and neither is a turn.
-        raise Unwanted("tool_use")
+        raise SkippedRecord("tool_use")
     if labels[0].lower() == "sys" and any(role_of(label) == ASSISTANT for label in labels if label != labels[0]):
-        roles[0] = SYSTEM  # Where another label is the assistant's, it is short for the system prompt.
+        roles[0] = SYSTEM  # `sys` usually means the assistant, but here the assistant has another label.
     if set(roles) == {USER, SYSTEM}:
         # Task-oriented corpora call the assistant "system".
         for at in range(roles.index(USER), len(roles)):
-            if roles[at] == SYSTEM and labels[at].lower() != "developer" and not NOTICE.search(turns[at]):
+            if roles[at] == SYSTEM and labels[at].lower() != "developer" and not SYSTEM_NOTICE.search(turns[at]):
                 roles[at] = ASSISTANT
     if len(set(roles) - {SYSTEM}) == 1 and len({label for label in labels if label[-1:].isdecimal()}) > 1:
-        # user1 and user2 are equals, as agent_1 and agent_2 are.
+        # Labels that differ only in their number, such as user1 and user2, are two equal speakers.
         roles = [SYSTEM if role == SYSTEM else label for label, role in zip(labels, roles, strict=True)]
     if SYSTEM in roles:
         prompts = [turn for turn, role in zip(turns, roles, strict=True) if role == SYSTEM]
@@ -76,4 +77,4 @@ def labelled_conversation(
         turns, roles = turns_of([turns[index] for index in kept]), [roles[index] for index in kept]
         new_index: dict[int | None, int] = {old: new for new, old in enumerate(kept)}
         knowledge = [replace(fact, turn=new_index.get(fact.turn)) for fact in knowledge or ()]
-    return Conversation.from_turns(turns, roles, system=system or None, knowledge=knowledge or None, **about)
+    return Conversation.from_turns(turns, roles, system=system or None, knowledge=knowledge or None, **metadata)
