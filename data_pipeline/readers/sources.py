@@ -123,9 +123,10 @@ class SourceFile:
 
 @contextmanager
 def _reporting_damaged_archive(place: object, *other_errors: type[Exception]) -> Iterator[None]:
+    errors = (*_DAMAGE, *other_errors)
     try:
         yield
-    except (*_DAMAGE, *other_errors) as error:
+    except errors as error:
         raise CorpusError(
             f"{place}: the archive is cut short or damaged ({first_line(error)}). Download it again."
         ) from None

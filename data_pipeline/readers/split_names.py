@@ -88,8 +88,8 @@ def _mention(name: str) -> _Mention | None:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     words = _WORD.findall(spaced)
     mentions = []
-    for at, word in enumerate(words):
-        before, after = words[:at], words[at + 1 :]
+    for index, word in enumerate(words):
+        before, after = words[:index], words[index + 1 :]
         if re.match(_STEM, word):
             split, confidence = (
                 _CHINESE_STEMS[word[:2]],

@@ -92,7 +92,7 @@ class XlsxContainer(Container):
         for row in rows:
             texts = [cell.stored for cell in row.cells[: row.width]]
             shown = _shown_columns(row, used, header.number if header else 0)
-            texts += [""] * (max((at for at in shown if row.cells[at].shown), default=-1) + 1 - len(texts))
+            texts += [""] * (max((column for column in shown if row.cells[column].shown), default=-1) + 1 - len(texts))
             for column in (column for column in shown if column < len(texts)):
                 texts[column] = row.cells[column].shown
             if not (record := records.record(texts)):

@@ -199,7 +199,10 @@ def _decimal(number: Decimal, tokens: list[_Token]) -> str:
     codes = [token.code for token in tokens]
     point = codes.index(".") if "." in codes else len(codes)
     places = [index for index, code in enumerate(codes) if code in _DIGITS]
-    whole_places, decimal_places = [at for at in places if at < point], [at for at in places if at > point]
+    whole_places, decimal_places = (
+        [place for place in places if place < point],
+        [place for place in places if place > point],
+    )
     texts, is_grouped = [token.text for token in tokens], False
     for index in (index for index, code in enumerate(codes) if code == "," and index > places[0]):
         # Between digits a comma groups thousands, and after them it divides by a thousand.
@@ -208,15 +211,15 @@ def _decimal(number: Decimal, tokens: list[_Token]) -> str:
         elif codes[index - 1] in (*_DIGITS, ",", "."):
             texts[index], number = "", number / 1000
     whole, _, decimals = f"{_rounded(number, len(decimal_places)):f}".partition(".")
-    zeros = [at for at in whole_places if codes[at] == "0"]
+    zeros = [place for place in whole_places if codes[place] == "0"]
     whole = whole.lstrip("0").zfill(len(zeros))
     digits = re.findall(r"\d,?", re.sub(r"(?<=\d)(?=(\d{3})+$)", ",", whole) if is_grouped else whole)
-    for at in reversed(whole_places):
-        texts[at] = "".join(digits) if at == whole_places[0] else digits.pop() if digits else ""
+    for place in reversed(whole_places):
+        texts[place] = "".join(digits) if place == whole_places[0] else digits.pop() if digits else ""
     if not whole_places:
         texts[point] = f"{whole}."
-    for order, at in enumerate(decimal_places):
-        texts[at] = decimals[order] if codes[at] == "0" or decimals[order:].strip("0") else ""
+    for order, place in enumerate(decimal_places):
+        texts[place] = decimals[order] if codes[place] == "0" or decimals[order:].strip("0") else ""
     return "".join(texts)
 
 
@@ -254,8 +257,10 @@ def _date_and_time(days: Decimal, section: _Section, from_1904: bool) -> str:
     units = [(index, code.strip("[")[0]) for index, code in enumerate(codes) if re.match(r"\[?[ymdhs]", code)]
     padded = ["", *(unit for _, unit in units), ""]
     # `m` is the minute after hours or before seconds, and otherwise the month.
-    minutes = {index for at, (index, _) in enumerate(units) if padded[at] == "h" or padded[at + 2] == "s"}
-    has_date = any(unit in "yd" or (unit == "m" and at not in minutes and "[" not in codes[at]) for at, unit in units)
+    minutes = {index for order, (index, _) in enumerate(units) if padded[order] == "h" or padded[order + 2] == "s"}
+    has_date = any(
+        unit in "yd" or (unit == "m" and index not in minutes and "[" not in codes[index]) for index, unit in units
+    )
     # Excel counts a 29 February 1900, which did not exist. An earlier date is likely a misformatted number.
     if days < 0 or (has_date and days < 61):
         raise ValueError

@@ -105,7 +105,7 @@ def _refuse_label_column(source: SourceFile, tsv: Candidate) -> None:
     rows = [cells for line, text in tsv.texts if line != tsv.sample[0][0] and len(cells := cells_of(text)) > 1]
     # A label or a name may be missing from some rows.
     filled = ([cell for cell in cells if cell] for cells in zip_longest(*rows))
-    columns = {f"column {at}": cells for at, cells in enumerate(filled, start=1) if len(cells) > len(rows) / 2}
+    columns = {f"column {number}": cells for number, cells in enumerate(filled, start=1) if len(cells) > len(rows) / 2}
     for name, column in (columns | {"last column": [row[-1] for row in rows]}).items() if rows else ():
         is_numeric = sum(bool(_LABEL.fullmatch(cell)) for cell in column) >= 0.9 * len(column)
         is_category = (

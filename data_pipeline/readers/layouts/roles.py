@@ -64,9 +64,13 @@ def labelled_conversation(
         roles[0] = SYSTEM  # `sys` usually means the assistant, but here the assistant has another label.
     if set(roles) == {USER, SYSTEM}:
         # Task-oriented corpora call the assistant "system".
-        for at in range(roles.index(USER), len(roles)):
-            if roles[at] == SYSTEM and labels[at].lower() != "developer" and not SYSTEM_NOTICE.search(turns[at]):
-                roles[at] = ASSISTANT
+        for index in range(roles.index(USER), len(roles)):
+            if (
+                roles[index] == SYSTEM
+                and labels[index].lower() != "developer"
+                and not SYSTEM_NOTICE.search(turns[index])
+            ):
+                roles[index] = ASSISTANT
     if len(set(roles) - {SYSTEM}) == 1 and len({label for label in labels if label[-1:].isdecimal()}) > 1:
         # Labels that differ only in their number, such as user1 and user2, are two equal speakers.
         roles = [SYSTEM if role == SYSTEM else label for label, role in zip(labels, roles, strict=True)]
