@@ -1,10 +1,10 @@
-"""Look up the facts that the next reply may need, following the subject under discussion."""
+"""Looks up the facts that the next reply may need, by following the subject under discussion."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import pairwise
+from itertools import pairwise, starmap
 from pathlib import Path
 
 import ahocorasick
@@ -18,7 +18,7 @@ from pangu_dialogue.model.retrieval.retriever import RetrieverFactory
 
 # A longer value is a passage, and is looked up a piece at a time.
 WHOLE_VALUE_CHARS, _PIECE_CHARS = 100, 50
-_FOLLOWED_TURNS, _TURN_CHARS, _SETTING_CHARS = 40, 500, 2
+_FOLLOWED_TURNS, _TURN_CHARS, _QUOTE_CONTEXT_CHARS = 40, 500, 2
 _KDCONV_PASSAGE = "Information"
 _SENTENCE = re.compile(r"(?:(?!\. )[^。！？!?\n])+[。！？!?.]*[”’）]*")
 _CLAUSE, _QUESTION = (
@@ -26,23 +26,24 @@ _CLAUSE, _QUESTION = (
     re.compile("[?？吗呢么啥哪几]|多少|多久|多长|[不没][贵有要]|告诉"),
 )
 _DISAMBIGUATION = re.compile(r"(?<=.)[（(].*[）)]$")
-# Without a subject to go by, the last turns stand for the topic.
+# Passages are searched for with the last three turns, newest first.
 _TURN_WEIGHTS = (1.0, 0.5, 0.25)
 
 
 def short_name(subject: str) -> str:
-    """Encyclopaedias tell namesakes apart in brackets, which no one says."""
+    """Removes an encyclopaedia's note in brackets, as in 天坛公园（北京）, which no one says in a conversation."""
     return _DISAMBIGUATION.sub("", subject).strip()
 
 
 def fact_text(fact: Fact) -> str:
-    """How a fact stands in a prompt."""
+    """A fact as it is written in a prompt."""
     relation = None if fact.relation == _KDCONV_PASSAGE else fact.relation
     label = " ".join(filter(None, (fact.subject and short_name(fact.subject), relation)))
     return f"{label}：{fact.value}" if label else fact.value
 
 
 def pieces_of(fact: Fact) -> Iterator[Fact]:
+    """Splits a long value into sentences, and a long sentence at its commas."""
     if len(fact.value) <= (WHOLE_VALUE_CHARS if fact.relation else _PIECE_CHARS):
         yield fact
         return
@@ -57,15 +58,16 @@ def pieces_of(fact: Fact) -> Iterator[Fact]:
                 yield replace(fact, value=piece[start : start + WHOLE_VALUE_CHARS])
 
 
-def share_stated(value: str, text: str) -> float:
-    """How much of a value stands in a text that `match_key` has made."""
+def share_stated(value: str, text_key: str) -> float:
+    """The share of the value's character bigrams that a text has. `text_key` is the text's `match_key`."""
     bare = match_key(value)
     pairs = list(map("".join, pairwise(bare))) or [bare]
-    return sum(pair in text for pair in pairs) / len(pairs)
+    return sum(pair in text_key for pair in pairs) / len(pairs)
 
 
 @cache
 def _cues() -> dict[str, list[str]]:
+    """For each relation, the words with which a question asks for it."""
     lines = (line.split(":") for line in read_word_list(Path(__file__).with_name("relation_cues.txt")))
     return {name: f"{names} {cues}".split() for names, cues in lines for name in names.split()}
 
@@ -77,7 +79,7 @@ def _asks_for(relation: str | None, question: str) -> int:
 
 
 def _question_in(turn: str) -> str:
-    """Its last question, or else its last sentence."""
+    """The turn's last question, or else its last sentence."""
     sentences: list[str] = _SENTENCE.findall(turn) or [""]
     return next(filter(_QUESTION.search, reversed(sentences)), sentences[-1])
 
@@ -94,13 +96,13 @@ def _recent(turns: Sequence[str]) -> list[str]:
 class KnowledgeBase:
     def __init__(self, facts: Iterable[Fact], retriever: RetrieverFactory = Bm25Retriever) -> None:
         pieces = (piece for fact in facts for piece in pieces_of(fact))
-        self.facts = [Fact(*each) for each in dict.fromkeys((own.value, own.subject, own.relation) for own in pieces)]
+        self.facts = list(starmap(Fact, dict.fromkeys((fact.value, fact.subject, fact.relation) for fact in pieces)))
         self._rows_of: dict[str, list[int]] = {}
         for row, fact in enumerate(self.facts):
             self._rows_of.setdefault(short_name(fact.subject or "").lower(), []).append(row)
-        # A fact whose subject cannot be followed is found by its words, as a passage is.
-        searched = [not fact.relation or len(short_name(fact.subject or "")) < 2 for fact in self.facts]
-        self._passages = np.flatnonzero(searched)
+        # A fact without a relation, or with too short a subject, is treated as a passage and found by its words.
+        are_passages = [not fact.relation or len(short_name(fact.subject or "")) < 2 for fact in self.facts]
+        self._passages = np.flatnonzero(are_passages)
         self._names = ahocorasick.Automaton()
         for full in {(fact.subject or "").lower() for fact in self.facts}:
             for name in (full, short_name(full)):
@@ -109,51 +111,51 @@ class KnowledgeBase:
         self._names.make_automaton()
         self._index = retriever(
             [
-                f"{(fact.subject or '') * own} {fact.relation or ''} {fact.value}"
-                for fact, own in zip(self.facts, searched, strict=True)
+                f"{(fact.subject or '') * is_passage} {fact.relation or ''} {fact.value}"
+                for fact, is_passage in zip(self.facts, are_passages, strict=True)
             ]
         )
 
     def look_up(self, turns: Sequence[str], count: int) -> list[Fact]:
-        """Best first: what was asked for, then what is closest to the last turn and has not been said."""
+        """Best first: what the last turn asks for, then what has not been said yet and is most like that turn."""
         turns, subject = _recent(turns), self.subject_of(turns)
         question = _question_in(turns[-1].replace(subject or "\0", ""))
-        closeness = self._index.scores(question)
+        similarity = self._index.scores(question)
         passages = self._closest_passages(turns, 4 * count)
         rows = list(dict.fromkeys(passages + (self._rows_of[subject] if subject else [])))
-        last, said = match_key(turns[-1]), match_key("".join(turns))
+        last_key, history_key = match_key(turns[-1]), match_key("".join(turns))
 
-        def merit(place: int) -> tuple[float, ...]:
-            fact = self.facts[row := rows[place]]
-            asked = _asks_for(fact.relation, question) * (share_stated(fact.value, last) < 0.8)
-            is_new = share_stated(fact.value, said) < 0.5
+        def sort_key(position: int) -> tuple[float, ...]:
+            fact = self.facts[row := rows[position]]
+            asked = _asks_for(fact.relation, question) * (share_stated(fact.value, last_key) < 0.8)
+            is_new = share_stated(fact.value, history_key) < 0.5
             is_prose = not fact.relation or fact.relation not in _cues()
-            return asked, is_new, is_prose, np.inf if place < len(passages) else closeness[row], -place
+            return asked, is_new, is_prose, np.inf if position < len(passages) else similarity[row], -position
 
-        return [self.facts[rows[place]] for place in sorted(range(len(rows)), key=merit, reverse=True)[:count]]
+        return [self.facts[rows[position]] for position in sorted(range(len(rows)), key=sort_key, reverse=True)[:count]]
 
-    def restated(self, text: str, stated: Sequence[Fact], subject: str, said: str) -> tuple[str, list[Fact]] | None:
-        """A reply about anything, made true of `subject`, and the facts that it then has. None if that cannot be done.
+    def adapt_reply(
+        self, text: str, stated: Sequence[Fact], subject: str, history_key: str
+    ) -> tuple[str, list[Fact]] | None:
+        """Rewrites a reply that uses the facts `stated` so that it is true of `subject`.
 
-        `said` is the match_key of the conversation so far.
+        Returns the new text and its facts, or None if that cannot be done. `history_key` is the `match_key` of the
+        conversation so far. It is used to prefer values that have not been said yet.
         """
-        own, used = [self.facts[row] for row in self._rows_of[subject]], list[Fact]()
-        for fact in stated:
-            alike, old = (
-                [each for each in own if each.relation == fact.relation and each not in used],
-                fact.value.rstrip("。"),
-            )
-            if short_name(fact.subject or "").lower() == subject and (
-                same := [each for each in alike if each.value in fact.value]
-            ):
-                used.append(max(same, key=lambda each: share_stated(each.value, match_key(text))))
-            elif alike and old and text.count(old) == 1 and fact.relation != _KDCONV_PASSAGE:
-                used.append(new := min(alike, key=lambda each: match_key(each.value) in said))
-                text = text.replace(old, new.value.rstrip("。"))
-                text = text.replace(fact.subject, short_name(new.subject or "")) if fact.subject else text
+        subject_facts, used = [self.facts[row] for row in self._rows_of[subject]], list[Fact]()
+        for old in stated:
+            matches = [fact for fact in subject_facts if fact.relation == old.relation and fact not in used]
+            old_value, has_same_subject = old.value.rstrip("。"), short_name(old.subject or "").lower() == subject
+            if has_same_subject and (same := [fact for fact in matches if fact.value in old.value]):
+                used.append(max(same, key=lambda fact: share_stated(fact.value, match_key(text))))
+            elif matches and old_value and text.count(old_value) == 1 and old.relation != _KDCONV_PASSAGE:
+                used.append(new := min(matches, key=lambda fact: match_key(fact.value) in history_key))
+                text = text.replace(old_value, new.value.rstrip("。"))
+                text = text.replace(old.subject, short_name(new.subject or "")) if old.subject else text
             else:
                 return None
-        values = "".join(each.value for each in used).lower()
+        # The reply must not name any other subject, except inside one of the new values.
+        values = "".join(fact.value for fact in used).lower()
         names = (text.lower()[start:end] for start, end in self._mentions(text.lower()))
         return (text, used) if all(short_name(name) == subject or name in values for name in names) else None
 
@@ -167,20 +169,22 @@ class KnowledgeBase:
         return rows
 
     def subject_of(self, turns: Sequence[str]) -> str | None:
-        """The last one named. A name inside a fact of the present one, such as a street in its address, is no move."""
+        """The last subject named. A name quoted from its facts, such as a street in its address, does not count."""
         subject = None
         for turn in _recent(turns):
             values = [self.facts[row].value.lower() for row in self._rows_of.get(subject or "", ())]
             for start, end in self._mentions(turn):
-                settings = (turn[max(start - _SETTING_CHARS, 0) : end], turn[start : end + _SETTING_CHARS])
+                quotes = (turn[max(start - _QUOTE_CONTEXT_CHARS, 0) : end], turn[start : end + _QUOTE_CONTEXT_CHARS])
                 if not any(
-                    len(each) == end - start + _SETTING_CHARS and each in value for each in settings for value in values
+                    len(quote) == end - start + _QUOTE_CONTEXT_CHARS and quote in value
+                    for quote in quotes
+                    for value in values
                 ):
                     subject = short_name(turn[start:end])
         return subject
 
     def _mentions(self, turn: str) -> list[tuple[int, int]]:
-        """Those that are no part of a longer one."""
+        """Where the turn names a subject. A name inside a longer name is left out."""
         found = self._names.iter(turn) if len(self._names) else ()
         spans, kept = ((last + 1 - len(name), last + 1) for last, name in found), list[tuple[int, int]]()
         for start, end in sorted(spans, key=lambda span: (span[0], -span[1])):

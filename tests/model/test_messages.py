@@ -63,7 +63,7 @@ def test_calculator_and_retrieval_give_the_rest_of_a_begun_reply_or_nothing(mode
 def test_bank_offers_only_the_assistants_turns():
     turns = ["怎么退款", "在吗", "请点击退款", "我要投诉退款", "抱歉"]
     help_desk = Conversation.from_turns(turns, ["user", "user", "assistant", "user", "assistant"])
-    offered = {each.text for turn in turns for each in ReplyBank([help_desk], "").retrieve([turn], 9)}
+    offered = {reply.text for turn in turns for reply in ReplyBank([help_desk], "").retrieve([turn], 9)}
     assert offered == {"请点击退款", "抱歉"}
     equals = ReplyBank([Conversation.from_turns(turns)], "")
     assert [equals.retrieve([turn], 1)[0].text for turn in turns[:-1]] == turns[1:]

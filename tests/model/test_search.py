@@ -70,9 +70,9 @@ def test_beams_stream_what_they_share_before_they_end():
 def test_streamed_text_only_grows_and_ends_as_the_reply(seed, beams, temperature, stop):
     reply, told = run(wandering(seed), num_beams=beams, temperature=temperature, seed=seed, stop=stop)
     assert all(later.startswith(earlier) for earlier, later in zip(told, [*told[1:], reply.text], strict=True))
-    assert told[-1] == reply.text and not any(each in reply.text for each in (*stop, "\ufffd"))
+    assert told[-1] == reply.text and not any(string in reply.text for string in (*stop, "\ufffd"))
     whole = run(wandering(seed), num_beams=beams, temperature=temperature, seed=seed)[0].text
-    assert whole == reply.text or any(whole.startswith(reply.text + each) for each in stop)
+    assert whole == reply.text or any(whole.startswith(reply.text + string) for string in stop)
 
 
 @given(st.integers(0, 10**6), st.integers(1, 3), st.sampled_from([0, 1]), st.sampled_from(["context", "reply"]))

@@ -69,7 +69,9 @@ def test_no_route_answers_a_foreign_host(server, exposed):
         httpx.post(f"{server.url}/v1/chat/completions", json=HELLO, headers=foreign),
         httpx.post(f"{rating_url}/api/next", json=RATER, headers=foreign | {"Authorization": f"Bearer {key}"}),
     ]
-    assert all(each.status_code == 403 and "--allow-host" in each.json()["error"]["message"] for each in refusals)
+    assert all(
+        refusal.status_code == 403 and "--allow-host" in refusal.json()["error"]["message"] for refusal in refusals
+    )
 
 
 def test_dialogues_and_ratings_need_the_printed_key(exposed):

@@ -97,12 +97,12 @@ def test_clients_own_accumulator_rebuilds_several_choices_with_their_log_probabi
         streamed = stream.current_completion_snapshot
     for joined, whole in zip(streamed.choices, ask(**fields).choices, strict=True):
         assert (joined.message.content, joined.finish_reason) == (whole.message.content, whole.finish_reason)
-        assert [each.token for each in joined.logprobs.content] == [each.token for each in whole.logprobs.content]
-        spelled = bytes(byte for each in whole.logprobs.content for byte in each.bytes)
+        assert [entry.token for entry in joined.logprobs.content] == [entry.token for entry in whole.logprobs.content]
+        spelled = bytes(byte for entry in whole.logprobs.content for byte in entry.bytes)
         assert spelled.decode(errors="ignore") == whole.message.content
         assert all(
-            len(each.top_logprobs) == 2 and each.logprob <= each.top_logprobs[0].logprob
-            for each in whole.logprobs.content
+            len(entry.top_logprobs) == 2 and entry.logprob <= entry.top_logprobs[0].logprob
+            for entry in whole.logprobs.content
         )
 
 

@@ -56,7 +56,9 @@ def test_stream_stops_before_a_blocked_word_in_its_text_and_in_its_logprobs(aide
     )
     chunks = [chunk.choices[0] for chunk in ask(aided, ASKED, LONG, stream=True, logprobs=True)]
     start, _, ending = "".join(chunk.delta.content or "" for chunk in chunks).rpartition("\n")
-    tokens = bytes(byte for chunk in chunks if chunk.logprobs for each in chunk.logprobs.content for byte in each.bytes)
+    tokens = bytes(
+        byte for chunk in chunks if chunk.logprobs for entry in chunk.logprobs.content for byte in entry.bytes
+    )
     assert raw_reply.partition(blocked_word)[0].startswith(start) and start.encode().startswith(tokens)
     assert (ending, chunks[-1].finish_reason) == ("换个话题吧。", "content_filter")
 

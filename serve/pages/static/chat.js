@@ -7,10 +7,10 @@ const strategies = [byId("strategy-A"), byId("strategy-B")];
 // Each has what the user said, its row of replies, and their texts.
 let exchanges = [];
 let underWay = null;
-// With a secret of its own, the page finds its history in the server's cache even when it regenerates or compares.
+// A random cache salt lets the server reuse this page's history, even when it regenerates or compares replies.
 const cacheSalt = crypto.getRandomValues(new Uint32Array(4)).join("-");
 
-const controlsOf = (form) => [...form.elements].filter((each) => each.name && each.name !== "preset");
+const controlsOf = (form) => [...form.elements].filter((control) => control.name && control.name !== "preset");
 
 function showValues(form) {
   for (const slider of form.querySelectorAll("[type=range]")) slider.previousElementSibling.value = slider.value;
@@ -26,8 +26,8 @@ function applyPreset(form, name) {
 }
 
 function changesOf(form) {
-  const changed = controlsOf(form).filter((each) => each.value !== each.dataset.preset);
-  return Object.fromEntries(changed.map((each) => [each.name, each.options ? each.value : Number(each.value)]));
+  const changed = controlsOf(form).filter((control) => control.value !== control.dataset.preset);
+  return Object.fromEntries(changed.map(({ name, options, value }) => [name, options ? value : Number(value)]));
 }
 
 function history() {
@@ -35,7 +35,7 @@ function history() {
   const messages = persona ? [{ role: "system", content: persona }] : [];
   for (const { said, row, texts } of exchanges) {
     const reply = texts[row.querySelector(":checked")?.value ?? 0];
-    if (reply === null) continue; // A blocked exchange must not steer the later replies.
+    if (reply === null) continue; // A blocked exchange stays out of the history.
     messages.push({ role: "user", content: said });
     if (reply) messages.push({ role: "assistant", content: reply });
   }
@@ -114,15 +114,15 @@ function showState() {
 }
 
 async function answerLast() {
-  const exchange = exchanges.at(-1), own = (underWay = new AbortController());
+  const exchange = exchanges.at(-1), controller = (underWay = new AbortController());
   exchange.texts = [];
   exchange.row.replaceChildren();
   showState();
   const messages = history(), sides = strategies[1].hidden ? [0] : [0, 1];
-  const answers = sides.map((side) => answer(exchange, side, messages, own.signal));
+  const answers = sides.map((side) => answer(exchange, side, messages, controller.signal));
   byId("scroller").scrollTop = byId("scroller").scrollHeight;
   await Promise.all(answers);
-  if (underWay === own) underWay = null;
+  if (underWay === controller) underWay = null;
   showState();
 }
 

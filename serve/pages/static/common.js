@@ -24,8 +24,10 @@ export function translator(words) {
   const word = (name) => words[name]?.[Number(chinese)] ?? name;
   const translate = () => {
     document.documentElement.lang = chinese ? "zh-CN" : "en";
-    for (const each of document.querySelectorAll("[data-word]")) each.textContent = word(each.dataset.word);
-    for (const each of document.querySelectorAll("[data-label]")) each.placeholder = each.ariaLabel = word(each.dataset.label);
+    for (const node of document.querySelectorAll("[data-word]")) node.textContent = word(node.dataset.word);
+    for (const node of document.querySelectorAll("[data-label]")) {
+      node.placeholder = node.ariaLabel = word(node.dataset.label);
+    }
   };
   byId("language").onclick = () => {
     chinese = !chinese;
