@@ -1,29 +1,48 @@
-"""How often a reply states the price, address, phone number or opening hours that it was asked for."""
+"""How often a reply states the price, address, phone number or opening hours that it was asked for.
 
+quality.py calls this with the model that it trains. Run alone, it asks any model the direct questions.
+"""
+
+import argparse
+import json
 import random
 import re
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from pangu_dialogue.data_pipeline.conversation import Conversation
+from varied_corpus import add_common_arguments
+
+from pangu_dialogue import Chatbot
+from pangu_dialogue.data_pipeline.conversation import Fact
 from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.readers.knowledge_file import read_knowledge
 from pangu_dialogue.data_pipeline.similarity import match_key
-from pangu_dialogue.eval.backends.base import Question
-from pangu_dialogue.eval.backends.local import Aids, LocalModel
+from pangu_dialogue.model.chat.knowledge import is_asked_for
 
+# The lookup recognises a question by a list of cue phrases. Questions that use those phrases are its best case, and
+# questions written to avoid all of them are its worst. Both sets are model-written.
 QUESTIONS = {
-    "门票": "{}的门票多少钱？",
-    "地址": "{}在什么地方？",
-    "电话": "{}的电话是多少？",
-    "开放时间": "{}几点开门？",
+    "with_cues": {
+        "门票": ["{}的门票多少钱？"],
+        "地址": ["{}在什么地方？"],
+        "电话": ["{}的电话是多少？"],
+        "开放时间": ["{}几点开门？"],
+    },
+    "without_cues": {
+        "门票": ["进{}得掏多少？", "{}的入场券怎么卖？", "{}一张票几元？"],
+        "地址": ["{}在何处？", "{}是在什么路上？", "去{}的话导航该输什么？"],
+        "电话": ["想打给{}，该拨什么号？", "{}的座机是多少？", "怎么跟{}的工作人员通上话？"],
+        "开放时间": ["{}早上多早能进？", "{}什么时候下班？", "{}晚上还让进吗？"],
+    },
 }
-PLACES_EACH = 50
+RELATIONS = tuple(QUESTIONS["with_cues"])
+PLACES_PER_RELATION = 50
 
 
 def states(reply: str, value: str) -> bool:
-    """Its whole first clause, digit for digit. Many values go on to list further prices or numbers."""
+    """Whether the reply has the value's first clause, digit for digit. Many values go on to list further prices."""
     wanted = match_key(next(filter(str.strip, re.split("[,，;；。]", value)), value))
     return bool(re.search(r"(?<!\d)" * wanted[0].isdigit() + re.escape(wanted), match_key(reply)))
 
@@ -33,11 +52,14 @@ def percent(hits: Sequence[bool]) -> float:
 
 
 def in_dialogues(test: Path, replies: Mapping[str, list[dict[str, Any]]]) -> dict[str, float]:
-    """The turns that follow a question and are annotated with such a value. The annotation only marks the reply."""
+    """Score the test turns that answer a question with such a value. These questions are in people's own words.
+
+    KdConv's annotation only selects the turns and gives the expected value. The model never sees it.
+    """
     values: dict[tuple[str, ...], list[str]] = {}
     for dialogue in Input(test).for_evaluation():
         for fact in dialogue.knowledge or ():
-            if fact.turn and fact.relation in QUESTIONS and dialogue.turns[fact.turn - 1].endswith(("？", "?")):
+            if fact.turn and fact.relation in RELATIONS and dialogue.turns[fact.turn - 1].endswith(("？", "?")):
                 values.setdefault(tuple(dialogue.turns[: fact.turn]), []).append(fact.value)
 
     def hits(rows: list[dict[str, Any]], key: str) -> list[bool]:
@@ -50,18 +72,43 @@ def in_dialogues(test: Path, replies: Mapping[str, list[dict[str, Any]]]) -> dic
     }
 
 
-def asked_outright(model: Path, knowledge: Path) -> dict[str, float]:
-    """One question about a random place, as a conversation's first turn."""
+def asked_directly(model: str | Path, knowledge: Path) -> dict[str, Any]:
+    """Ask about the same random places in each wording, as the first turn of a conversation."""
     facts, rng = read_knowledge(knowledge), random.Random(0)
-    asked = [fact for name in QUESTIONS for fact in rng.sample([f for f in facts if f.relation == name], PLACES_EACH)]
-    texts = [QUESTIONS[fact.relation].format(fact.subject) for fact in asked]
-    questions = [Question(Conversation.from_turns([text]), seed=at) for at, text in enumerate(texts)]
-    system = LocalModel(str(model), aids=Aids(str(knowledge)))
-    hits = [states(answer.text, asked[at].value) for at, answer in system.answer(questions, system.presets["ranked"])]
-    return {"asked": len(hits), "with": percent(hits)}
+    asked: list[Fact] = []
+    for relation in RELATIONS:
+        asked += rng.sample([fact for fact in facts if fact.relation == relation], PLACES_PER_RELATION)
+    chatbot = Chatbot.load(model, knowledge=str(knowledge), safety="none")
+
+    def answer(question: str, seed: int) -> str:
+        return chatbot.reply([question], decoding=chatbot.presets["ranked"].but(seed=seed))
+
+    result: dict[str, Any] = {"asked": len(asked)}
+    for wording, templates in QUESTIONS.items():
+        questions = [rng.choice(templates[fact.relation]).format(fact.subject) for fact in asked]
+        with ThreadPoolExecutor(16) as threads:  # The engine batches the requests of all threads.
+            replies = list(threads.map(answer, questions, range(len(questions))))
+        result[wording] = {
+            "matches_a_cue": percent(list(map(is_asked_for, asked, questions))),
+            "right_value": percent([states(reply, fact.value) for reply, fact in zip(replies, asked, strict=True)]),
+        }
+    return result
 
 
 def stated_values(
     model: Path, test: Path, knowledge: Path, replies: Mapping[str, list[dict[str, Any]]]
 ) -> dict[str, Any]:
-    return {"in_dialogues": in_dialogues(test, replies), "asked_outright": asked_outright(model, knowledge)}
+    return {"in_dialogues": in_dialogues(test, replies), "asked_directly": asked_directly(model, knowledge)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_common_arguments(parser)
+    parser.add_argument("--model", default="builtin")
+    arguments = parser.parse_args()
+    result = asked_directly(arguments.model, arguments.data / "corpora/kdconv/travel/kb_travel.json")
+    print(json.dumps(result, indent=None if arguments.json else 2))
+
+
+if __name__ == "__main__":
+    main()
