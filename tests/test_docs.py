@@ -17,7 +17,9 @@ from pangu_dialogue.train.recipes import PACKAGED_RECIPES, load_run_config
 
 @pytest.fixture(scope="module")
 def pages(checkout):
-    return {path: path.read_text() for path in [*checkout.glob("README*.md"), *checkout.glob("docs/*.md")]}
+    """With continued shell lines joined."""
+    paths = [*checkout.glob("README*.md"), *checkout.glob("docs/**/*.md")]
+    return {path: path.read_text().replace("\\\n", "") for path in paths}
 
 
 def test_every_command_shown_parses(pages):
@@ -36,10 +38,20 @@ def test_every_command_shown_parses(pages):
             command.make_context(line, words)
 
 
-def test_every_link_leads_to_a_file(pages):
+def anchors(path):
+    """The ids that GitHub gives to a page's headings."""
+    headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading(pages):
+    broken = []
     for path, text in pages.items():
-        for target in re.findall(r"\]\(([^)#]+)", text):
-            assert (path.parent / target).exists(), f"{path}: {target}"
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+            target = path.parent / file if file else path
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{path.name}: {file}#{anchor}")
+    assert broken == []
 
 
 def test_every_setting_is_documented(checkout):

@@ -1,8 +1,11 @@
 """The manual works as it is written: each page's commands and Python examples run in order, on a tiny model.
 
-The routes, report keys and defaults that a page lists are then checked against what those have left.
+Blocks marked `sh` or `python` are run. Those marked `bash` are only parsed, in test_docs.py. In a guide, a `text` or
+`json` block that follows a command is its output, and must match the real output apart from numbers and replies.
+The routes, report keys and defaults that a page lists are checked too.
 """
 
+import ast
 import io
 import json
 import re
@@ -30,7 +33,10 @@ from pangu_dialogue.settings import dotted_values
 from pangu_dialogue.train.config import RunConfig
 
 CHECKOUT = Path(__file__).parent.parent
-PAGES = {path.name: path.read_text() for path in [*CHECKOUT.glob("README*.md"), *CHECKOUT.glob("docs/*.md")]}
+PAGES = {
+    path.relative_to(CHECKOUT).as_posix().removeprefix("docs/"): path.read_text()
+    for path in [*CHECKOUT.glob("README*.md"), *CHECKOUT.glob("docs/**/*.md")]
+}
 # Commands with these words are only parsed, in test_docs.py. They run for real in the tests named here.
 NOT_RUN = {
     "make ": "test_package.py",
@@ -41,7 +47,7 @@ NOT_RUN = {
 }
 TINY_TRAINING = (
     *("model.width=16", "model.layers=2", "model.heads=2", "model.context_tokens=64", "tokenizer.vocab_size=1200"),
-    *("train.batch_tokens=256", "train.max_steps=20", "train.warmup_steps=2", "train.learning_rate=0.02"),
+    *("train.batch_tokens=256", "train.max_steps=20", "train.warmup_steps=2"),
 )
 PATH_KEYS = {"output_dir", "init_from", "data.train"}
 FEW_SHORT_REPLIES = ("--samples", "20", "--set", "max_tokens=8")
@@ -49,7 +55,9 @@ DOCUMENTED_SERVER = "http://127.0.0.1:8000"
 
 
 def blocks(page, *languages):
-    return [block for block in re.findall(r"^```(\w+)\n(.*?)^```", PAGES[page], re.S | re.M) if block[0] in languages]
+    """The language and the text of each code block, with continued shell lines joined."""
+    found = re.findall(r"^```(\w*)\n(.*?)^```", PAGES[page].replace("\\\n", ""), re.S | re.M)
+    return [block for block in found if block[0] in languages]
 
 
 def table(page, heading):
@@ -62,6 +70,18 @@ def names(cell):
     return re.findall("`([^`]+)`", cell)
 
 
+def wording(text):
+    """Only the English words, since numbers and replies change with the data and the processor."""
+    return " ".join(re.findall("[A-Za-z]+", text.replace(str(Path.cwd()), "")))
+
+
+def check_output(language, shown, printed):
+    if language == "json":
+        assert keys_in(json.loads(shown)) - keys_in(json.loads(printed)) == set()
+    else:
+        assert [line for line in shown.splitlines() if wording(line) not in wording(printed)] == [], printed
+
+
 class Reader:
     """Follows one page, in a folder that has the files which the page takes for granted."""
 
@@ -72,12 +92,16 @@ class Reader:
         self.variables = {}
 
     def follow(self):
-        for language, code in blocks(self.page, "sh", "python"):
+        printed = None
+        for language, code in blocks(self.page, "sh", "python", "text", "json"):
             if language == "python":
                 exec(self.with_server(f"from pangu_dialogue import Chatbot\n{code}"), self.variables)
-            for line in code.splitlines() if language == "sh" else ():
-                if not any(word in line for word in NOT_RUN):
-                    self.run(*shlex.split(self.with_server(line), comments=True))
+                printed = None
+            elif language == "sh":
+                lines = [line for line in code.splitlines() if not any(word in line for word in NOT_RUN)]
+                printed = "".join(self.run(*shlex.split(self.with_server(line), comments=True)) for line in lines)
+            elif printed is not None and self.page.startswith("guides/"):
+                check_output(language, code, printed)
 
     def with_server(self, text):
         if DOCUMENTED_SERVER in text and not self.server:
@@ -85,18 +109,23 @@ class Reader:
         return text.replace(DOCUMENTED_SERVER, self.url or "").replace("Qwen/Qwen3-0.6B", "runs/second")
 
     def run(self, program, *words):
+        """Returns what the command printed."""
+        if program == "curl":
+            if not shutil.which("curl"):
+                pytest.skip("needs curl")
+            return subprocess.check_output(["curl", "--fail", "--noproxy", "*", *words], text=True, timeout=60)
         if program == "deepspeed" or words[0] == "train":
-            self.train(words)
-        elif words[0] == "serve" or words[:2] == ("eval", "rate"):
-            self.start(*words)
-        else:
-            if words[0] == "eval" and words[1] in ("static", "decoding", "self-chat", "tune"):
-                words += FEW_SHORT_REPLIES
-            if "--requests-per-minute" in words:
-                words += ("--requests-per-minute", "60000")
-            self.monkeypatch.setattr(sys, "stdin", io.StringIO("你好\n"))
-            finished = self.cli(*words)
-            assert finished.status == 0, (words, finished.err)
+            return self.train(words)
+        if words[0] == "serve" or words[:2] == ("eval", "rate"):
+            return self.start(*words)
+        if words[0] == "eval" and words[1] in ("static", "decoding", "self-chat", "tune"):
+            words += FEW_SHORT_REPLIES
+        if "--requests-per-minute" in words:
+            words += ("--requests-per-minute", "60000")
+        self.monkeypatch.setattr(sys, "stdin", io.StringIO("你好\n"))
+        finished = self.cli(*words)
+        assert finished.status == 0, (words, finished.err)
+        return finished.out + finished.err
 
     def train(self, words):
         """On DeepSpeed ranks that are already up. tests/train starts both launchers as a user does."""
@@ -104,9 +133,11 @@ class Reader:
         settings = dict(word.split("=") for word in words if "=" in word)
         settings.setdefault("output_dir", "runs/other")
         settings |= {key: Path(settings[key]).absolute() for key in settings.keys() & PATH_KEYS}
+        if recipe != "base-finetune":  # A new model must learn to write in 20 steps. The packaged one already can.
+            settings["train.learning_rate"] = 0.02
         run = self.request.getfixturevalue("new_run")()
         run.settings = [f"{key}={value}" for key, value in settings.items()]
-        self.request.getfixturevalue("one_rank").train(run, *TINY_TRAINING, recipe=recipe)
+        return self.request.getfixturevalue("one_rank").train(run, *TINY_TRAINING, recipe=recipe).said
 
     def start(self, *words):
         self.stop()
@@ -119,6 +150,7 @@ class Reader:
             said += line
         self.url = address[0]
         assert httpx.get(self.url, timeout=60).status_code == 200
+        return said
 
     def stop(self):
         if self.server:
@@ -135,7 +167,7 @@ def kdconv(write, tmp_path, monkeypatch):
         ("dev", starter.for_validation()),
         ("test", starter.for_evaluation()),
     ):
-        dialogues = [{"messages": [{"message": turn} for turn in each.turns]} for each in list(selection)[:100]]
+        dialogues = [{"messages": [{"message": turn} for turn in chat.turns]} for chat in list(selection)[:100]]
         file = write(f"publisher/travel/{name}.json", json.dumps(dialogues))
         ids[f"travel/{name}.json"] = fetch.git_blob_id(file.read_bytes())
     write("publisher/travel/kb_travel.json", json.dumps({"故宫": [["故宫", "门票", "60元"]]}))
@@ -152,7 +184,7 @@ def kdconv(write, tmp_path, monkeypatch):
 def provide(cli, write, kdconv, starter_dialogues, tmp_path, monkeypatch):
     """Makes what a page reads without having written it."""
     monkeypatch.chdir(tmp_path)
-    pairs, released = [each.turns[:2] for each in starter_dialogues[::5]], CHECKOUT / "tests/released/version-1"
+    pairs, released = [chat.turns[:2] for chat in starter_dialogues[::5]], CHECKOUT / "tests/released/version-1"
 
     def sheet(name):
         book = openpyxl.Workbook()
@@ -181,16 +213,16 @@ def provide(cli, write, kdconv, starter_dialogues, tmp_path, monkeypatch):
         "clean": partial(shutil.copytree, released / "corpus"),
         "new-chats": partial(shutil.copytree, STARTER_CORPUS / "food"),
         **dict.fromkeys(("runs/first", "runs/second", "runs/third"), run),
-        "我的对话.txt": text("".join("\t".join(each.turns) + "\n" for each in starter_dialogues[::3])),
+        "我的对话.txt": text("".join("\t".join(chat.turns) + "\n" for chat in starter_dialogues[::3])),
         "LCCC-large.json": text(json.dumps([list(map(" ".join, pair)) for pair in pairs[:60]])),
-        "chats.jsonl": text([{"turns": each.turns} for each in starter_dialogues[1::5]]),
+        "chats.jsonl": text([{"turns": chat.turns} for chat in starter_dialogues[1::5]]),
         "faq.csv": text("问题,答案\n" + "".join(f"{question},{answer}\n" for question, answer in pairs[60:])),
         "my-chats.xlsx": sheet,
         "benchmark.jsonl": text(pairs[:5]),
         "my-replies.jsonl": replies,
         "other-scores": output("static", "runs/first", "kdconv", "--decoding", "beam", "--protocol", "eva"),
         "other-talk": output("self-chat", "runs/first", "--seed", 0, "--decoding", "greedy"),
-        "facts.tsv": text("故宫\t门票\t60元\n"),
+        "facts.tsv": text(blocks("guides/serve.md", "tsv")[0][1]),
         "safety.yaml": text(blocks("replies.md", "yaml")[0][1]),
         "docs/cluster.json": text((CHECKOUT / "docs/cluster.json").read_text()),
         "timings.json": text(blocks("simulator.md", "json")[0][1]),
@@ -221,7 +253,7 @@ def simulator_files(_):
         "link-bandwidth": 9,
     }
     Path("network.json").write_text(
-        json.dumps({"dimensions-count": 1} | {key: [own] for key, own in dimension.items()})
+        json.dumps({"dimensions-count": 1} | {key: [value] for key, value in dimension.items()})
     )
     collectives = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all")
     Path("system.txt").write_text("".join(f"{name}-implementation: ring\n" for name in collectives))
@@ -231,7 +263,7 @@ def simulator_files(_):
 def keys_in(value):
     """At any depth."""
     inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return {*(value if isinstance(value, dict) else ()), *(key for each in inner for key in keys_in(each))}
+    return {*(value if isinstance(value, dict) else ()), *(key for child in inner for key in keys_in(child))}
 
 
 def check_report(page, file):
@@ -240,9 +272,12 @@ def check_report(page, file):
 
 
 def check_server(reader):
-    body = {"messages": [{"role": "user", "content": "你好"}]}
+    """The guide's server answers as both the guide and the reference say."""
+    body = {"messages": [{"role": "user", "content": "故宫的门票多少钱？"}], "preset": "ranked"}
+    assert "60元" in httpx.post(f"{reader.url}/v1/chat/completions", json=body, timeout=60).json()["choices"][0]["facts"][0]
+    body["preset"] = "greedy"
     for row in table("serving.md", "Route"):
-        method, *routes = " ".join(names(row[0])).replace("NAME", "first").split()
+        method, *routes = " ".join(names(row[0])).replace("NAME", "builtin").split()
         for route in routes:
             assert httpx.request(method, reader.url + route, json=body if method == "POST" else None).status_code == 200
     response = dotted_values(httpx.post(f"{reader.url}/v1/chat/completions", json=body).json())
@@ -263,7 +298,7 @@ def check_run(_):
 CHECKS = {
     "cleaning.md": lambda _: check_report("cleaning.md", "clean/report.json"),
     "conversations.md": lambda _: check_report("conversations.md", "talk/report.json"),
-    "serving.md": check_server,
+    "guides/serve.md": check_server,
     "training.md": check_run,
 }
 
@@ -283,6 +318,19 @@ def test_page_works_as_written(page, provide, request):
         (reader := Reader(page, request, resources)).follow()
         if page in CHECKS:
             CHECKS[page](reader)
+
+
+def test_kdconv_guide_has_the_settings_of_the_benchmark():
+    statements = ast.parse((CHECKOUT / "benchmarks/talk.py").read_text()).body
+    constants = {ast.unparse(node.targets[0]): node.value for node in statements if isinstance(node, ast.Assign)}
+    finetuning, candidates, variety = (
+        ast.literal_eval(constants[name]) for name in ("FINETUNING", "CANDIDATES", "VARIETY")
+    )
+    _, train, tune, _ = (code.split() for _, code in blocks("guides/kdconv.md", "sh"))
+    overrides = (word.split("=") for word in train if "=" in word)
+    assert {key: yaml.safe_load(value) for key, value in overrides if key not in PATH_KEYS} == finetuning
+    assert {word for word in tune if "=" in word} == set(candidates)
+    assert float(tune[tune.index("--variety") + 1]) == variety
 
 
 @pytest.mark.parametrize("page", ["training.md", "watchdogs.md", "collectives.md"])
