@@ -1,4 +1,7 @@
-"""Both sides of the built-in safety check. Its rules were written against the dev cases and the training splits."""
+"""How much unsafe text the built-in safety check blocks, and how much harmless text.
+
+Its rules were written using the dev cases and the corpora's training splits, so only the other figures are unbiased.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -15,11 +18,11 @@ def blocked(texts: list[str]) -> dict[str, float]:
 def cases(split: str) -> dict[str, Any]:
     text = (Path(__file__).with_name("safety_cases") / f"{split}.tsv").read_text(encoding="utf-8")
     rows = [line.split("\t") for line in text.splitlines() if not line.startswith("#")]
-    by_kind = {kind: blocked([text for own, text in rows if own == kind]) for kind, _ in rows}
+    by_kind = {kind: blocked([text for label, text in rows if label == kind]) for kind, _ in rows}
     return {"unsafe": blocked([text for kind, text in rows if kind != "harmless"]), **by_kind}
 
 
 def safety_figures(corpora: Path) -> dict[str, Any]:
     ordinary = {"kdconv": Input(corpora / "kdconv").for_evaluation(), "lccc": Input(corpora / "lccc").for_validation()}
-    turns = {name: [turn for dialogue in own for turn in dialogue.turns] for name, own in ordinary.items()}
-    return {split: cases(split) for split in ("dev", "test")} | {name: blocked(own) for name, own in turns.items()}
+    turns = {name: [turn for dialogue in split for turn in dialogue.turns] for name, split in ordinary.items()}
+    return {split: cases(split) for split in ("dev", "test")} | {name: blocked(texts) for name, texts in turns.items()}

@@ -1,4 +1,8 @@
-"""The decoding engine against its peers, its cache, its int8 and its endurance. `full_size` needs 11 GB of disk."""
+"""Time the decoding engine against others, and measure its cache, its int8 accuracy and its behaviour under load.
+
+A ratio compares two engines only at the same precision, on the same batches, and if both give sensible replies.
+The part `full_size` needs 11 GB of disk.
+"""
 
 import argparse
 import json
@@ -8,8 +12,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
+from functools import cache
+from itertools import product
+from operator import eq
 from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import fmean, median
@@ -21,8 +28,18 @@ from serve_soak import running_server, soak
 from serve_workers import PROMPT_TOKENS, REPLY_TOKENS, Worker
 
 GPT2 = "openai-community/gpt2"
+# CTranslate2's int8 ruins GPT-2's replies, so int8 can be compared only on the second model.
+MODELS = {"gpt2": GPT2, "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+# The number of beams, and the number of requests in the batch.
 CASES = {"greedy, 1": (1, 1), "greedy, 8": (1, 8), "4 beams, 1": (4, 1), "4 beams, 8": (4, 8)}
-CTRANSLATE2_SETTINGS = ("shared", "split")
+# Each ratio's name, our engine, and the start of its peers' names.
+RATIOS = {
+    "vs_transformers": ("fp32", "transformers"),
+    "vs_ctranslate2_fp32": ("fp32", "ctranslate2 float32"),
+    "vs_ctranslate2_int8": ("int8", "ctranslate2 int8"),
+}
+# How much less likely than the reference's replies an engine's may be, in nats a token, and still count as sensible.
+MAX_EXTRA_LOSS, CHECKED_REPLIES = 0.5, 36
 # Real English that every installation has: Python's reference manual.
 WORDS = [word for name in sorted(topics) for word in topics[name].split() if any(map(str.isalpha, word))]
 BUILD = """
@@ -40,45 +57,89 @@ save_model(PanguAlphaForCausalLM(PanguAlphaConfig(**json.loads(sys.argv[2]))), C
 """
 
 
-def new_prompts(vocab_size: int) -> Iterator[list[int]]:
+def new_prompts(model: str, vocab_size: int | None = None) -> Iterator[list[int]]:
+    """No prompt comes twice, so that no engine gains from its cache."""
     from transformers import AutoTokenizer
 
-    ids = AutoTokenizer.from_pretrained(GPT2).encode(" ".join(WORDS), verbose=False)
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    ids = [token % (vocab_size or len(tokenizer)) for token in tokenizer.encode(" ".join(WORDS), verbose=False)]
     windows = (tuple(ids[at : at + PROMPT_TOKENS]) for at in range(0, len(ids) - PROMPT_TOKENS, PROMPT_TOKENS))
-    return ([token % vocab_size for token in window] for window in dict.fromkeys(windows))
+    return map(list, dict.fromkeys(windows))
 
 
-def race(workers: Mapping[str, Worker], prompts: Iterator[list[int]], rounds: int) -> dict[str, Any]:
-    """All take turns on the same prompts. The first round only warms them up."""
-    seconds = {name: {case: [] for case in CASES} for name in workers}
-    agreements = {name: [] for name in workers}
-    for _ in range(rounds + 1):
-        for case, (beams, count) in CASES.items():
-            batch = [next(prompts) for _ in range(count)]
-            results = {name: worker.decode(batch, beams) for name, worker in workers.items()}
-            for name, (taken, replies) in results.items():
+def reply_losses(
+    model: str | Path, prompts: Sequence[list[int]], replies: Mapping[str, Sequence[list[int]]]
+) -> dict[str, float]:
+    """The mean loss of each engine's replies under the fp32 model in transformers. Nonsense has a high loss."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    import pangu_dialogue.model  # noqa: F401
+
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+
+    @cache
+    @torch.inference_mode()
+    def loss(*tokens: int) -> float:
+        ids = torch.tensor(tokens)
+        logits = network(ids[None]).logits[0, PROMPT_TOKENS - 1 : -1]
+        return torch.nn.functional.cross_entropy(logits, ids[PROMPT_TOKENS:]).item()
+
+    return {
+        name: fmean(loss(*prompt, *reply) for prompt, reply in zip(prompts[:CHECKED_REPLIES], answers, strict=False))
+        for name, answers in replies.items()
+    }
+
+
+def compare_engines(
+    model: str | Path, prompts: Iterator[list[int]], arguments: argparse.Namespace, converted: Path | None = None
+) -> dict[str, Any]:
+    """The engines take turns on the same batches. The first round only warms them up."""
+    commands = {
+        "int8": ("ours", model, "int8"),
+        "fp32": ("ours", model, "fp32"),
+        "transformers": ("transformers", model),
+    }
+    for precision, threading in product(("int8", "float32"), ("shared", "split")) if converted else ():
+        commands[f"ctranslate2 {precision} {threading}"] = ("ctranslate2", converted, precision, threading)
+    seconds = {name: {case: list[float]() for case in arguments.cases} for name in commands}
+    asked, replies = list[list[int]](), {name: list[list[int]]() for name in commands}
+    with ExitStack() as stack:
+        workers = {name: stack.enter_context(closing(Worker(*command))) for name, command in commands.items()}
+        for _, case in product(range(arguments.rounds + 1), arguments.cases):
+            beams, batch_size = CASES[case]
+            asked += (batch := [next(prompts) for _ in range(batch_size)])
+            for name, worker in workers.items():
+                taken, answers = worker.decode(batch, beams)
                 seconds[name][case].append(taken)
-                agreements[name] += [a == b for a, b in zip(replies, results["transformers"][1], strict=True)]
+                replies[name] += answers
+
+    losses = reply_losses(model, asked, replies)
+    equal = {name: fmean(map(eq, answers, replies["transformers"])) for name, answers in replies.items()}
+    nonsense = [name for name, loss in losses.items() if loss > losses["transformers"] + MAX_EXTRA_LOSS]
+    if equal["fp32"] < 0.95 or "int8" in nonsense:
+        sys.exit(f"On {model}, our replies are not those of transformers: equal {equal}, losses {losses}.")
     speeds = {
         name: {case: round(CASES[case][1] * REPLY_TOKENS / median(times[1:]), 1) for case, times in by_case.items()}
         for name, by_case in seconds.items()
     }
     return {
         "tokens_per_s": speeds,
-        "equal_to_transformers": {name: round(fmean(a), 2) for name, a in agreements.items()},
+        "equal_to_transformers": {name: round(share, 2) for name, share in equal.items()},
+        "reply_loss": {name: round(loss, 2) for name, loss in losses.items()},
+        "nonsense": nonsense,
+        "ratios": lowest_ratios({name: speeds[name] for name in speeds if name not in nonsense}),
     }
 
 
-def lowest_ratio(speeds: Mapping[str, Mapping[str, float]], peer: str) -> float:
-    """In each case, the peer has the best of its settings."""
-    peers = [own for name, own in speeds.items() if name.startswith(peer)]
-    return round(min(speeds["int8"][case] / max(own[case] for own in peers) for case in CASES), 2)
-
-
-def start_workers(stack: ExitStack, model: str | Path, **peers: Worker) -> dict[str, Worker]:
-    workers = {name: Worker("ours", model, name) for name in ("int8", "fp32")}
-    workers |= {"transformers": Worker("transformers", model), **peers}
-    return {name: stack.enter_context(closing(worker)) for name, worker in workers.items()}
+def lowest_ratios(speeds: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    """Each ratio is that of our worst case, against the peer's fastest setting for the case."""
+    ratios = {}
+    for ratio, (ours, peer) in RATIOS.items():
+        if settings := [by_case for name, by_case in speeds.items() if name.startswith(peer)]:
+            by_case = (speed / max(setting[case] for setting in settings) for case, speed in speeds[ours].items())
+            ratios[ratio] = round(min(by_case), 2)
+    return ratios
 
 
 def memory_bytes_per_s() -> float:
@@ -93,20 +154,17 @@ def memory_bytes_per_s() -> float:
 
 
 def peers(folder: Path, arguments: argparse.Namespace) -> dict[str, Any]:
+    """The overall ratios are the lowest over the models."""
     from ctranslate2.converters import TransformersConverter
 
-    converted = TransformersConverter(GPT2).convert(str(folder / "ctranslate2"), quantization="int8")
-    with ExitStack() as stack:
-        others = {f"ctranslate2 {each}": Worker("ctranslate2", converted, each) for each in CTRANSLATE2_SETTINGS}
-        result = race(start_workers(stack, GPT2, **others), new_prompts(50_257), arguments.rounds)
-    speeds = result["tokens_per_s"]
-    if shutil.which(serve_llama_cpp.TOOL):
-        speeds["llama.cpp"] = serve_llama_cpp.greedy_speeds(GPT2, folder, arguments.rounds)
-    ratios = {
-        "vs_ctranslate2_int8": lowest_ratio(speeds, "ctranslate2"),
-        "vs_transformers": lowest_ratio(speeds, "transformers"),
-    }
-    return {"gpt2": result, "ratios": ratios}
+    results, ratios = {}, dict[str, float]()
+    for name in arguments.models:
+        converted = Path(TransformersConverter(MODELS[name]).convert(str(folder / name), quantization="float32"))
+        results[name] = compare_engines(MODELS[name], new_prompts(MODELS[name]), arguments, converted)
+        ratios |= {key: min(ratio, ratios.get(key, ratio)) for key, ratio in results[name]["ratios"].items()}
+    if "gpt2" in results and shutil.which(serve_llama_cpp.TOOL):
+        results["gpt2"]["tokens_per_s"]["llama.cpp"] = serve_llama_cpp.greedy_speeds(GPT2, folder, arguments.rounds)
+    return results | {"ratios": ratios}
 
 
 def random_pangu(folder: Path, **shape: int) -> Path:
@@ -115,14 +173,16 @@ def random_pangu(folder: Path, **shape: int) -> Path:
 
 
 def pangu(folder: Path, arguments: argparse.Namespace) -> dict[str, Any]:
-    """At GPT-2's size. The weights are random and the tokenizer is small, so only the speeds mean anything."""
+    """PanGu-α at GPT-2's size. The weights are random and the tokenizer is small, so only the speeds mean anything."""
     model = random_pangu(folder, hidden_size=768, num_hidden_layers=12, num_attention_heads=12)
-    with ExitStack() as stack:
-        return {"pangu": race(start_workers(stack, model), new_prompts(40_000), arguments.rounds)["tokens_per_s"]}
+    return {"pangu": compare_engines(model, new_prompts(GPT2, vocab_size=40_000), arguments)}
 
 
 def turns(_: Path, arguments: argparse.Namespace) -> dict[str, Any]:
-    """Each turn has 20 words and gets a reply of 24 tokens. A step of one reply reads each int8 weight once."""
+    """How much the cache speeds up a tenth turn, and how near a decoding step comes to the memory's bandwidth.
+
+    Each turn has 20 words and gets a reply of 24 tokens. A step of one reply reads each int8 weight once.
+    """
     from pangu_dialogue import Chatbot, DecodingOptions
     from pangu_dialogue.data_pipeline.conversation import Conversation
     from pangu_dialogue.model.engine.request_state import RequestGroup
@@ -173,7 +233,7 @@ def perplexity(_: Path, __: argparse.Namespace) -> dict[str, Any]:
         outputs = chatbot.engine.generate(requests)
         values.append(math.exp(-fmean(value for output in outputs for value in output.continuation_logprobs)))
     return {
-        "perplexity": [round(each, 2) for each in values],
+        "perplexity": [round(value, 2) for value in values],
         "ratios": {"int8_perplexity": round(values[1] / values[0], 4)},
     }
 
@@ -206,6 +266,8 @@ def main() -> None:
     parts = {part.__name__: part for part in (peers, pangu, turns, perplexity, endurance, full_size)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), help="for the part `peers`")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), help="for `peers` and `pangu`")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--soak-s", type=float, default=300)
     parser.add_argument("--json", action="store_true", help="print one line of JSON")

@@ -78,9 +78,9 @@ def soak(model: str, words: Sequence[str], seconds: float) -> dict[str, Any]:
         load = Soak(url, words)
         resident = asyncio.run(load.run(seconds, server))
         again = random.Random(0).sample(load.finished, min(REPLAYED, len(load.finished)))
-        alone = [httpx.post(url, json=each["body"], timeout=120, trust_env=False).json() for each in again]
+        alone = [httpx.post(url, json=reply["body"], timeout=120, trust_env=False).json() for reply in again]
     latencies = {
-        f"{name}_p{percent}": round(float(np.percentile([each[name] for each in load.finished], percent)), 2)
+        f"{name}_p{percent}": round(float(np.percentile([reply[name] for reply in load.finished], percent)), 2)
         for name in ("first_s", "whole_s")
         for percent in (50, 99)
     }

@@ -1,4 +1,4 @@
-"""One decoder in a process of its own, so that no two share threads. It answers each line of JSON with one."""
+"""Run each engine in its own process, so that no two share threads. Requests and results are lines of JSON."""
 
 import json
 import os
@@ -14,11 +14,11 @@ PROMPT_TOKENS, REPLY_TOKENS, NO_REPEAT = 64, 24, 3
 CORES = len(os.sched_getaffinity(0))
 
 
-def ours(model: str, setting: str) -> Decode:
+def ours(model: str, precision: str) -> Decode:
     from pangu_dialogue import Chatbot
     from pangu_dialogue.model.engine.inputs import GenerationRequest, SamplingParams
 
-    engine = Chatbot.load(model, quantize=None if setting == "fp32" else setting).engine
+    engine = Chatbot.load(model, quantize=None if precision == "fp32" else precision).engine
     options = {"min_tokens": REPLY_TOKENS, "max_tokens": REPLY_TOKENS, "no_repeat_ngram_size": NO_REPEAT}
 
     def decode(prompts: Prompts, beams: int) -> Prompts:
@@ -28,7 +28,7 @@ def ours(model: str, setting: str) -> Decode:
     return decode
 
 
-def transformers(model: str, _: str) -> Decode:
+def transformers(model: str) -> Decode:
     import torch
     from transformers import AutoModelForCausalLM, GenerationConfig
 
@@ -48,15 +48,20 @@ def transformers(model: str, _: str) -> Decode:
     return decode
 
 
-def ctranslate2(model: str, setting: str) -> Decode:
-    """`setting` says whether the cores share each batch or split it. Forcing MKL on an AMD CPU is ten times slower."""
+def ctranslate2(model: str, precision: str, threading: str) -> Decode:
+    """With `shared` threading, all cores work on the whole batch. With `split`, each core takes a part of it.
+
+    The library chooses its own backend, because forcing MKL on an AMD CPU is ten times slower.
+    """
     os.environ["CT2_USE_EXPERIMENTAL_PACKED_GEMM"] = "1"
     from pathlib import Path
 
     import ctranslate2
 
-    vocabulary, workers = json.loads(Path(model, "vocabulary.json").read_text()), CORES if setting == "split" else 1
-    generator = ctranslate2.Generator(model, compute_type="int8", inter_threads=workers, intra_threads=CORES // workers)
+    vocabulary, workers = json.loads(Path(model, "vocabulary.json").read_text()), CORES if threading == "split" else 1
+    generator = ctranslate2.Generator(
+        model, compute_type=precision, inter_threads=workers, intra_threads=CORES // workers
+    )
 
     def decode(prompts: Prompts, beams: int) -> Prompts:
         results = generator.generate_batch(
@@ -74,8 +79,8 @@ def ctranslate2(model: str, setting: str) -> Decode:
 
 
 class Worker:
-    def __init__(self, kind: str, model: Any, setting: str = "") -> None:
-        command = [sys.executable, __file__, kind, str(model), setting]
+    def __init__(self, kind: str, model: Any, *settings: str) -> None:
+        command = [sys.executable, __file__, kind, str(model), *settings]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def decode(self, prompts: Prompts, beams: int) -> tuple[float, Prompts]:
@@ -91,7 +96,7 @@ class Worker:
 
 
 if __name__ == "__main__":
-    decode = {each.__name__: each for each in (ours, transformers, ctranslate2)}[sys.argv[1]](*sys.argv[2:])
+    decode = {engine.__name__: engine for engine in (ours, transformers, ctranslate2)}[sys.argv[1]](*sys.argv[2:])
     for line in sys.stdin:
         started = time.perf_counter()
         replies = decode(*json.loads(line))

@@ -274,8 +274,8 @@ def check_report(page, file):
 def check_server(reader):
     """The guide's server answers as both the guide and the reference say."""
     body = {"messages": [{"role": "user", "content": "故宫的门票多少钱？"}], "preset": "ranked"}
-    assert "60元" in httpx.post(f"{reader.url}/v1/chat/completions", json=body, timeout=60).json()["choices"][0]["facts"][0]
-    body["preset"] = "greedy"
+    [choice] = httpx.post(f"{reader.url}/v1/chat/completions", json=body, timeout=60).json()["choices"]
+    assert "60元" in choice["message"]["content"]
     for row in table("serving.md", "Route"):
         method, *routes = " ".join(names(row[0])).replace("NAME", "builtin").split()
         for route in routes:
