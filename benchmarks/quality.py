@@ -1,6 +1,6 @@
 """Train configs/kdconv_cpu.yaml, tune its ranking on a slice of dev, and score on test what each part adds.
 
-Running it again resumes, and passes over the parts that are done.
+Running it again resumes, and skips the parts that are done.
 """
 
 import argparse
@@ -33,7 +33,7 @@ from pangu_dialogue.model.chat.ranking import SIGNALS, best_of
 from pangu_dialogue.train.recipes import load_run_config
 
 RECIPE, SAMPLES, SELF_CHATS, SHOWN = "kdconv_cpu", 1000, 150, 6
-# Distinct falls as a sample grows, and the held-out slice is smaller than the test sample. So the bar is raised.
+# Above the default, because Distinct falls as a sample grows, and the test sample is larger than the tuning one.
 VARIETY = 0.85
 KEYS = ("f1", "bleu_4", "distinct_4")
 SELF_CHAT_DECODINGS = {
@@ -46,8 +46,8 @@ CANDIDATES = ("candidates=8", "retrieved=16", "temperature=0.7", "no_repeat_ngra
 
 
 def evaluate(*arguments: Any) -> dict[str, Any]:
-    # The folders are the benchmark's own, and a rerun may have tuned the model anew.
-    replacing = ["--overwrite"] if any(str(each).startswith("--out") for each in arguments) else []
+    # A rerun may have tuned the model again, so the benchmark replaces its earlier reports.
+    replacing = ["--overwrite"] if any(str(word).startswith("--out") for word in arguments) else []
     command = [*PROGRAM, "eval", *map(str, arguments), *replacing, "--json"]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
@@ -75,7 +75,7 @@ class Benchmark:
         return {"minutes": round((max(events) - min(started, *events)) / 60, 1)}
 
     def tuning(self) -> dict[str, Any]:
-        changes = [f"--set={each}" for each in CANDIDATES]
+        changes = [f"--set={option}" for option in CANDIDATES]
         return evaluate(
             "tune",
             self.model,
@@ -95,10 +95,10 @@ class Benchmark:
         """The replies are in the order of a hash, so the first few are a random sample."""
         return [
             {
-                "last_turn": each["context"][-1],
-                **{key: each.get(key) for key in ("hypothesis", "source", "facts", "reference")},
+                "last_turn": line["context"][-1],
+                **{key: line.get(key) for key in ("hypothesis", "source", "facts", "reference")},
             }
-            for each in lines(self.out / name / "replies.jsonl")[:SHOWN]
+            for line in lines(self.out / name / "replies.jsonl")[:SHOWN]
         ]
 
     def ranked(self) -> dict[str, Any]:
@@ -112,14 +112,14 @@ class Benchmark:
         }
 
     def parts(self) -> dict[str, Any]:
-        """All but greedy choose among the same candidates."""
+        """What each ranking signal adds. Every row but `greedy` chooses among the same candidates."""
         chatbot, items = Chatbot.load(self.model, safety="none"), TestSet([self.kdconv]).sample(SAMPLES, 0)
-        own = chatbot.presets["ranked"]
-        generated = [pool.candidates for pool in draw_pools(chatbot, items, own.but(retrieved=0), 0)]
-        alone = {name: own.but(**{f"{other}_weight": int(other == name) for other in SIGNALS}) for name in SIGNALS[:3]}
+        ranked = chatbot.presets["ranked"]
+        generated = [pool.candidates for pool in draw_pools(chatbot, items, ranked.but(retrieved=0), 0)]
+        alone = {name: ranked.but(**{f"{other}_weight": int(other == name) for other in SIGNALS}) for name in SIGNALS[:3]}
         chosen = {"first candidate": [pool[0] for pool in generated]}
         chosen |= {name: [best_of(pool, options) for pool in generated] for name, options in alone.items()}
-        chosen["generation alone"] = [best_of(pool, own) for pool in generated]
+        chosen["generation alone"] = [best_of(pool, ranked) for pool in generated]
         rows = {"greedy": headline(self._static("greedy", self.kdconv, "--decoding=greedy")["scores"])}
         for name, replies in chosen.items():
             pairs = [(item.reference, reply.text) for item, reply in zip(items, replies, strict=True)]
@@ -159,7 +159,7 @@ class Benchmark:
 
     def _openings(self, decoding: str) -> list[list[str]]:
         """Every decoding has the same random openers, in the same order."""
-        return [each["turns"][:2] for each in lines(self.out / f"self-chat-{decoding}-dropped/dialogues.jsonl")[:SHOWN]]
+        return [line["turns"][:2] for line in lines(self.out / f"self-chat-{decoding}-dropped/dialogues.jsonl")[:SHOWN]]
 
     def safety(self) -> dict[str, Any]:
         return safety_figures(self.corpora)
@@ -171,7 +171,7 @@ class Benchmark:
         return json.loads(path.read_bytes())
 
 
-# Test is scored only once all that is chosen has been chosen.
+# In this order, the test split is scored only after every setting has been chosen.
 PARTS = (
     "training",
     "tuning",
