@@ -116,7 +116,9 @@ class Benchmark:
         chatbot, items = Chatbot.load(self.model, safety="none"), TestSet([self.kdconv]).sample(SAMPLES, 0)
         ranked = chatbot.presets["ranked"]
         generated = [pool.candidates for pool in draw_pools(chatbot, items, ranked.but(retrieved=0), 0)]
-        alone = {name: ranked.but(**{f"{other}_weight": int(other == name) for other in SIGNALS}) for name in SIGNALS[:3]}
+        alone = {
+            name: ranked.but(**{f"{other}_weight": int(other == name) for other in SIGNALS}) for name in SIGNALS[:3]
+        }
         chosen = {"first candidate": [pool[0] for pool in generated]}
         chosen |= {name: [best_of(pool, options) for pool in generated] for name, options in alone.items()}
         chosen["generation alone"] = [best_of(pool, ranked) for pool in generated]

@@ -72,16 +72,17 @@ def in_dialogues(test: Path, replies: Mapping[str, list[dict[str, Any]]]) -> dic
     }
 
 
-def asked_directly(model: str | Path, knowledge: Path) -> dict[str, Any]:
+def asked_directly(model: str | Path, knowledge: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """Ask about the same random places in each wording, as the first turn of a conversation."""
     facts, rng = read_knowledge(knowledge), random.Random(0)
     asked: list[Fact] = []
     for relation in RELATIONS:
         asked += rng.sample([fact for fact in facts if fact.relation == relation], PLACES_PER_RELATION)
     chatbot = Chatbot.load(model, knowledge=str(knowledge), safety="none")
+    ranked = chatbot.presets["ranked"].with_overrides(overrides)
 
     def answer(question: str, seed: int) -> str:
-        return chatbot.reply([question], decoding=chatbot.presets["ranked"].but(seed=seed))
+        return chatbot.reply([question], decoding=ranked.but(seed=seed))
 
     result: dict[str, Any] = {"asked": len(asked)}
     for wording, templates in QUESTIONS.items():
@@ -105,8 +106,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_common_arguments(parser)
     parser.add_argument("--model", default="builtin")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="changes the preset `ranked`")
     arguments = parser.parse_args()
-    result = asked_directly(arguments.model, arguments.data / "corpora/kdconv/travel/kb_travel.json")
+    result = asked_directly(arguments.model, arguments.data / "corpora/kdconv/travel/kb_travel.json", arguments.set)
     print(json.dumps(result, indent=None if arguments.json else 2))
 
 

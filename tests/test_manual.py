@@ -89,19 +89,18 @@ class Reader:
         self.page, self.request, self.resources = page, request, resources
         self.cli, self.monkeypatch = map(request.getfixturevalue, ("cli", "monkeypatch"))
         self.server = self.url = None
-        self.variables = {}
+        self.variables, self.printed = {}, []
 
     def follow(self):
-        printed = None
         for language, code in blocks(self.page, "sh", "python", "text", "json"):
             if language == "python":
                 exec(self.with_server(f"from pangu_dialogue import Chatbot\n{code}"), self.variables)
-                printed = None
             elif language == "sh":
                 lines = [line for line in code.splitlines() if not any(word in line for word in NOT_RUN)]
-                printed = "".join(self.run(*shlex.split(self.with_server(line), comments=True)) for line in lines)
-            elif printed is not None and self.page.startswith("guides/"):
-                check_output(language, code, printed)
+                outputs = [self.run(*shlex.split(self.with_server(line), comments=True)) for line in lines]
+                self.printed.append("".join(outputs))
+            elif self.printed and self.page.startswith("guides/"):
+                check_output(language, code, self.printed[-1])
 
     def with_server(self, text):
         if DOCUMENTED_SERVER in text and not self.server:
@@ -273,9 +272,9 @@ def check_report(page, file):
 
 def check_server(reader):
     """The guide's server answers as both the guide and the reference say."""
-    body = {"messages": [{"role": "user", "content": "故宫的门票多少钱？"}], "preset": "ranked"}
-    [choice] = httpx.post(f"{reader.url}/v1/chat/completions", json=body, timeout=60).json()["choices"]
-    assert "60元" in choice["message"]["content"]
+    [with_facts] = [json.loads(output) for output in reader.printed if "60元" in output]
+    assert "60元" in with_facts["choices"][0]["message"]["content"]
+    body = {"messages": [{"role": "user", "content": "你好"}]}
     for row in table("serving.md", "Route"):
         method, *routes = " ".join(names(row[0])).replace("NAME", "builtin").split()
         for route in routes:
