@@ -1,4 +1,4 @@
-"""Static evaluation against a loop over `transformers.generate`, and scoring against NLTK."""
+"""Static evaluation against batched `transformers.generate`, and scoring against NLTK."""
 
 import argparse
 import json
@@ -6,6 +6,7 @@ import random
 import sys
 import tempfile
 import time
+from itertools import takewhile
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from nltk.translate.bleu_score import SmoothingFunction, corpus_bleu
 from runs import lines, train
+from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 from varied_corpus import add_common_arguments
 
@@ -27,28 +29,37 @@ from pangu_dialogue.model.io.generation_config import generation_config
 from pangu_dialogue.model.tokenization.chat_format import ChatFormat
 
 ITEMS, PAIRS, BEAM = 1000, 100_000, PRESETS["beam"]
+# With four beams, these are as many sequences as our engine decodes in one step.
+BATCH_ITEMS = 32
 
 
 def static(test_set: TestSet, model: Path, folder: Path, rounds: int) -> dict[str, Any]:
-    """Ours is the whole evaluation: loading, losses, baselines and reports too. The loop only generates.
+    """Our side is the whole evaluation, with loading, losses, baselines and reports. The peer only generates.
 
-    The loop's items are spread over the rounds, so that both sides meet the same drift of the machine.
+    The peer's prompts are sorted by length, so that its batches need little padding. The batches are spread over the
+    rounds, so that a change in the machine's speed affects both sides alike.
     """
     network, place = load_network(locate_model(model), torch.float32).eval(), locate_model(model)
     chat_format = ChatFormat(load_tokenizer(place), context_tokens_of(network))
     network.generation_config = GenerationConfig()
     items, ours, loop_s, replies = test_set.sample(ITEMS, 0), [], 0.0, {}
+    config = generation_config(BEAM, chat_format)
+    prompts = [chat_format.prompt(item.context, reply_tokens=BEAM.max_tokens).ids for item in items]
+    by_length = sorted(range(len(items)), key=lambda index: len(prompts[index]))
+    batches = [by_length[start : start + BATCH_ITEMS] for start in range(0, len(items), BATCH_ITEMS)]
     for turn in range(rounds):
         started = time.perf_counter()
         evaluate_static(LocalModel(str(model)), test_set, folder / "scores", options=BEAM, samples=ITEMS)
         ours.append(time.perf_counter() - started)
         started = time.perf_counter()
-        for index in range(turn, len(items), rounds):
-            ids = torch.tensor([chat_format.prompt(items[index].context, reply_tokens=BEAM.max_tokens).ids])
+        for batch in batches[turn::rounds]:
+            rows = [torch.tensor(prompts[index]) for index in batch]
+            ids = pad_sequence(rows, batch_first=True, padding_value=config.pad_token_id, padding_side="left")
+            mask = pad_sequence(list(map(torch.ones_like, rows)), batch_first=True, padding_side="left")
             with torch.inference_mode():
-                config = generation_config(BEAM, chat_format)
-                row = network.generate(ids, attention_mask=torch.ones_like(ids), generation_config=config)[0]
-            replies[index] = chat_format.decode_reply(row[ids.shape[1] :].tolist())
+                outputs = network.generate(ids, attention_mask=mask, generation_config=config)[:, ids.shape[1] :]
+            for index, output in zip(batch, outputs.tolist(), strict=True):
+                replies[index] = chat_format.decode_reply(list(takewhile(chat_format.end_id.__ne__, output)))
         loop_s += time.perf_counter() - started
     equal = fmean(line["hypothesis"] == replies[at] for at, line in enumerate(lines(folder / "scores/replies.jsonl")))
     figures = {"parameters": network.num_parameters(), "static_s": round(median(ours), 1), "loop_s": round(loop_s, 1)}
@@ -89,7 +100,7 @@ def main() -> None:
             "scoring": scoring(test_set, arguments.rounds),
         }
     ratios = {
-        "static_vs_generate_loop": result["static"].pop("ratio"),
+        "static_vs_batched_generate": result["static"].pop("ratio"),
         "scoring_vs_nltk": result["scoring"].pop("ratio"),
     }
     print(json.dumps(result | {"ratios": ratios}, indent=None if arguments.json else 2))

@@ -10,6 +10,7 @@ from typing import Any
 
 Prompts = list[list[int]]
 Decode = Callable[[Prompts, int], Prompts]
+# CTranslate2 bans only n-grams that are already in the reply, so the other engines are set to ignore the prompt too.
 PROMPT_TOKENS, REPLY_TOKENS, NO_REPEAT = 64, 24, 3
 CORES = len(os.sched_getaffinity(0))
 
@@ -20,6 +21,7 @@ def ours(model: str, precision: str) -> Decode:
 
     engine = Chatbot.load(model, quantize=None if precision == "fp32" else precision).engine
     options = {"min_tokens": REPLY_TOKENS, "max_tokens": REPLY_TOKENS, "no_repeat_ngram_size": NO_REPEAT}
+    options |= {"no_repeat_scope": "reply"}
 
     def decode(prompts: Prompts, beams: int) -> Prompts:
         requests = [GenerationRequest(ids, SamplingParams(num_beams=beams, **options)) for ids in prompts]
@@ -30,19 +32,24 @@ def ours(model: str, precision: str) -> Decode:
 
 def transformers(model: str) -> Decode:
     import torch
-    from transformers import AutoModelForCausalLM, GenerationConfig
+    from transformers import AutoModelForCausalLM, GenerationConfig, LogitsProcessorList, NoRepeatNGramLogitsProcessor
 
     import pangu_dialogue.model  # noqa: F401
 
     network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
     end_id, network.generation_config = network.generation_config.eos_token_id, GenerationConfig()
-    options = {"min_new_tokens": REPLY_TOKENS, "max_new_tokens": REPLY_TOKENS, "no_repeat_ngram_size": NO_REPEAT}
+    options = {"min_new_tokens": REPLY_TOKENS, "max_new_tokens": REPLY_TOKENS}
+
+    class NoRepeatInReply(NoRepeatNGramLogitsProcessor):
+        def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            return super().__call__(input_ids[:, PROMPT_TOKENS:], scores)
 
     @torch.inference_mode()
     def decode(prompts: Prompts, beams: int) -> Prompts:
         ids = torch.tensor(prompts)
         config = GenerationConfig(num_beams=beams, eos_token_id=end_id, pad_token_id=end_id, **options)
-        rows = network.generate(ids, attention_mask=torch.ones_like(ids), generation_config=config)
+        processors = LogitsProcessorList([NoRepeatInReply(NO_REPEAT)])
+        rows = network.generate(ids, config, processors, attention_mask=torch.ones_like(ids))
         return rows[:, PROMPT_TOKENS:].tolist()
 
     return decode
