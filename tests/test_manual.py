@@ -47,7 +47,7 @@ NOT_RUN = {
 }
 TINY_TRAINING = (
     *("model.width=16", "model.layers=2", "model.heads=2", "model.context_tokens=64", "tokenizer.vocab_size=1200"),
-    *("train.batch_tokens=256", "train.max_steps=20", "train.warmup_steps=2"),
+    *("train.batch_tokens=256", "train.max_steps=20", "train.warmup_steps=2", "train.valid_tokens=1024"),
 )
 PATH_KEYS = {"output_dir", "init_from", "data.train"}
 FEW_SHORT_REPLIES = ("--samples", "20", "--set", "max_tokens=8")
