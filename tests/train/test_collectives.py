@@ -24,11 +24,11 @@ def work(rank, ranks=6, length=50_001):
     schedules = [in_chunks(partial(build, ranks), length, 9000, 4) for build in ALGORITHMS.values()]
     schedules += [optcc(ranks, slow, 1.4, 0, length, 6) for slow in ([3], [0, 4])]
     schedules.append(optcc_on_servers([[0, 1], [2, 3], [4, 5]], [1], 2, length, 6))
-    own = torch.randn(length, generator=torch.Generator().manual_seed(rank))
-    distributed.all_reduce(true := own.double())
+    local = torch.randn(length, generator=torch.Generator().manual_seed(rank))
+    distributed.all_reduce(true := local.double())
     for program in (Program(schedule, rank) for schedule in schedules):
         for run in (program, program.run_in_groups):
-            run(vector := own.clone())
+            run(vector := local.clone())
             distributed.broadcast(leaders := vector.clone(), 0)
             assert torch.equal(vector, leaders) and torch.allclose(vector.double(), true, atol=1e-5)
 

@@ -44,12 +44,12 @@ patch.setattr(TrainingEngine, "replay", replay)
 def test_hang_and_corruption_are_named_and_the_losses_are_those_of_an_unbroken_run(tmp_path, cli):
     before = set(psutil.pids())
     results = run_drills(["mismatch", "nan_gradient"], Placement.of(2, None), tmp_path, QUICK)
-    assert [(each["named"], each["recovered"], each["cause"]) for each in results] == [
+    assert [(result["named"], result["recovered"], result["cause"]) for result in results] == [
         (True, True, "mismatch"),
         (True, True, "passing"),
     ]
-    left = [each for each in psutil.process_iter(["cmdline"]) if each.pid not in before]
-    assert not [each for each in left if str(tmp_path) in " ".join(each.info["cmdline"] or ())]
+    left = [process for process in psutil.process_iter(["cmdline"]) if process.pid not in before]
+    assert not [process for process in left if str(tmp_path) in " ".join(process.info["cmdline"] or ())]
     run = tmp_path / "passing/run"
     kinds = [event["kind"] for event in read_lines(run / "events.jsonl") if event["kind"] != "spike"]
     assert kinds == ["start", "hang", "restart", "resume", "corruption", "restart", "resume", "finish"]
@@ -68,21 +68,21 @@ def test_restarts_keep_their_launcher_and_are_bounded(run):
     with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as job:
         try:
             for starts, number in enumerate((signal.SIGABRT, signal.SIGKILL), start=1):
-                while sum(each["kind"] == "start" for each in run.lines("events")) < starts:
+                while sum(event["kind"] == "start" for event in run.lines("events")) < starts:
                     assert job.poll() is None
                     time.sleep(0.1)
                 launchers.append(job.children()[0].pid)
                 processes = job.children(recursive=True)
-                *_, rank = (each for each in processes if "--local_rank=0" in each.cmdline())
+                *_, rank = (process for process in processes if "--local_rank=0" in process.cmdline())
                 rank.send_signal(number)
             said = job.communicate(timeout=60)[1]
         finally:
             if job.poll() is None:
                 job.terminate()
     assert job.returncode == 3 and "Giving up after 1 restarts" in said
-    crashes = [(each["rank"], each["cause"]) for each in run.lines("events") if each["kind"] == "crash"]
+    crashes = [(event["rank"], event["cause"]) for event in run.lines("events") if event["kind"] == "crash"]
     assert crashes == [(0, "aborted"), (0, "signal")] and launchers[0] == launchers[1]
-    assert not any(is_alive(each.pid) for each in processes) and not list(run.path.glob(".restart-*"))
+    assert not any(is_alive(process.pid) for process in processes) and not list(run.path.glob(".restart-*"))
 
 
 def test_host_behind_a_cut_link_is_left_out(tmp_path):
@@ -153,7 +153,9 @@ def test_watching_and_computing_twice_change_no_loss(two_ranks, new_run, stage):
 
 def test_job_on_one_host_listens_on_loopback_only(two_ranks, run):
     two_ranks.train(run, "train.max_steps=1")
-    listening = [each.laddr.ip for each in two_ranks.leader.net_connections() if each.status == psutil.CONN_LISTEN]
+    listening = [
+        socket.laddr.ip for socket in two_ranks.leader.net_connections() if socket.status == psutil.CONN_LISTEN
+    ]
     assert set(listening) == {"127.0.0.1"}
 
 

@@ -59,7 +59,7 @@ def test_slow_rank_moves_the_vector_once_and_no_healthy_link_has_a_third_block(r
     rows = np.concatenate(list(optcc(ranks, [2], 2, 0, 10**6, 10)))
     for end in (0, 1):
         assert (rows[:, 3] - rows[:, 2])[rows[:, end] == 2].sum() == 10**6
-        assert max(np.bincount(own[:, end], minlength=1).max() for own in schedule) == 2
+        assert max(np.bincount(rows[:, end], minlength=1).max() for rows in schedule) == 2
 
 
 def over_healthy(schedule, speeds, length=10**8):

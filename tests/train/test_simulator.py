@@ -36,7 +36,9 @@ def micro(collective="ALLREDUCE", size=2**26):
 def simulate(cli, write):
     def simulate(network, system, workload, *options):
         given = {"network": network, "system": system, "workload": workload}
-        paths = [f"--{name}={write(name, own) if isinstance(own, str | bytes) else own}" for name, own in given.items()]
+        paths = [
+            f"--{name}={write(name, file) if isinstance(file, str | bytes) else file}" for name, file in given.items()
+        ]
         finished = cli("cluster", "simulate", *paths, "--json", *options)
         return json.loads(finished.out) if finished.status == 0 else finished
 
@@ -71,7 +73,7 @@ def test_timings_from_elsewhere_give_the_published_figures_and_predict_the_ascen
         "topology": "FullyConnected",
         "send": {"tiny_us": 33.254, "large_us": 52_886.56, "bytes": GIB},
         "collectives": {
-            name: dict(zip(("bytes", "large_us", "tiny_us"), own, strict=False)) for name, own in ASCEND.items()
+            name: dict(zip(("bytes", "large_us", "tiny_us"), figures, strict=False)) for name, figures in ASCEND.items()
         },
     }
     out = tmp_path / "ascend"
@@ -99,7 +101,7 @@ def test_lifo_hides_more_of_the_first_layers_gradient_and_compute_hides_the_rest
     layers = "".join(f"l{at} -1 1000 NONE 0 1000 NONE 0 1000 ALLREDUCE {2**24} 0\n" for at in range(4))
     network = network_text(["Ring", 4, 2, 1, 1])
     lifo, fifo = (
-        simulate(network, system_text(splits=4, policy=own), f"DATA\n4\n{layers}") for own in ("LIFO", "FIFO")
+        simulate(network, system_text(splits=4, policy=policy), f"DATA\n4\n{layers}") for policy in ("LIFO", "FIFO")
     )
     assert lifo["total_us"] == pytest.approx(fifo["total_us"])
     assert lifo["layers"][0]["exposed_comm_us"] < 0.4 * fifo["layers"][0]["exposed_comm_us"]
@@ -150,9 +152,9 @@ def test_files_saved_on_windows_are_read(simulate, encoding):
 def test_live_calibration_writes_files_that_give_its_own_timings_back(cli, simulate, tmp_path):
     out = tmp_path / "out"
     assert cli("cluster", "calibrate", "--ranks", 2, "--large-mib", 32, "--out", out).status == 0
-    for name, own in json.loads((out / "timings.json").read_text())["collectives"].items():
+    for name, timing in json.loads((out / "timings.json").read_text())["collectives"].items():
         result = simulate(out / "network.json", out / "system.txt", out / f"{name}.txt")
-        assert result["total_us"] == pytest.approx(own["large_us"] + own["tiny_us"], rel=1e-3)
+        assert result["total_us"] == pytest.approx(timing["large_us"] + timing["tiny_us"], rel=1e-3)
 
 
 def test_plan_agrees_with_arithmetic_by_hand(cli, write, tmp_path):

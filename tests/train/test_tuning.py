@@ -16,7 +16,9 @@ BEST = Choice("direct", (2**16, 4))
 def bowl(choice, best=BEST):
     if choice == DEFAULT:
         return 1.5
-    distance = sum(abs(math.log2(own / wanted)) for own, wanted in zip(choice.resources, best.resources, strict=True))
+    distance = sum(
+        abs(math.log2(value / wanted)) for value, wanted in zip(choice.resources, best.resources, strict=True)
+    )
     return 1 + 0.08 * distance + 0.5 * (choice.implementation != best.implementation)
 
 
@@ -43,7 +45,7 @@ def test_default_stays_unless_it_is_clearly_beaten():
 def test_choice_that_fails_is_never_tried_again():
     search, tried = TuningSearch(SPACE), []
     steps_to_settle(
-        search, lambda own: tried.append(own) or (math.inf if own.implementation == "direct" else bowl(own))
+        search, lambda choice: tried.append(choice) or (math.inf if choice.implementation == "direct" else bowl(choice))
     )
     assert search.settled.implementation != "direct"
     assert all(tried.count(choice) == 1 for choice in search.failed) and search.failed

@@ -44,28 +44,28 @@ def check_cluster(
     return devices
 
 
-def _dtype_of(baseline: Device, local: Device) -> object:
+def _dtype_of(baseline: Device, tested: Device) -> object:
     """Old baselines have no dtype. They used fp32 on a CPU (whose kind contains ` × `), and today's dtype on a GPU."""
-    return baseline.get("dtype", "float32" if " × " in baseline["kind"] else local.get("dtype"))
+    return baseline.get("dtype", "float32" if " × " in baseline["kind"] else tested.get("dtype"))
 
 
 def problems_of(rank: int, devices: Sequence[Device], earlier: Device | None) -> Iterator[str]:
-    local = devices[rank]
-    peers = [device for other, device in enumerate(devices) if other != rank and device["kind"] == local["kind"]]
-    if peers and (share := local["flops_per_s"] / median(peer["flops_per_s"] for peer in peers)) < MIN_SPEED_RATIO:
+    tested = devices[rank]
+    peers = [device for other, device in enumerate(devices) if other != rank and device["kind"] == tested["kind"]]
+    if peers and (share := tested["flops_per_s"] / median(peer["flops_per_s"] for peer in peers)) < MIN_SPEED_RATIO:
         yield f"{share:.0%} of its peers' speed"
-    same_kind = [local, *peers]
+    same_kind = [tested, *peers]
     if {0, None} & set(find_outliers([device["canary"] for device in same_kind], [""] * len(same_kind))):
         yield "its canary differs from its peers'"
     links = [device["link_bytes_per_s"] for device in devices]
     if len(devices) > 1 and rank in behind_slow_links(links, [str(device["node"]) for device in devices]):
         yield "a slow link"
-    if earlier and (dtype := _dtype_of(earlier, local)) != local.get("dtype"):
-        warn_once(f"The baseline is in {dtype} and this check in {local.get('dtype')}. Save a new baseline.")
-    elif earlier and earlier["kind"] == local["kind"]:
-        if (share := local["flops_per_s"] / earlier["flops_per_s"]) < MIN_SPEED_RATIO:
+    if earlier and (dtype := _dtype_of(earlier, tested)) != tested.get("dtype"):
+        warn_once(f"The baseline is in {dtype} and this check in {tested.get('dtype')}. Save a new baseline.")
+    elif earlier and earlier["kind"] == tested["kind"]:
+        if (share := tested["flops_per_s"] / earlier["flops_per_s"]) < MIN_SPEED_RATIO:
             yield f"{share:.0%} of its baseline speed"
-        if local["canary"] != earlier["canary"]:
+        if tested["canary"] != earlier["canary"]:
             yield "its canary differs from its baseline"
         if links[rank] and earlier["link_bytes_per_s"] and links[rank] < earlier["link_bytes_per_s"] / 2:
             yield f"{links[rank] / earlier['link_bytes_per_s']:.0%} of its baseline link speed"
