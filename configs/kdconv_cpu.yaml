@@ -15,7 +15,7 @@ model:
   starts_copying: true
 
 data:
-  # Give the corpora as published. Cleaning would mask the phone numbers, which here are the places' public ones.
+  # Use the raw corpora. Cleaning would mask the public phone numbers of places, which the model should quote.
   train: ???
   valid: null
   holdout: 0.1 # `eval tune` chooses its settings on this slice.

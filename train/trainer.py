@@ -34,8 +34,8 @@ from pangu_dialogue.train.watchdogs.hang.deadlines import DEFAULT_DEADLINE_S, SA
 from pangu_dialogue.train.watchdogs.hang.heartbeat import Halt, Heartbeat
 from pangu_dialogue.train.watchdogs.step_checks import NoStepChecks, StepChecks
 
-# The collectives' own timeout is the last resort. It leaves the rank monitors time to find the culprit first.
-_INQUIRY_S = 15
+# Collectives time out this much later than the hang watchdog, so that it can first find the rank that hangs.
+_DIAGNOSIS_MARGIN_S = 15
 
 
 class Trainer:
@@ -44,7 +44,7 @@ class Trainer:
         self._config, self._folder = run.claimed.config, run.claimed.folder
         with job.leader_first():
             self._network = run.start.network(run.dtype).to(job.device)
-        self._timeout_s = (self._config.watchdog.timeout_s or DEFAULT_DEADLINE_S) + _INQUIRY_S
+        self._timeout_s = (self._config.watchdog.timeout_s or DEFAULT_DEADLINE_S) + _DIAGNOSIS_MARGIN_S
         self._packed = self._can_pack()
         row_tokens = run.start.chat_format.context_tokens
         self._loader = BatchLoader(self._config, row_tokens, job.rank.index, job.rank.count, packed=self._packed)
