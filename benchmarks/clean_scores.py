@@ -7,10 +7,10 @@ import random
 import numpy as np
 from varied_corpus import add_common_arguments
 
+from pangu_dialogue.data_pipeline.cleaning.arrays.turns import TABLE_BITS, TurnArrays
 from pangu_dialogue.data_pipeline.cleaning.filters import scores
 from pangu_dialogue.data_pipeline.cleaning.filters.encoder import SentenceEncoder
 from pangu_dialogue.data_pipeline.cleaning.rules import Fluency, Relevance
-from pangu_dialogue.data_pipeline.cleaning.turn_arrays import TABLE_BITS, TurnArrays
 from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.similarity import match_key
 from pangu_dialogue.data_pipeline.words import cut_words

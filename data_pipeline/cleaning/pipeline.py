@@ -13,22 +13,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pangu_dialogue.console import ProgressBar, notice, warn
+from pangu_dialogue.data_pipeline.cleaning.config import CleaningJob
+from pangu_dialogue.data_pipeline.cleaning.counts import Tally
 from pangu_dialogue.data_pipeline.cleaning.dedup.exact import Decisions, cap_replies, drop_duplicates, drop_leaks
 from pangu_dialogue.data_pipeline.cleaning.dedup.minhash import drop_near_duplicates
 from pangu_dialogue.data_pipeline.cleaning.executors.pools import Executor, ExecutorKind, open_executor
-from pangu_dialogue.data_pipeline.cleaning.job import CleaningJob
-from pangu_dialogue.data_pipeline.cleaning.passes.corpus_filter import sift_shard
+from pangu_dialogue.data_pipeline.cleaning.holdout import hold_out
 from pangu_dialogue.data_pipeline.cleaning.passes.count import build_tables, survey_shard
-from pangu_dialogue.data_pipeline.cleaning.passes.holdout import hold_out
+from pangu_dialogue.data_pipeline.cleaning.passes.filter import sift_shard
 from pangu_dialogue.data_pipeline.cleaning.passes.prepare import cut_shards, prepare_shard
 from pangu_dialogue.data_pipeline.cleaning.passes.write import write_shard
-from pangu_dialogue.data_pipeline.cleaning.pieces import PREPARED, SIFTED, PieceIndex
 from pangu_dialogue.data_pipeline.cleaning.record_cleaner import cleaner_for
-from pangu_dialogue.data_pipeline.cleaning.report.counts import Tally
 from pangu_dialogue.data_pipeline.cleaning.report.removals import CUT_FILE, DROPPED_FILE
 from pangu_dialogue.data_pipeline.cleaning.report.summary import Outcome, heavy_losses, write_report
 from pangu_dialogue.data_pipeline.cleaning.rules import Rules
-from pangu_dialogue.data_pipeline.cleaning.workspace import Role, Roles, Workspace
+from pangu_dialogue.data_pipeline.cleaning.shards.pieces import PREPARED, SIFTED, PieceIndex
+from pangu_dialogue.data_pipeline.cleaning.shards.workspace import Role, Roles, Workspace
 from pangu_dialogue.data_pipeline.readers.bad_records import BadRecords
 from pangu_dialogue.data_pipeline.readers.inputs import check_output_apart
 from pangu_dialogue.data_pipeline.records import CLEAN_CORPUS, TEST, VALID

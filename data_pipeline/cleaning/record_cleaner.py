@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pangu_dialogue.data_pipeline.cleaning.batch import Batch
-from pangu_dialogue.data_pipeline.cleaning.filters.content import FILTERS, Empty, Filter
+from pangu_dialogue.data_pipeline.cleaning.arrays.batch import Batch
+from pangu_dialogue.data_pipeline.cleaning.counts import Tally
+from pangu_dialogue.data_pipeline.cleaning.filters.record import FILTERS, Empty, Filter
 from pangu_dialogue.data_pipeline.cleaning.normalizers.text import Eraser, erasers, maskers, mixes_scripts
-from pangu_dialogue.data_pipeline.cleaning.report.counts import Tally
 from pangu_dialogue.data_pipeline.cleaning.rules import Rules
 from pangu_dialogue.data_pipeline.cleaning.speakers import even_parts, has_reply, select, spans_between
 from pangu_dialogue.data_pipeline.conversation import Conversation, Fact

@@ -11,7 +11,7 @@ from typing import Any
 import xxhash
 
 from pangu_dialogue.console import notice, printable, stdout
-from pangu_dialogue.data_pipeline.cleaning.job import CleaningJob
+from pangu_dialogue.data_pipeline.cleaning.config import CleaningJob
 from pangu_dialogue.data_pipeline.cleaning.pipeline import clean_corpus
 from pangu_dialogue.data_pipeline.cleaning.report.summary import summary_line
 from pangu_dialogue.data_pipeline.fetch import PUBLISHED, fetch

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pangu_dialogue.data_pipeline.cleaning.batch import Batch
+from pangu_dialogue.data_pipeline.cleaning.arrays.batch import Batch
 from pangu_dialogue.data_pipeline.cleaning.normalizers import text as erasers
 from pangu_dialogue.data_pipeline.cleaning.normalizers.masking import mask_personal_data
 from pangu_dialogue.data_pipeline.cleaning.speakers import speakers_of

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pangu_dialogue.data_pipeline.cleaning.batch import Batch
-from pangu_dialogue.data_pipeline.cleaning.filters.content import FILTERS, Filter
+from pangu_dialogue.data_pipeline.cleaning.arrays.batch import Batch
+from pangu_dialogue.data_pipeline.cleaning.counts import Tally
+from pangu_dialogue.data_pipeline.cleaning.filters.record import FILTERS, Filter
 from pangu_dialogue.data_pipeline.cleaning.record_cleaner import RecordCleaner
-from pangu_dialogue.data_pipeline.cleaning.report.counts import Tally
 from pangu_dialogue.data_pipeline.cleaning.rules import Rules, load_rules
 from pangu_dialogue.data_pipeline.conversation import Conversation, Fact
 from pangu_dialogue.data_pipeline.records import Document

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pangu_dialogue.data_pipeline.cleaning.turn_arrays import Hashes, Indices, is_in
-from pangu_dialogue.data_pipeline.cleaning.workspace import ALIVE, FATES, Fates, Role, Roles
+from pangu_dialogue.data_pipeline.cleaning.arrays.turns import Hashes, Indices, is_in
+from pangu_dialogue.data_pipeline.cleaning.shards.workspace import ALIVE, FATES, Fates, Role, Roles
 
 
 class ShardFates(NamedTuple):

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pangu_dialogue.console import ProgressBar
-from pangu_dialogue.data_pipeline.cleaning.batch import Batch, Flags
+from pangu_dialogue.data_pipeline.cleaning.arrays.batch import Batch, Flags
+from pangu_dialogue.data_pipeline.cleaning.arrays.turns import Indices, TurnArrays, mix
 from pangu_dialogue.data_pipeline.cleaning.dedup.exact import Decisions, starts_of_runs
 from pangu_dialogue.data_pipeline.cleaning.executors.pools import Executor
-from pangu_dialogue.data_pipeline.cleaning.pieces import PieceIndex, texts_of
 from pangu_dialogue.data_pipeline.cleaning.rules import NearDuplicate
-from pangu_dialogue.data_pipeline.cleaning.turn_arrays import Indices, TurnArrays, mix
-from pangu_dialogue.data_pipeline.cleaning.workspace import ALIVE, Fates, Role, Roles, Workspace
+from pangu_dialogue.data_pipeline.cleaning.shards.pieces import PieceIndex, texts_of
+from pangu_dialogue.data_pipeline.cleaning.shards.workspace import ALIVE, Fates, Role, Roles, Workspace
 from pangu_dialogue.data_pipeline.readers.spacing import HAN
 from pangu_dialogue.data_pipeline.records import Document
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from pangu_dialogue.data_pipeline.cleaning.turn_arrays import TurnArrays
+from pangu_dialogue.data_pipeline.cleaning.arrays.turns import TurnArrays
 
 Counts = NDArray[np.uint32]
 Scores = NDArray[np.float64]

@@ -10,7 +10,7 @@ import numpy as np
 import regex
 from opencc import OpenCC
 
-from pangu_dialogue.data_pipeline.cleaning.batch import Batch, Flags
+from pangu_dialogue.data_pipeline.cleaning.arrays.batch import Batch, Flags
 from pangu_dialogue.data_pipeline.cleaning.normalizers import masking
 from pangu_dialogue.data_pipeline.cleaning.rules import Mask, Patterns, Repeat, Rules
 from pangu_dialogue.data_pipeline.readers.spacing import HAN

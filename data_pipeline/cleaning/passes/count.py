@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pangu_dialogue.data_pipeline.cleaning.arrays.turns import TABLE_BITS, Hashes, Indices, TurnArrays, hash_lines
 from pangu_dialogue.data_pipeline.cleaning.filters.scores import counted_slots
-from pangu_dialogue.data_pipeline.cleaning.pieces import PREPARED, TURN_COLUMNS, Columns, Exchanges, load_turns
 from pangu_dialogue.data_pipeline.cleaning.rules import Rules
-from pangu_dialogue.data_pipeline.cleaning.turn_arrays import TABLE_BITS, Hashes, Indices, TurnArrays, hash_lines
-from pangu_dialogue.data_pipeline.cleaning.workspace import ALIVE, Fates, Role, Roles, Workspace
+from pangu_dialogue.data_pipeline.cleaning.shards.pieces import PREPARED, TURN_COLUMNS, Columns, Exchanges, load_turns
+from pangu_dialogue.data_pipeline.cleaning.shards.workspace import ALIVE, Fates, Role, Roles, Workspace
 
 # A reply and its context share one number, so that sorting in place brings each reply's contexts together.
 _CONTEXT_BITS = np.uint64(20)

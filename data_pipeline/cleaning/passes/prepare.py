@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pangu_dialogue.data_pipeline.cleaning.pieces import PREPARED, Pieces
+from pangu_dialogue.data_pipeline.cleaning.counts import Tally
 from pangu_dialogue.data_pipeline.cleaning.record_cleaner import Strike
-from pangu_dialogue.data_pipeline.cleaning.report.counts import Tally
 from pangu_dialogue.data_pipeline.cleaning.report.removals import Removal, save_removals
 from pangu_dialogue.data_pipeline.cleaning.rule_sets import RuleSet
-from pangu_dialogue.data_pipeline.cleaning.workspace import Role, Workspace
+from pangu_dialogue.data_pipeline.cleaning.shards.pieces import PREPARED, Pieces
+from pangu_dialogue.data_pipeline.cleaning.shards.workspace import Role, Workspace
 from pangu_dialogue.data_pipeline.readers.bad_records import BadRecord, SkippedRecord
 from pangu_dialogue.data_pipeline.readers.corpus_file import CorpusFile
 from pangu_dialogue.data_pipeline.readers.frames import Frame, size_in_chars

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import orjson
 
+from pangu_dialogue.data_pipeline.cleaning.counts import Tally
 from pangu_dialogue.data_pipeline.cleaning.dedup.exact import ShardFates
-from pangu_dialogue.data_pipeline.cleaning.passes.holdout import cut_recurring
-from pangu_dialogue.data_pipeline.cleaning.pieces import PREPARED, SIFTED, TURN_COLUMNS, PieceIndex, Pieces
-from pangu_dialogue.data_pipeline.cleaning.report.counts import Tally
+from pangu_dialogue.data_pipeline.cleaning.holdout import cut_recurring
 from pangu_dialogue.data_pipeline.cleaning.report.removals import load_removals, settle_removals, whole_removals
-from pangu_dialogue.data_pipeline.cleaning.workspace import ALIVE, Role, Roles, Workspace
+from pangu_dialogue.data_pipeline.cleaning.shards.pieces import PREPARED, SIFTED, TURN_COLUMNS, PieceIndex, Pieces
+from pangu_dialogue.data_pipeline.cleaning.shards.workspace import ALIVE, Role, Roles, Workspace
 from pangu_dialogue.data_pipeline.records import TEST, TRAIN, VALID, to_line
 from pangu_dialogue.data_pipeline.stats import CorpusStats
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from pangu_dialogue.data_pipeline.cleaning.counts import Tally
 from pangu_dialogue.data_pipeline.cleaning.dedup.exact import ShardFates
 from pangu_dialogue.data_pipeline.cleaning.normalizers.text import Change, report_masker
-from pangu_dialogue.data_pipeline.cleaning.pieces import PieceIndex, Pieces, StoredPiece, texts_of
 from pangu_dialogue.data_pipeline.cleaning.record_cleaner import Strike
-from pangu_dialogue.data_pipeline.cleaning.report.counts import Tally
-from pangu_dialogue.data_pipeline.cleaning.workspace import FATES, Workspace
+from pangu_dialogue.data_pipeline.cleaning.shards.pieces import PieceIndex, Pieces, StoredPiece, texts_of
+from pangu_dialogue.data_pipeline.cleaning.shards.workspace import FATES, Workspace
 
 DROPPED_FILE, CUT_FILE = "dropped.jsonl", "cut.jsonl"
 

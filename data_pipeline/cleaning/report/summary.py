@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pangu_dialogue.data_pipeline.cleaning.counts import Tally
 from pangu_dialogue.data_pipeline.cleaning.normalizers.text import Change, report_masker
 from pangu_dialogue.data_pipeline.cleaning.passes.prepare import Assignment
 from pangu_dialogue.data_pipeline.cleaning.report.card import dataset_card
-from pangu_dialogue.data_pipeline.cleaning.report.counts import Tally
 from pangu_dialogue.data_pipeline.cleaning.report.removals import CUT_FILE, DROPPED_FILE
-from pangu_dialogue.data_pipeline.cleaning.workspace import Role
+from pangu_dialogue.data_pipeline.cleaning.shards.workspace import Role
 from pangu_dialogue.data_pipeline.readers.bad_records import BadRecords
 from pangu_dialogue.data_pipeline.records import CLEAN_CORPUS, TEST
 from pangu_dialogue.data_pipeline.stats import CorpusStats, histogram

@@ -76,7 +76,7 @@ def clean(
     overwrite: Overwrite = False,
 ) -> None:
     """Turn raw corpora into a clean corpus, with a report of what was changed and dropped."""
-    from pangu_dialogue.data_pipeline.cleaning.job import CleaningJob
+    from pangu_dialogue.data_pipeline.cleaning.config import CleaningJob
     from pangu_dialogue.data_pipeline.cleaning.pipeline import clean_corpus
     from pangu_dialogue.data_pipeline.cleaning.report.summary import summary_line
     from pangu_dialogue.data_pipeline.cleaning.rule_sets import RuleChoice

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pangu_dialogue.data_pipeline.cleaning.batch import Flags
-from pangu_dialogue.data_pipeline.cleaning.pieces import SIFTED, TURN_COLUMNS, Exchanges, PieceIndex, Pieces
+from pangu_dialogue.data_pipeline.cleaning.arrays.batch import Flags
+from pangu_dialogue.data_pipeline.cleaning.arrays.turns import Hashes, Indices, is_in, places_in
 from pangu_dialogue.data_pipeline.cleaning.record_cleaner import Strike
 from pangu_dialogue.data_pipeline.cleaning.report.removals import Removal
+from pangu_dialogue.data_pipeline.cleaning.shards.pieces import SIFTED, TURN_COLUMNS, Exchanges, PieceIndex, Pieces
+from pangu_dialogue.data_pipeline.cleaning.shards.workspace import Role, Roles, Workspace
 from pangu_dialogue.data_pipeline.cleaning.speakers import spans_between
-from pangu_dialogue.data_pipeline.cleaning.turn_arrays import Hashes, Indices, is_in, places_in
-from pangu_dialogue.data_pipeline.cleaning.workspace import Role, Roles, Workspace
 from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.records import TEST, VALID
 from pangu_dialogue.data_pipeline.splits import held_out

@@ -12,10 +12,10 @@ import orjson
 import xxhash
 from numpy.typing import NDArray
 
-from pangu_dialogue.data_pipeline.cleaning.batch import Batch, concatenated_ranges
+from pangu_dialogue.data_pipeline.cleaning.arrays.batch import Batch, concatenated_ranges
+from pangu_dialogue.data_pipeline.cleaning.arrays.turns import Hashes, Indices, TurnArrays, hash_pairs, mix
+from pangu_dialogue.data_pipeline.cleaning.shards.workspace import Workspace
 from pangu_dialogue.data_pipeline.cleaning.speakers import Speakers
-from pangu_dialogue.data_pipeline.cleaning.turn_arrays import Hashes, Indices, TurnArrays, hash_pairs, mix
-from pangu_dialogue.data_pipeline.cleaning.workspace import Workspace
 from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.readers.layouts.common import parse_turns
 from pangu_dialogue.data_pipeline.records import Record, fact_to_json, to_line

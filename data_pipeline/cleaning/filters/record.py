@@ -11,7 +11,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from pangu_dialogue.data_pipeline.cleaning.batch import Batch, Flags
+from pangu_dialogue.data_pipeline.cleaning.arrays.batch import Batch, Flags
 from pangu_dialogue.data_pipeline.cleaning.rules import Listed, Rules
 from pangu_dialogue.data_pipeline.cleaning.speakers import has_reply, speakers_of
 from pangu_dialogue.data_pipeline.conversation import Conversation

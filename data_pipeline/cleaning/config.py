@@ -10,7 +10,7 @@ from typing import Any
 from pangu_dialogue.data_pipeline.cleaning.passes.prepare import Assignment
 from pangu_dialogue.data_pipeline.cleaning.rule_sets import RuleChoice, RuleSet
 from pangu_dialogue.data_pipeline.cleaning.rules import InTest
-from pangu_dialogue.data_pipeline.cleaning.workspace import Role
+from pangu_dialogue.data_pipeline.cleaning.shards.workspace import Role
 from pangu_dialogue.data_pipeline.readers.corpus_file import CorpusFile
 from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.records import CLEAN_CORPUS, TEST, VALID

@@ -7,12 +7,14 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from pangu_dialogue.data_pipeline.cleaning.batch import Flags
+from pangu_dialogue.data_pipeline.cleaning.arrays.batch import Flags
+from pangu_dialogue.data_pipeline.cleaning.arrays.turns import TurnArrays, is_in, places_in
 from pangu_dialogue.data_pipeline.cleaning.dedup.exact import ShardFates
 from pangu_dialogue.data_pipeline.cleaning.dedup.minhash import band_keys
 from pangu_dialogue.data_pipeline.cleaning.filters.scores import Scores, context_starts, fluency, overlap
 from pangu_dialogue.data_pipeline.cleaning.passes.count import counted_turns, long_replies
-from pangu_dialogue.data_pipeline.cleaning.pieces import (
+from pangu_dialogue.data_pipeline.cleaning.report.removals import Removal, save_removals, whole_removals
+from pangu_dialogue.data_pipeline.cleaning.shards.pieces import (
     PREPARED,
     SIFTED,
     Exchanges,
@@ -21,9 +23,7 @@ from pangu_dialogue.data_pipeline.cleaning.pieces import (
     load_turns,
     texts_of,
 )
-from pangu_dialogue.data_pipeline.cleaning.report.removals import Removal, save_removals, whole_removals
-from pangu_dialogue.data_pipeline.cleaning.turn_arrays import TurnArrays, is_in, places_in
-from pangu_dialogue.data_pipeline.cleaning.workspace import ALIVE, FATES, Fates, Role, Workspace
+from pangu_dialogue.data_pipeline.cleaning.shards.workspace import ALIVE, FATES, Fates, Role, Workspace
 from pangu_dialogue.data_pipeline.records import Record
 
 _IN_TEST, _GENERIC = FATES.index("in_test"), FATES.index("generic_reply")

@@ -1,0 +1,1 @@
+"""Text as NumPy arrays, so that a rule can check a whole shard without a Python loop."""

@@ -1,0 +1,1 @@
+"""The files that one pass over the shards leaves for the next."""
