@@ -28,7 +28,7 @@ def measure(corpus: Path, out: Path) -> dict[str, float]:
     with psutil.Popen(command) as job:
         while job.poll() is None:
             with suppress(psutil.NoSuchProcess):
-                peak_bytes = max(peak_bytes, sum(each.memory_info().rss for each in (job, *job.children())))
+                peak_bytes = max(peak_bytes, sum(process.memory_info().rss for process in (job, *job.children())))
             time.sleep(0.05)
     if job.returncode:
         raise subprocess.CalledProcessError(job.returncode, job.args)

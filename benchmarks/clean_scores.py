@@ -31,7 +31,7 @@ def arrays_of(dialogues: list[list[str]]) -> TurnArrays:
 
 
 def measure(dialogues: list[list[str]], encoder: SentenceEncoder) -> dict[str, dict[str, float]]:
-    """As in cleaning, every text that is judged lies in the corpus that is counted, and does not vouch for itself."""
+    """As in cleaning, every scored text is part of the counted corpus, and its own counts are left out."""
     rng = random.Random(0)
     exchanges = [
         turns[max(0, end - scores.CONTEXT_TURNS) : end + 1] for turns in dialogues for end in range(1, len(turns))

@@ -7,7 +7,8 @@ import pytest
 import typer
 
 from pangu_dialogue.cli import app
-from pangu_dialogue.data_pipeline.cleaning.rules import Rules, load_rules
+from pangu_dialogue.data_pipeline.cleaning.rule_sets import load_rules
+from pangu_dialogue.data_pipeline.cleaning.rules import Rules
 from pangu_dialogue.data_pipeline.readers.layouts.registry import FORMAT_NAMES
 from pangu_dialogue.decoding import PRESETS, DecodingOptions
 from pangu_dialogue.model.chat.safety import SafetyConfig, load_safety_check

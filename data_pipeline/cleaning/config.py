@@ -1,16 +1,15 @@
-"""What a user asks `data clean` to do, and the files and rules that follow from it."""
+"""The options of a cleaning run, and the list of files to read that follows from them."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from pangu_dialogue.data_pipeline.cleaning.passes.prepare import Assignment
 from pangu_dialogue.data_pipeline.cleaning.rule_sets import RuleChoice, RuleSet
 from pangu_dialogue.data_pipeline.cleaning.rules import InTest
-from pangu_dialogue.data_pipeline.cleaning.shards.workspace import Role
+from pangu_dialogue.data_pipeline.cleaning.shards.workspace import Usage
 from pangu_dialogue.data_pipeline.readers.corpus_file import CorpusFile
 from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.records import CLEAN_CORPUS, TEST, VALID
@@ -18,8 +17,17 @@ from pangu_dialogue.errors import CorpusError
 from pangu_dialogue.folders import json_digest
 
 
+class InputFile(NamedTuple):
+    """A file to read, with its rules. If `usage` is set, it applies to all records, whatever their split."""
+
+    file: CorpusFile
+    rule_set: RuleSet
+    relabel: dict[str | None, str]
+    usage: Usage | None = None
+
+
 @dataclass(frozen=True)
-class CleaningJob:
+class CleaningConfig:
     """`relabel` renames splits as they are read, for example to train on a corpus's dev split."""
 
     inputs: Sequence[Input]
@@ -43,48 +51,49 @@ class CleaningJob:
 
     @property
     def origin(self) -> list[Any]:
-        """What the output folder records of where it came from."""
+        """The inputs as the output folder records them, so that only the same command may replace it."""
         train_only = [{"train_only": source.path} for source in self.train_only]
         return [*(source.path for source in self.inputs), *train_only]
 
     @cached_property
-    def assignments(self) -> list[Assignment]:
+    def files(self) -> list[InputFile]:
         # A file named by --train-only may also lie in an input's folder.
         train_only = {_identity(file) for source in self.train_only for file in source.files}
         chosen = [
-            Assignment(file, self._guarding(rule_set), self.relabel or {}, role)
-            for sources, role in ((self.inputs, None), (self.train_only, Role.TRAIN_ONLY))
+            InputFile(file, self._with_in_test(rule_set), self.relabel or {}, usage)
+            for sources, usage in ((self.inputs, None), (self.train_only, Usage.TRAIN_ONLY))
             for source in sources
             for file, rule_set in zip(source.files, self.rules.for_files_of(source), strict=True)
-            if role or _identity(file) not in train_only
+            if usage or _identity(file) not in train_only
         ]
-        # Excluded text is tidied by each set in use, so that it matches what that set leaves of its copies.
+        # An excluded file is read once per rule set in use, so that it is normalized like the data it must match.
         return chosen + [
-            Assignment(file, rule_set, {}, Role.GUARD)
-            for rule_set in dict.fromkeys(each.rule_set for each in chosen)
+            InputFile(file, rule_set, {}, Usage.EXCLUDED)
+            for rule_set in dict.fromkeys(input_file.rule_set for input_file in chosen)
             for source in self.excluded
             for file in source.files
         ]
 
-    def _guarding(self, rule_set: RuleSet) -> RuleSet:
+    def _with_in_test(self, rule_set: RuleSet) -> RuleSet:
+        """--exclude works through the `in_test` rule, so it switches that rule on."""
         if not self.excluded or rule_set.rules.in_test.enabled:
             return rule_set
         return rule_set._replace(rules=rule_set.rules.model_copy(update={"in_test": InTest()}))
 
     @cached_property
     def rule_sets(self) -> list[RuleSet]:
-        """Those in use."""
-        return list({each.rule_set.name: each.rule_set for each in self.assignments}.values())
+        """The rule sets that at least one file uses."""
+        return list({input_file.rule_set.name: input_file.rule_set for input_file in self.files}.values())
 
     def fingerprint(self) -> str:
-        """Changes whenever finished shards could be out of date."""
-        paths = [part.path for each in self.assignments for part in (each.file.source, *each.file.container.companions)]
+        """A hash of the inputs and settings. A run resumes only from shards that have the same fingerprint."""
+        paths = [part.path for file, *_ in self.files for part in (file.source, *file.container.companions)]
         paths += [path for _, rules in self.rule_sets for path in rules.word_files()]
         parts = {
             "release": [version("pangu-dialogue"), CLEAN_CORPUS.version],
             "files": [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in paths],
             "read_as": [(source.path.absolute(), asdict(source.options)) for source in self.sources],
-            "assigned": [(each.rule_set.name, each.role) for each in self.assignments],
+            "assigned": [(input_file.rule_set.name, input_file.usage) for input_file in self.files],
             "rules": [rules.model_dump(mode="json") for _, rules in self.rule_sets],
             "splits": [self.holdout, list((self.relabel or {}).items())],
         }

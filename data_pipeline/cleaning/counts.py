@@ -1,4 +1,4 @@
-"""What the rules did, counted. Shards keep their own tallies, which add up in order."""
+"""Counts and examples of what each rule did. Every shard has its own, and they are added up for the report."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 EXAMPLES_PER_RULE = 5
+# Where a shard's summary holds its `RuleCounts`.
+SUMMARY_KEY = "tally"
 
 
 @dataclass
-class Tally:
+class RuleCounts:
     """`dropped` counts whole records, so that read = kept + dropped. The `_turns` counters count turns.
 
-    A key of `by_file` is a file's index, `dropped` or `cut`, and a rule, with spaces between them.
+    The keys of `by_file` look like "0 dropped echo": the index of a file, `dropped` or `cut`, and a rule.
     """
 
     read: int = 0
@@ -23,20 +25,20 @@ class Tally:
     changed_turns: Counter[str] = field(default_factory=Counter)
     examples: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
 
-    def note_change(self, rule: str, place: str, before: str, after: str) -> None:
+    def add_change(self, rule: str, location: str, before: str, after: str) -> None:
         self.changed_turns[rule] += 1
         if self._wants_example(rule):
-            self.examples[rule].append({"place": place, "before": [before], "after": after})
+            self.examples[rule].append({"place": location, "before": [before], "after": after})
 
-    def note_removal(self, rule: str, place: str, shown: Sequence[str], turns: int) -> None:
+    def add_removal(self, rule: str, location: str, shown: Sequence[str], turns: int) -> None:
         self.removed_turns[rule] += turns
         if self._wants_example(rule):
-            self.examples[rule].append({"place": place, "before": list(shown[-4:]), "after": None})
+            self.examples[rule].append({"place": location, "before": list(shown[-4:]), "after": None})
 
     def _wants_example(self, rule: str) -> bool:
         return len(self.examples.setdefault(rule, [])) < EXAMPLES_PER_RULE
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "RuleCounts") -> None:
         self.read += other.read
         self.kept += other.kept
         self.dropped.update(other.dropped)
@@ -47,7 +49,7 @@ class Tally:
             self.examples[rule] = [*self.examples.get(rule, ()), *examples][:EXAMPLES_PER_RULE]
 
     @classmethod
-    def from_json(cls, values: dict[str, Any]) -> "Tally":
+    def from_json(cls, values: dict[str, Any]) -> "RuleCounts":
         counters: dict[str, Any] = {
             name: Counter(values[name]) for name in ("dropped", "by_file", "removed_turns", "changed_turns")
         }

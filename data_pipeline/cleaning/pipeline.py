@@ -1,4 +1,13 @@
-"""`data clean`: four passes over shards, with the corpus-wide decisions taken between them."""
+"""Run a cleaning from start to finish.
+
+Workers make four passes over the shards. Between passes, the main process takes the drops that need the whole
+corpus. It sees only a few hashes per piece, never the text.
+
+    1. prepare   parse, normalize and filter each record       then: drop exact duplicates and test leaks
+    2. count     count n-grams, replies and test exchanges     then: merge the counts into tables
+    3. filter    cut the turns that those tables reject        then: deduplicate again, and choose the held-out splits
+    4. write     write the clean corpus
+"""
 
 import shutil
 from collections import Counter
@@ -13,22 +22,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pangu_dialogue.console import ProgressBar, notice, warn
-from pangu_dialogue.data_pipeline.cleaning.config import CleaningJob
-from pangu_dialogue.data_pipeline.cleaning.counts import Tally
-from pangu_dialogue.data_pipeline.cleaning.dedup.exact import Decisions, cap_replies, drop_duplicates, drop_leaks
+from pangu_dialogue.data_pipeline.cleaning.config import CleaningConfig
+from pangu_dialogue.data_pipeline.cleaning.counts import SUMMARY_KEY, RuleCounts
+from pangu_dialogue.data_pipeline.cleaning.dedup.decontamination import drop_leaked_pieces
+from pangu_dialogue.data_pipeline.cleaning.dedup.drops import Drops
+from pangu_dialogue.data_pipeline.cleaning.dedup.exact import cap_replies, drop_duplicates
 from pangu_dialogue.data_pipeline.cleaning.dedup.minhash import drop_near_duplicates
 from pangu_dialogue.data_pipeline.cleaning.executors.pools import Executor, ExecutorKind, open_executor
 from pangu_dialogue.data_pipeline.cleaning.holdout import hold_out
-from pangu_dialogue.data_pipeline.cleaning.passes.count import build_tables, survey_shard
-from pangu_dialogue.data_pipeline.cleaning.passes.filter import sift_shard
-from pangu_dialogue.data_pipeline.cleaning.passes.prepare import cut_shards, prepare_shard
+from pangu_dialogue.data_pipeline.cleaning.passes.count import build_tables, count_shard
+from pangu_dialogue.data_pipeline.cleaning.passes.filter import filter_shard
+from pangu_dialogue.data_pipeline.cleaning.passes.prepare import prepare_shard, split_into_shards
 from pangu_dialogue.data_pipeline.cleaning.passes.write import write_shard
 from pangu_dialogue.data_pipeline.cleaning.record_cleaner import cleaner_for
 from pangu_dialogue.data_pipeline.cleaning.report.removals import CUT_FILE, DROPPED_FILE
-from pangu_dialogue.data_pipeline.cleaning.report.summary import Outcome, heavy_losses, write_report
+from pangu_dialogue.data_pipeline.cleaning.report.summary import RunTotals, heavy_loss_warnings, write_report
 from pangu_dialogue.data_pipeline.cleaning.rules import Rules
-from pangu_dialogue.data_pipeline.cleaning.shards.pieces import PREPARED, SIFTED, PieceIndex
-from pangu_dialogue.data_pipeline.cleaning.shards.workspace import Role, Roles, Workspace
+from pangu_dialogue.data_pipeline.cleaning.shards.pieces import FILTERED, HAS_DUPLICATE, PREPARED, USAGE, PieceIndex
+from pangu_dialogue.data_pipeline.cleaning.shards.workspace import Usage, Usages, Workspace
 from pangu_dialogue.data_pipeline.readers.bad_records import BadRecords
 from pangu_dialogue.data_pipeline.readers.inputs import check_output_apart
 from pangu_dialogue.data_pipeline.records import CLEAN_CORPUS, TEST, VALID
@@ -38,7 +49,7 @@ from pangu_dialogue.folders import beside, explaining_full_disk
 
 
 def clean_corpus(
-    job: CleaningJob,
+    config: CleaningConfig,
     out: Path,
     *,
     workers: int | None = None,
@@ -46,39 +57,37 @@ def clean_corpus(
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Write a clean corpus to `out`, and return what its report.json holds."""
-    check_output_apart(out, [source.path for source in job.sources])
+    check_output_apart(out, [source.path for source in config.sources])
     with (
-        CLEAN_CORPUS.create(out, job.origin, overwrite=overwrite) as staging,
+        CLEAN_CORPUS.create(out, config.origin, overwrite=overwrite) as staging,
         explaining_full_disk(out, then="run the same command again. It resumes from the finished shards"),
-        _workspace(job, out) as workspace,
+        _open_workspace(config, out) as workspace,
         open_executor(executor, workers) as pool,
     ):
-        notice(_rules_line(job))
-        outcome = _Run(job, workspace, pool).clean(staging)
-        if not outcome.tally.kept:
-            reasons = ", ".join(f"{reason} {count:,}" for reason, count in outcome.tally.dropped.most_common())
+        notice(_rules_line(config))
+        totals = _Pipeline(config, workspace, pool).run(staging)
+        if not totals.counts.kept:
+            reasons = ", ".join(f"{reason} {count:,}" for reason, count in totals.counts.dropped.most_common())
             raise CorpusError(
-                f"{job.inputs[0].path}: nothing is left after cleaning (dropped: {reasons}). "
+                f"{config.inputs[0].path}: nothing is left after cleaning (dropped: {reasons}). "
                 "Check the corpus, or switch those rules off with --rules."
             )
-        passed_over = [name for source in (*job.inputs, *job.train_only) for name in source.passed_over]
-        report = write_report(staging, job.assignments, passed_over, outcome)
-    for sentence in heavy_losses(report, out):
-        warn(sentence)
+        passed_over = [name for source in (*config.inputs, *config.train_only) for name in source.passed_over]
+        report = write_report(staging, config.files, passed_over, totals)
+    for warning in heavy_loss_warnings(report, out):
+        warn(warning)
     return report
 
 
-def _rules_line(job: CleaningJob) -> str:
+def _rules_line(config: CleaningConfig) -> str:
+    """The console line that says which rule set each file gets."""
     files: dict[str, list[str]] = {}
-    for each in job.assignments:
-        if each.role is not Role.GUARD:
-            files.setdefault(each.rule_set.name, []).append(each.file.source.name)
-    used = [
-        f"{name} for {', '.join(own[:3])}{f' and {len(own) - 3:,} more' if own[3:] else ''}" if len(files) > 1 else name
-        for name, own in files.items()
-    ]
-    changes = f", with the changes in {job.rules.file}" if job.rules.file else ""
-    is_guess = len(job.rules.sets) > 1 and job.rules.sets[-1].name in files
+    for file, rule_set, _, usage in config.files:
+        if usage is not Usage.EXCLUDED:
+            files.setdefault(rule_set.name, []).append(file.source.name)
+    used = [f"{name} for {_first_three(names)}" if len(files) > 1 else name for name, names in files.items()]
+    changes = f", with the changes in {config.rules.file}" if config.rules.file else ""
+    is_guess = len(config.rules.sets) > 1 and config.rules.sets[-1].name in files
     why = (
         " That set is for text from Weibo or Douban; `--rules default` keeps links, tags and adverts."
         if is_guess
@@ -87,17 +96,21 @@ def _rules_line(job: CleaningJob) -> str:
     return f"Rules: {'; '.join(used)}{changes}.{why}"
 
 
+def _first_three(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if names[3:] else "")
+
+
 @contextmanager
-def _workspace(job: CleaningJob, out: Path) -> Iterator[Workspace]:
-    """Kept after a kill or a full disk, so that the same command resumes."""
-    for _, rules in job.rule_sets:
+def _open_workspace(config: CleaningConfig, out: Path) -> Iterator[Workspace]:
+    """The folder is deleted on success or bad input. After any other failure it stays, so that the run can resume."""
+    for _, rules in config.rule_sets:
         for path in rules.word_files():
-            read_word_list(path)  # A missing one is reported before any work.
-    root, fingerprint = beside(out.resolve(), "shards"), job.fingerprint()
-    for _, rules in job.rule_sets:
+            read_word_list(path)  # Reports a missing word list before any work is done.
+    root, fingerprint = beside(out.resolve(), "shards"), config.fingerprint()
+    for _, rules in config.rule_sets:
         cleaner_for(rules, fingerprint)  # Built here, so that forked workers have it ready.
-    names = tuple(each.file.source.label for each in job.assignments)
-    workspace = Workspace(root / fingerprint, job.rule_sets[0].rules, fingerprint, names)
+    names = tuple(file.source.label for file, *_ in config.files)
+    workspace = Workspace(root / fingerprint, config.rule_sets[0].rules, fingerprint, names)
     if workspace.folder.exists():
         notice(f"Resuming with {len(list(workspace.folder.glob('*.prepared.json'))):,} finished shards.")
     else:
@@ -111,48 +124,48 @@ def _workspace(job: CleaningJob, out: Path) -> Iterator[Workspace]:
     shutil.rmtree(root)
 
 
-class _Run:
-    """Two sets of rules in one job differ only in which rules are on, and agree about `in_test` and `duplicate`."""
+class _Pipeline:
+    """Shards may have different rule sets, which differ only in which rules are on. Exact dedup is the same in all."""
 
-    def __init__(self, job: CleaningJob, workspace: Workspace, executor: Executor) -> None:
-        self._job, self._workspace, self._executor = job, workspace, executor
+    def __init__(self, config: CleaningConfig, workspace: Workspace, executor: Executor) -> None:
+        self._config, self._workspace, self._executor = config, workspace, executor
         self._shard_rules: list[Rules] = []
-        self._outcome = Outcome()
+        self._totals = RunTotals()
 
-    def clean(self, out: Path) -> Outcome:
-        sizes = self._sift(self._prepare())
-        index, roles = self._index(SIFTED, sizes), self._gather(SIFTED, "role")
-        decisions = self._last_decisions(index, sizes, roles)
-        tasks = ((roles[start:end], decisions.part(start, end), index, out) for start, end in _bounds(sizes))
-        for summary in self._each_shard("Writing", write_shard, tasks):
-            self._outcome.written.update(summary["written"])
-            self._outcome.stats.add(summary["stats"])
-        for name in (DROPPED_FILE, CUT_FILE):
-            with (out / name).open("wb") as file:
-                file.writelines(self._workspace.path(name, shard).read_bytes() for shard in range(len(sizes)))
-        return self._outcome
+    def run(self, out: Path) -> RunTotals:
+        # `sizes` holds the number of pieces in each shard.
+        sizes = self._prepare()
+        drops = self._drop_exact_matches(PREPARED, self._gather(PREPARED, USAGE))
+        self._count(sizes, drops)
+        sizes = self._filter(sizes, drops)
+        # Cutting turns can make two dialogues equal, so exact matches are looked for again.
+        usages = self._gather(FILTERED, USAGE)
+        drops = self._drop_exact_matches(FILTERED, usages)
+        self._cap_replies(sizes, usages, drops)
+        self._drop_near_duplicates(sizes, usages, drops)
+        self._hold_out(sizes, usages, drops)
+        self._write(sizes, usages, drops, out)
+        return self._totals
 
     def _prepare(self) -> list[int]:
-        """Returns the number of pieces in each shard."""
-
         def tasks() -> Iterator[tuple[Any, ...]]:
-            for number, shard in enumerate(cut_shards(self._job.assignments)):
-                self._shard_rules.append(shard[0].assignment.rule_set.rules)
-                yield self._workspace_of(number), number, shard, self._job.holdout > 0
+            for shard, segments in enumerate(split_into_shards(self._config.files)):
+                self._shard_rules.append(segments[0].input_file.rule_set.rules)
+                yield self._workspace_of(shard), shard, segments, self._config.holdout > 0
 
-        max_bad_share = self._job.inputs[0].options.max_bad_share
+        max_bad_share = self._config.inputs[0].options.max_bad_share
         bad_records = [BadRecords(name, max_bad_share) for name in self._workspace.file_names]
         frames_read: Counter[int] = Counter()
         sizes = []
         with ProgressBar("Reading", None, "records") as progress:
             for summary in self._executor.map(prepare_shard, tasks()):
                 sizes.append(summary["pieces"])
-                self._outcome.tally.add(Tally.from_json(summary["tally"]))
-                self._outcome.published += summary["published"]
+                self._totals.counts.add(RuleCounts.from_json(summary[SUMMARY_KEY]))
+                self._totals.published += summary["published"]
                 for segment in summary["files"]:
                     index = segment["file"]
                     frames_read[index] += segment["frames"]
-                    self._outcome.read_by_file[index] += segment["read"]
+                    self._totals.read_by_file[index] += segment["read"]
                     for line, cause in segment["bad"]:
                         bad_records[index].add(line, cause)
                     bad_records[index].check_so_far(frames_read[index])
@@ -160,52 +173,65 @@ class _Run:
         for index, bad in enumerate(bad_records):
             bad.finish(frames_read[index])
         if not sizes:
-            raise CorpusError(f"{self._job.inputs[0].path}: the corpus is empty. Give one that holds dialogues.")
-        self._outcome.bad_records = [bad for bad in bad_records if bad.count]
+            raise CorpusError(f"{self._config.inputs[0].path}: the corpus is empty. Give one that holds dialogues.")
+        self._totals.bad_records = [bad for bad in bad_records if bad.count]
         return sizes
 
-    def _sift(self, sizes: list[int]) -> list[int]:
-        """Returns the number of pieces that are left in each shard."""
-        index, decisions = self._index(PREPARED, sizes), self._drop_copies(PREPARED, self._gather(PREPARED, "role"))
-        self._each_shard("Counting", survey_shard, ((decisions.fates[start:end],) for start, end in _bounds(sizes)))
-        build_tables(self._workspace, self._shard_rules, index.starts)
-        has_copy = decisions.has_copy()
-        tasks = ((decisions.part(start, end), has_copy[start:end], index) for start, end in _bounds(sizes))
-        return [summary["pieces"] for summary in self._each_shard("Sifting", sift_shard, tasks)]
+    def _count(self, sizes: list[int], drops: Drops) -> None:
+        self._run_pass("Counting", count_shard, ((drops.codes[start:end],) for start, end in _bounds(sizes)))
+        build_tables(self._workspace, self._shard_rules, self._index(PREPARED, sizes).starts)
 
-    def _drop_copies(self, step: str, roles: Roles) -> Decisions:
-        rules, decisions = self._workspace.rules, Decisions(len(roles))
-        if rules.in_test.enabled and (roles <= Role.TEST).any():
-            drop_leaks(self._gather(step, "text_key"), roles, decisions)
+    def _filter(self, sizes: list[int], drops: Drops) -> list[int]:
+        index, has_duplicate = self._index(PREPARED, sizes), drops.has_duplicate()
+        tasks = ((drops.for_shard(start, end), has_duplicate[start:end], index) for start, end in _bounds(sizes))
+        return [summary["pieces"] for summary in self._run_pass("Filtering", filter_shard, tasks)]
+
+    def _write(self, sizes: list[int], usages: Usages, drops: Drops, out: Path) -> None:
+        index = self._index(FILTERED, sizes)
+        tasks = ((usages[start:end], drops.for_shard(start, end), index, out) for start, end in _bounds(sizes))
+        for summary in self._run_pass("Writing", write_shard, tasks):
+            self._totals.written.update(summary["written"])
+            self._totals.stats.add(summary["stats"])
+        for name in (DROPPED_FILE, CUT_FILE):
+            with (out / name).open("wb") as file:
+                file.writelines(self._workspace.path(name, shard).read_bytes() for shard in range(len(sizes)))
+
+    def _drop_exact_matches(self, stage: str, usages: Usages) -> Drops:
+        rules, drops = self._workspace.rules, Drops(len(usages))
+        if rules.in_test.enabled and (usages <= Usage.TEST).any():
+            drop_leaked_pieces(self._gather(stage, "text_key"), usages, drops)
         if rules.duplicate.enabled:
-            drop_duplicates(self._gather(step, "key"), roles, decisions)
-        return decisions
+            drop_duplicates(self._gather(stage, "key"), usages, drops)
+        return drops
 
-    def _last_decisions(self, index: PieceIndex, sizes: list[int], roles: Roles) -> Decisions:
-        """Copies are sought again, because cutting turns out can make two dialogues the same."""
-        decisions = self._drop_copies(SIFTED, roles)
-        if (is_capped := np.array([rules.replies_per_context.enabled for rules in self._shard_rules])).any():
-            limit = self._shard_rules[is_capped.argmax()].replies_per_context.max_replies
-            cap_replies(self._gather(SIFTED, "context_key"), np.repeat(is_capped, sizes), roles, decisions.fates, limit)
-        if (is_subject := np.array([rules.near_duplicate.enabled for rules in self._shard_rules])).any():
-            own = replace(index, workspace=self._workspace_of(int(is_subject.argmax())))
-            drop_near_duplicates(own, self._executor, is_subject, roles, decisions)
-        missing = [split for split, role in ((VALID, Role.VALID), (TEST, Role.TEST)) if not (roles == role).any()]
-        if self._job.holdout and missing:
-            has_copy = decisions.has_copy() | self._gather(SIFTED, "has_copy")
-            hold_out(index, roles, decisions.is_alive, has_copy, self._job.holdout, missing)
-        return decisions
+    def _cap_replies(self, sizes: list[int], usages: Usages, drops: Drops) -> None:
+        is_enabled = np.array([rules.replies_per_context.enabled for rules in self._shard_rules])
+        if is_enabled.any():
+            limit = self._shard_rules[is_enabled.argmax()].replies_per_context.max_replies
+            cap_replies(self._gather(FILTERED, "context_key"), np.repeat(is_enabled, sizes), usages, drops, limit)
 
-    def _each_shard(
-        self, label: str, function: Callable[..., dict[str, Any]], arguments: Iterable[tuple[Any, ...]]
+    def _drop_near_duplicates(self, sizes: list[int], usages: Usages, drops: Drops) -> None:
+        is_enabled = np.array([rules.near_duplicate.enabled for rules in self._shard_rules])
+        if is_enabled.any():
+            index = replace(self._index(FILTERED, sizes), workspace=self._workspace_of(int(is_enabled.argmax())))
+            drop_near_duplicates(index, self._executor, is_enabled, usages, drops)
+
+    def _hold_out(self, sizes: list[int], usages: Usages, drops: Drops) -> None:
+        missing = [split for split, usage in ((VALID, Usage.VALID), (TEST, Usage.TEST)) if not (usages == usage).any()]
+        if self._config.holdout and missing:
+            has_duplicate = drops.has_duplicate() | self._gather(FILTERED, HAS_DUPLICATE)
+            hold_out(self._index(FILTERED, sizes), usages, drops.is_kept, has_duplicate, self._config.holdout, missing)
+
+    def _run_pass(
+        self, label: str, function: Callable[..., dict[str, Any]], shard_arguments: Iterable[tuple[Any, ...]]
     ) -> list[dict[str, Any]]:
-        """Run a pass, with each shard's own arguments."""
-        tasks = ((self._workspace_of(number), number, *own) for number, own in enumerate(arguments))
+        """Call `function(workspace, shard, *arguments)` for every shard, and return the summaries."""
+        tasks = ((self._workspace_of(shard), shard, *arguments) for shard, arguments in enumerate(shard_arguments))
         summaries = []
         with ProgressBar(label, len(self._shard_rules), "shards") as progress:
             for summary in self._executor.map(function, tasks):
-                if "tally" in summary:
-                    self._outcome.tally.add(Tally.from_json(summary.pop("tally")))
+                if SUMMARY_KEY in summary:
+                    self._totals.counts.add(RuleCounts.from_json(summary.pop(SUMMARY_KEY)))
                 summaries.append(summary)
                 progress.advance()
         return summaries
@@ -213,11 +239,11 @@ class _Run:
     def _workspace_of(self, shard: int) -> Workspace:
         return replace(self._workspace, rules=self._shard_rules[shard])
 
-    def _index(self, step: str, sizes: list[int]) -> PieceIndex:
-        return PieceIndex(self._workspace, step, np.cumsum([0, *sizes[:-1]]))
+    def _index(self, stage: str, sizes: list[int]) -> PieceIndex:
+        return PieceIndex(self._workspace, stage, np.cumsum([0, *sizes[:-1]]))
 
-    def _gather(self, step: str, column: str) -> NDArray[Any]:
-        return self._workspace.gather(step, len(self._shard_rules), column)
+    def _gather(self, stage: str, column: str) -> NDArray[Any]:
+        return self._workspace.gather(stage, len(self._shard_rules), column)
 
 
 def _bounds(sizes: list[int]) -> Iterator[tuple[int, int]]:

@@ -1,6 +1,6 @@
-"""Every cleaning rule by name, with its settings, and the named sets of them.
+"""The settings of every cleaning rule. `Rules`, at the end, has one field per rule, and a rules file has those keys.
 
-docs/cleaning.md says what each one does.
+docs/cleaning.md describes each rule.
 """
 
 import re
@@ -9,8 +9,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.settings import Settings, read_yaml
+from pangu_dialogue.settings import Settings
 
 _MOBILE_DIGITS = 11
 
@@ -50,7 +49,7 @@ class ContactMask(Mask):
 
 
 class Patterns(Rule):
-    """`masks` maps each regular expression to its mask. It is held as pairs, since rules are hashed."""
+    """`masks` maps each regular expression to its mask. It is stored as pairs because rules must be hashable."""
 
     masks: tuple[tuple[str, str], ...] = ()
 
@@ -69,8 +68,8 @@ class Patterns(Rule):
                 re.compile(pattern)
             except re.error as error:
                 raise ValueError(f"{pattern} is not a regular expression ({error}). Mend it") from None
-            if own := next((mask for _, mask in self.masks if mask and re.search(pattern, mask)), None):
-                raise ValueError(f"{pattern} matches the mask {own}, which it would mask again. Change one of them")
+            if matched := next((mask for _, mask in self.masks if mask and re.search(pattern, mask)), None):
+                raise ValueError(f"{pattern} matches the mask {matched}, which it would mask again. Change one of them")
         return self
 
 
@@ -105,17 +104,17 @@ class Echo(Rule):
     greeting_chars: int = Field(default=4, ge=0)
 
 
-class Listed(Rule):
+class WordListRule(Rule):
     builtin: bool = True
     words: tuple[str, ...] = ()
     files: Annotated[tuple[Path, ...], BeforeValidator(_as_list)] = ()
 
 
-class Counted(Listed):
+class WordCountRule(WordListRule):
     min_words: int = Field(default=3, ge=1)
 
 
-class SalesPitch(Counted):
+class SalesPitch(WordCountRule):
     min_words: int = Field(default=4, ge=1)
 
 
@@ -160,9 +159,12 @@ class InTest(Rule):
 
 
 class Rules(Settings):
-    """As they stand here, they are the `default` set: only rules that are safe on any text are on."""
+    """These defaults are the `default` set, which switches on only the rules that are safe for any text.
 
-    # These change a turn.
+    A new field is also on in the `social` set, unless rule_sets.py lists it in `_ONLY_ON_REQUEST`.
+    """
+
+    # Normalizers: normalizers/registry.py
     markup: Rule = Rule(enabled=False)
     line_break: Rule = Rule()
     control_character: Rule = Rule()
@@ -181,20 +183,20 @@ class Rules(Settings):
     trim: Rule = Rule()
     repeat: Repeat = Repeat(enabled=False)
 
-    # These drop a turn or a dialogue.
+    # Record filters: filters/record.py. `too_many_turns` only splits dialogues, in record_cleaner.py.
     too_short: TooShort = TooShort(enabled=False)
     empty: Rule = Rule()
     too_long: TooLong = TooLong(enabled=False)
     too_few_turns: Rule = Rule()
-    stock_reply: Listed = Listed(enabled=False)
+    stock_reply: WordListRule = WordListRule(enabled=False)
     no_chinese: NoChinese = NoChinese(enabled=False)
-    blocklist: Listed = Listed(enabled=False)
+    blocklist: WordListRule = WordListRule(enabled=False)
     sales_pitch: SalesPitch = SalesPitch(enabled=False)
-    fan_chatter: Counted = Counted(enabled=False)
+    fan_chatter: WordCountRule = WordCountRule(enabled=False)
     echo: Echo = Echo(enabled=False)
     too_many_turns: TooManyTurns = TooManyTurns(enabled=False)
 
-    # These look at the whole corpus.
+    # Rules over the whole corpus: dedup/ and filters/corpus.py
     in_test: InTest = InTest()
     duplicate: Rule = Rule()
     advert: Advert = Advert(enabled=False)
@@ -204,55 +206,5 @@ class Rules(Settings):
     replies_per_context: RepliesPerContext = RepliesPerContext(enabled=False)
     near_duplicate: NearDuplicate = NearDuplicate(enabled=False)
 
-    @property
-    def needs_ngram_counts(self) -> bool:
-        return self.fluency.enabled or (self.relevance.enabled and not self.relevance.encoder)
-
-    @property
-    def judges_by_counts(self) -> bool:
-        return any(rule.enabled for rule in (self.advert, self.generic_reply, self.relevance, self.fluency))
-
     def word_files(self) -> list[Path]:
-        return [path for _, rule in self if isinstance(rule, Listed) and rule.enabled for path in rule.files]
-
-
-DEFAULT, SOCIAL, NONE = "default", "social", "none"
-# A good reply can share nothing with its context, or use words seen nowhere else.
-_ONLY_ON_REQUEST = ("relevance", "fluency")
-_BASES: dict[str, dict[str, dict[str, Any]]] = {
-    DEFAULT: {},
-    SOCIAL: {name: {} for name in Rules.model_fields if name not in _ONLY_ON_REQUEST}
-    | {"traditional": {"mixed": True}, "email": {"business": True}, "phone": {"business": True}},
-    NONE: {name: {"enabled": False} for name in Rules.model_fields},
-}
-
-
-def base_of(choice: str) -> str | None:
-    """The set that `--rules` names, or that its file starts from."""
-    if choice in _BASES:
-        return choice
-    if not Path(choice).is_file():
-        raise ConfigError(f"--rules {choice}: no such file. Give default, social, none or a YAML file.")
-    base: str | None = read_yaml(Path(choice)).get("base")
-    if base not in (None, *_BASES):
-        raise ConfigError(f"{choice}: base is {base!r}. Use default, social or none.")
-    return base
-
-
-def load_rules(choice: str, fallback: str = DEFAULT) -> Rules:
-    """A set by its name, or a YAML file that changes one: its `base`, or else `fallback`."""
-    path, values = Path(choice), dict[str, Any](_BASES[base_of(choice) or fallback])
-    for name, change in ({} if choice in _BASES else read_yaml(path)).items():
-        if name != "base":
-            own = {"enabled": change} if isinstance(change, bool) else change
-            values[name] = values.get(name, {}) | {"enabled": True} | own if isinstance(own, dict) else change
-    rules = Rules.parse(values, choice)
-    # Word lists are found beside the rules file, wherever the command runs.
-    located = {
-        name: rule.model_copy(
-            update={"files": tuple((path.parent / file.expanduser()).absolute() for file in rule.files)}
-        )
-        for name, rule in rules
-        if isinstance(rule, Listed)
-    }
-    return rules.model_copy(update=located)
+        return [path for _, rule in self if isinstance(rule, WordListRule) and rule.enabled for path in rule.files]

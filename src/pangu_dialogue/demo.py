@@ -11,7 +11,7 @@ from typing import Any
 import xxhash
 
 from pangu_dialogue.console import notice, printable, stdout
-from pangu_dialogue.data_pipeline.cleaning.config import CleaningJob
+from pangu_dialogue.data_pipeline.cleaning.config import CleaningConfig
 from pangu_dialogue.data_pipeline.cleaning.pipeline import clean_corpus
 from pangu_dialogue.data_pipeline.cleaning.report.summary import summary_line
 from pangu_dialogue.data_pipeline.fetch import PUBLISHED, fetch
@@ -132,7 +132,7 @@ def _clean(training: Selection, corpus: Path, overwrite: bool) -> None:
         notice(f"{source.path} has no train split, so the demo trains on its dev split, less a slice for validation.")
     if not source.has(TEST):
         notice(f"{source.path} has no test split, so {_HOLDOUT:.0%} of its dialogues are held out as one.")
-    report = clean_corpus(CleaningJob([source], holdout=_HOLDOUT, relabel=relabel), corpus, overwrite=overwrite)
+    report = clean_corpus(CleaningConfig([source], holdout=_HOLDOUT, relabel=relabel), corpus, overwrite=overwrite)
     notice(summary_line(report))
     if not ({TRAIN, TEST} <= report["written"].keys() and next(items_of(Input(corpus).for_evaluation()), None)):
         raise CorpusError(

@@ -28,14 +28,14 @@ def filler(starter_dialogues):
     return [dialogue.turns for dialogue in starter_dialogues[::20]]
 
 
-def test_copies_go_across_corpora_whatever_their_spacing_script_or_punctuation(social, write, filler):
+def test_duplicates_go_across_corpora_whatever_their_spacing_script_or_punctuation(social, write, filler):
     first = write("first.jsonl", [STORY, *filler])
     spaced = write("second.txt", "\t".join(" ".join(turn.replace("，", "!").replace("书", "書")) for turn in STORY))
     cleaned = social(first, spaced)
     assert (cleaned.turns(), cleaned.report["dropped"]) == ([STORY, *filler], {"duplicate": 1})
 
 
-def test_near_copy_goes_but_another_reply_to_the_same_post_stays(social, filler):
+def test_near_duplicate_goes_but_another_reply_to_the_same_post_stays(social, filler):
     near = [STORY[0].replace("昨天", "前天"), STORY[1] + "呢"]
     others = [[STORY[0] * 2, "我也想去"], [STORY[0] * 2, "我不想去"], [STORY[0], "那里人多吗"]]
     cleaned = social([STORY, *filler, near, *others])
@@ -75,7 +75,7 @@ def test_context_of_a_wrong_test_reply_still_guards(clean, write, filler):
     assert (cleaned.turns(), cleaned.report["dropped"]) == (filler, {"wrong_reply": 1, "in_test": 1})
 
 
-def test_generic_reply_goes_only_from_the_end_and_copies_do_not_make_one(clean, filler):
+def test_generic_reply_goes_only_from_the_end_and_duplicates_do_not_make_one(clean, filler):
     generic = [[turns[0], "我也不知道"] for turns in filler]
     midway = ["他去哪了", "我也不知道", "那我打个电话问问", "我也不知道"]
     cleaned = clean([*generic, midway, *[STORY] * 30], rules={"generic_reply": {"frequent_over": 20}})
@@ -87,7 +87,7 @@ def test_replies_to_one_context_are_capped(clean, filler):
     assert cleaned.turns() == [["大家好", turns[1]] for turns in filler[:5]]
 
 
-def test_own_test_split_is_tidied_but_not_filtered_and_its_like_leaves_training(social, write, filler, tmp_path):
+def test_own_test_split_is_normalized_but_not_filtered_and_its_matches_leave_training(social, write, filler, tmp_path):
     test = [["這是[泪]13800138000", "转发微博"], ["谢谢", "不客气"], ["谢谢", "不客气"]]
     write("in/test.jsonl", [*test, [turn.replace("书", "書") for turn in STORY], ["看这个", "[泪]"]])
     inside = ["在吗", "在的", *STORY, "好啊", "一起去"]
@@ -122,12 +122,12 @@ def test_published_test_split_keeps_its_text_through_a_second_cleaning(clean, wr
         ("3+2", "3-2"),
     ],
 )
-def test_texts_that_differ_in_a_number_symbol_word_or_negation_are_not_copies(social, one, other):
+def test_texts_that_differ_in_a_number_symbol_word_or_negation_are_not_duplicates(social, one, other):
     pair = [[STORY[0], f"{STORY[1]}，他们说{word}"] for word in (one, other)]
     assert social([*pair, [STORY[0], f"嗯，{STORY[1]}，他们说{one}"]]).turns() == pair
 
 
-def test_dialogues_that_differ_in_prompt_roles_or_facts_are_not_copies(social):
+def test_dialogues_that_differ_in_prompt_roles_or_facts_are_not_duplicates(social):
     turns = [*STORY, "好的，地址在哪里", "就在地铁站旁边"]
     settings = [
         {},

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pangu_dialogue.data_pipeline.cleaning.arrays.batch import Batch
-from pangu_dialogue.data_pipeline.cleaning.normalizers import text as erasers
+from pangu_dialogue.data_pipeline.cleaning.normalizers import masking
 from pangu_dialogue.data_pipeline.cleaning.normalizers.masking import mask_personal_data
 from pangu_dialogue.data_pipeline.cleaning.speakers import speakers_of
 from pangu_dialogue.data_pipeline.readers.layouts.common import parse_turns
@@ -123,8 +123,8 @@ def test_number_as_a_speakers_name_or_an_id_is_masked(clean):
 
 def test_id_that_is_a_hash_survives(clean):
     ids = ["3fa15012345678cde9b1a2c4d5e6f708", "550e8400-e29b-41d4-a716-a15012345678"]
-    cleaned = clean([said("u在吗", "a在的", id=each) for each in ids])
-    assert [each["id"] for each in (*cleaned.records(), *cleaned.removed())] == ids
+    cleaned = clean([said("u在吗", "a在的", id=record_id) for record_id in ids])
+    assert [entry["id"] for entry in (*cleaned.records(), *cleaned.removed())] == ids
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,7 @@ def test_rules_file_allows_numbers_and_masks_patterns(clean):
 
 
 def test_pattern_that_would_never_finish_is_named(cli, write, tmp_path, monkeypatch):
-    monkeypatch.setattr(erasers, "_PATTERN_SECONDS", 0.05)
+    monkeypatch.setattr(masking, "_PATTERN_SECONDS", 0.05)
     rules = write("rules.yaml", "patterns: {masks: {'(a|aa)+$': <码>}}")
     corpus = write("log.jsonl", [["密码是什么", "a" * 60 + "!"]])
     cli("data", "clean", corpus, "--rules", rules, "--out", tmp_path / "clean").fails_with("(a|aa)+$ took over")
@@ -174,7 +174,7 @@ def test_shared_faqs_come_out_whole(clean, shared, name):
 
 
 def key(text):
-    return Batch([Document(text)]).comparison_keys()
+    return Batch([Document(text)]).dedup_keys()
 
 
 @pytest.mark.parametrize(
@@ -201,9 +201,9 @@ def test_punctuation_that_is_part_of_a_formula_counts(one, other):
 @settings(max_examples=200)
 @given(st.lists(st.text("你好1a+，. \n\t！", max_size=6), min_size=1, max_size=5))
 def test_key_depends_on_its_own_text_alone_and_keeps_all_but_punctuation(texts):
-    assert Batch(list(map(Document, texts))).comparison_keys() == "".join(map(key, texts))
+    assert Batch(list(map(Document, texts))).dedup_keys() == "".join(map(key, texts))
     for text in texts:
-        assert [each for each in key(text) if each in "你好1a+"] == [each for each in text if each in "你好1a+"]
+        assert [char for char in key(text) if char in "你好1a+"] == [char for char in text if char in "你好1a+"]
 
 
 def test_question_marks_and_empty_turns_cost_no_answer(cli, clean):
@@ -318,7 +318,7 @@ def test_holdout_keeps_recurring_answers_and_shares_no_exchange(clean, seed):
 
     records = [dialogue() for _ in range(rng.choice([4, 20, 120]))]
     given = exchanges(clean(records, "--rules", "none", out="all").records())
-    answers = Counter(answer for own in given for answer in {answer for _, answer in own})
+    answers = Counter(answer for pairs in given for answer in {answer for _, answer in pairs})
     once = clean(records, "--holdout", rng.choice([0.1, 0.4]), out="once")
     train, valid, test = (set().union(*exchanges(once.records(split))) for split in ("train", "valid", "test"))
     assert {answer for answer, times in answers.items() if times > 1} <= {answer for _, answer in train}
@@ -353,7 +353,7 @@ def test_every_drop_can_be_reviewed_without_personal_data(clean, write, rules):
     )
     cleaned = clean(path, rules=rules)
     assert [record["id"] for record in cleaned.records()] == ["c1"]
-    assert [(each["file"], each["line"], each["id"], each["rule"]) for each in cleaned.removed()] == [
+    assert [(entry["file"], entry["line"], entry["id"], entry["rule"]) for entry in cleaned.removed()] == [
         (str(path), 2, "202401011200345", "duplicate"),
         (str(path), 3, "c3", "too_few_turns"),
         (str(path), 4, "c4", "tool_use"),

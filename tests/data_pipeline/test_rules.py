@@ -7,10 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pangu_dialogue.data_pipeline.cleaning.arrays.batch import Batch
-from pangu_dialogue.data_pipeline.cleaning.counts import Tally
+from pangu_dialogue.data_pipeline.cleaning.counts import RuleCounts
+from pangu_dialogue.data_pipeline.cleaning.filters.corpus import CORPUS_FILTERS
 from pangu_dialogue.data_pipeline.cleaning.filters.record import FILTERS, Filter
+from pangu_dialogue.data_pipeline.cleaning.normalizers.registry import enabled_normalizers
 from pangu_dialogue.data_pipeline.cleaning.record_cleaner import RecordCleaner
-from pangu_dialogue.data_pipeline.cleaning.rules import Rules, load_rules
+from pangu_dialogue.data_pipeline.cleaning.rule_sets import load_rules
+from pangu_dialogue.data_pipeline.cleaning.rules import Rules
 from pangu_dialogue.data_pipeline.conversation import Conversation, Fact
 from pangu_dialogue.data_pipeline.records import Document
 from pangu_dialogue.data_pipeline.similarity import match_key
@@ -93,11 +96,11 @@ OPENER = "你在做什么呢"
 
 
 def cleaned(record, cleaner=CLEANER):
-    tally = Tally()
-    (tidied,) = cleaner.tidy_all([record], lambda _: ("here", tally)).records
-    pieces, strikes, _ = cleaner.judge(tidied, cleaner.filters, "here", tally)
-    tally.dropped.update(strike.rule for strike in strikes[:1] if not pieces)
-    return pieces, tally
+    counts = RuleCounts()
+    (normalized,) = cleaner.normalize([record], lambda _: ("here", counts)).records
+    pieces, rejections, _ = cleaner.filter(normalized, cleaner.filters, "here", counts)
+    counts.dropped.update(rejection.rule for rejection in rejections[:1] if not pieces)
+    return pieces, counts
 
 
 def with_rules(**values):
@@ -106,10 +109,10 @@ def with_rules(**values):
 
 @pytest.mark.parametrize(("rule", "before", "after"), CHANGES)
 def test_rule_changes_its_kind_of_noise_and_can_be_switched_off(rule, before, after):
-    (dialogue,), tally = cleaned(Conversation.from_turns([OPENER, before]))
-    assert dialogue.turns[1] == after and tally.changed_turns[rule] == 1
-    records, tally = cleaned(Conversation.from_turns([OPENER, before]), with_rules(**{rule: False}))
-    assert rule not in tally.changed_turns and records != [dialogue]
+    (dialogue,), counts = cleaned(Conversation.from_turns([OPENER, before]))
+    assert dialogue.turns[1] == after and counts.changed_turns[rule] == 1
+    records, counts = cleaned(Conversation.from_turns([OPENER, before]), with_rules(**{rule: False}))
+    assert rule not in counts.changed_turns and records != [dialogue]
 
 
 @pytest.mark.parametrize("text", GOOD_TEXT)
@@ -137,8 +140,8 @@ def test_good_text_is_left_as_it_is(text):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_rule_drops_its_kind_and_can_be_switched_off(rule, turns):
-    records, tally = cleaned(Conversation.from_turns(turns))
-    assert (records, tally.dropped) == ([], {rule: 1})
+    records, counts = cleaned(Conversation.from_turns(turns))
+    assert (records, counts.dropped) == ([], {rule: 1})
     assert cleaned(Conversation.from_turns(turns), with_rules(**{rule: False}))[0]
 
 
@@ -257,23 +260,30 @@ def quiet_dialogues(draw):
 
 @settings(max_examples=150)
 @given(dialogues=st.lists(quiet_dialogues(), min_size=1, max_size=8))
-def test_fast_checks_pass_only_what_the_rules_would_leave(dialogues):
+def test_prefilters_pass_only_what_the_rules_would_leave(dialogues):
     batch = Batch([*dialogues, Conversation.from_turns([OPENER, "在看书，你呢？"])])
     assert batch.match_keys == [match_key(turn) for dialogue in batch.records for turn in dialogue.turns]
     for cleaner in (CLEANER, DEFAULT, TUNED, EVERY_TURN):
-        suspects, untidy = cleaner.suspects(batch), cleaner._untidy_turns(batch)
-        assert len(dialogues) not in suspects and len(dialogues) not in untidy
+        candidates, to_normalize = cleaner.prefilter(batch), cleaner._turns_to_normalize(batch)
+        assert len(dialogues) not in candidates and len(dialogues) not in to_normalize
         for index, dialogue in enumerate(dialogues):
             for number, turn in enumerate(dialogue.turns):
-                assert number in untidy.get(index, ()) or cleaner._tidiers.turn(turn, "here", Tally()) == turn
-            verdict = cleaner.judge(dialogue, cleaner.filters, "here", Tally())
-            if index in suspects:
-                assert cleaner.judge(dialogue, suspects[index], "here", Tally()) == verdict
+                assert number in to_normalize.get(index, ()) or cleaner._chains.turn(turn, "here", RuleCounts()) == turn
+            result = cleaner.filter(dialogue, cleaner.filters, "here", RuleCounts())
+            if index in candidates:
+                assert cleaner.filter(dialogue, candidates[index], "here", RuleCounts()) == result
             else:
-                assert verdict == ([dialogue], [], [])
+                assert result == ([dialogue], [], [])
 
 
-def test_filter_without_a_fast_check_is_asked_about_every_dialogue(clean, monkeypatch):
+def test_every_rule_is_implemented_exactly_once():
+    rules = Rules.parse(dict(SOCIAL) | {"patterns": {"masks": {"VIP": "<会员>"}}}, "test")
+    listed = [rule.name for rule in (*enabled_normalizers(rules), *FILTERS, *CORPUS_FILTERS)]
+    built_in = ["too_many_turns", "in_test", "duplicate", "near_duplicate", "replies_per_context"]
+    assert sorted([*listed, *built_in]) == sorted(Rules.model_fields)
+
+
+def test_filter_without_a_prefilter_is_asked_about_every_dialogue(clean, monkeypatch):
     class NoCoriander(Filter):
         name = "blocklist"
 

@@ -13,7 +13,7 @@ import pytest
 
 @pytest.fixture(scope="module")
 def corpus(tmp_path_factory, starter_dialogues):
-    """Six shards, with copies that lie in different ones."""
+    """Six shards, with duplicates that lie in different ones."""
     rng = random.Random(0)
     turns = [turn for dialogue in starter_dialogues[:60] for turn in dialogue.turns]
     path = tmp_path_factory.mktemp("large") / "large.txt"
@@ -74,7 +74,7 @@ def test_killed_run_leaves_no_output_or_worker_and_resumes_to_the_same_bytes(cor
     # A link shares the file's identity, so it shows afterwards whether the shard was written again.
     os.link(finished[0], tmp_path / "witness")
     with subprocess.Popen(command(corpus, tmp_path / "out", "--workers", "3")) as job:
-        while not list(tmp_path.glob(".out.shards/*/*.surveyed.json")):
+        while not list(tmp_path.glob(".out.shards/*/*.counted.json")):
             assert job.poll() is None
             time.sleep(0.01)
         assert finished[0].samefile(tmp_path / "witness")

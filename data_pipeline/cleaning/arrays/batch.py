@@ -21,7 +21,7 @@ _PUNCTUATION = r"\s，。！？、；：…⋯·～〜\ufe0f,.!?;:~"
 
 @cache
 def _table(character_class: str) -> Flags:
-    """For every code point, whether it is in the class."""
+    """A lookup table that says for every code point whether it is in a regular-expression character class."""
     every_character = np.arange(_END_OF_SCRIPTS, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
     table = np.zeros(sys.maxunicode + 1, dtype=bool)
     for run in re.finditer(f"[{character_class}]+", every_character):
@@ -30,13 +30,14 @@ def _table(character_class: str) -> Flags:
 
 
 class Batch:
-    """`codes` holds every character, with a tab after each turn, or a line break after a dialogue's last.
+    """`codes` holds the code points of all turns. A tab ends each turn, and a line break ends each dialogue.
 
+    `lengths` and `ends` have one value per turn, and `turn_counts` and `first_turns` one per dialogue.
     Plain text counts as a dialogue of one turn.
     """
 
     def __init__(self, records: Sequence[Record], texts: list[list[str]] | None = None) -> None:
-        """`texts` are the records' own, where the caller has them already."""
+        """Pass the records' `texts` if they are already at hand, to save collecting them again."""
         self.records = records
         self.texts = dialogues = texts or [record.texts for record in records]
         self._text = "\n".join([*map("\t".join, dialogues), ""])
@@ -46,41 +47,43 @@ class Batch:
         self.ends = np.cumsum(self.lengths + 1) - 1
         self.first_turns = np.cumsum(self.turn_counts) - self.turn_counts
 
-    def changed(self, records: Sequence[Record], texts: list[list[str]]) -> "Batch":
-        """The same records with other texts."""
+    def with_texts(self, records: Sequence[Record], texts: list[list[str]]) -> "Batch":
+        """A batch of the same records after their texts were changed. It reuses what is known about annotations."""
         batch = Batch(records, texts)
         batch.annotated = {index: records[index] for index in self.annotated}
         return batch
 
     @cached_property
     def annotated(self) -> dict[int, Record]:
-        """The records that are more than a list of turns. Large corpora have none, so they are spared any look."""
+        """The records that are more than a plain list of turns, by index. Only these take the slower code paths."""
         return {
-            index: each
-            for index, each in enumerate(self.records)
-            if not isinstance(each, Conversation)
-            or not each.equal_speakers
-            or each.messages[0].name
-            or each.system
-            or each.knowledge
-            or each.id
+            index: record
+            for index, record in enumerate(self.records)
+            if not isinstance(record, Conversation)
+            or not record.equal_speakers
+            or record.messages[0].name
+            or record.system
+            or record.knowledge
+            or record.id
         }
 
     @cached_property
     def speakers(self) -> dict[int, Speakers]:
-        """Of the annotated dialogues. In the others, each turn is a reply to the one before it."""
-        return {index: speakers_of(each) for index, each in self.annotated.items() if isinstance(each, Conversation)}
+        """The speakers of the annotated dialogues. In all others, each turn replies to the one before it."""
+        return {
+            index: speakers_of(record) for index, record in self.annotated.items() if isinstance(record, Conversation)
+        }
 
     @cached_property
     def is_reply(self) -> Flags:
         flags = np.ones(len(self.lengths), dtype=bool)
         flags[self.first_turns] = False
-        return self._with_labelled(flags, (each.is_reply for each in self.speakers.values()))
+        return self._with_labelled(flags, (speakers.is_reply for speakers in self.speakers.values()))
 
     @property
     def is_new_speaker(self) -> Flags:
         flags = np.ones(len(self.lengths), dtype=bool)
-        return self._with_labelled(flags, (each.is_new for each in self.speakers.values()))
+        return self._with_labelled(flags, (speakers.is_new for speakers in self.speakers.values()))
 
     def _with_labelled(self, flags: Flags, labelled: Iterable[Sequence[bool]]) -> Flags:
         rows = list(self.speakers)
@@ -88,7 +91,7 @@ class Batch:
         return flags
 
     def matching(self, character_class: str) -> Flags:
-        """Which characters of the turns are in a regular expression's class."""
+        """Mark the characters that are in a regular-expression character class."""
         flags: Flags = _table(character_class).take(self.codes)
         flags[self.ends] = False
         return flags
@@ -102,20 +105,20 @@ class Batch:
     def dialogues_with(self, turns: Flags) -> Flags:
         return np.asarray(np.logical_or.reduceat(turns, self.first_turns))
 
-    def dialogues_at(self, places: NDArray[np.int64]) -> Flags:
-        """Those that hold one of these places in `codes`."""
+    def dialogues_at(self, positions: NDArray[np.int64]) -> Flags:
+        """Mark the dialogues that contain one of these positions in `codes`."""
         found = np.zeros(len(self.turn_counts), dtype=bool)
-        found[np.searchsorted(self.first_turns, np.searchsorted(self.ends, places), side="right") - 1] = True
+        found[np.searchsorted(self.first_turns, np.searchsorted(self.ends, positions), side="right") - 1] = True
         return found
 
     def lowered_with_only(self, character_class: str) -> tuple[NDArray[np.int64], str]:
-        """The places and the text of the characters that are in the class when in lower case."""
-        places = np.flatnonzero(_table(character_class).take(self._lowered))
-        return places, self._lowered[places].tobytes().decode("utf-32-le")
+        """Lower-case the text and keep only the characters in the class. Returns their positions and their text."""
+        positions = np.flatnonzero(_table(character_class).take(self._lowered))
+        return positions, self._lowered[positions].tobytes().decode("utf-32-le")
 
     @cached_property
     def _lowered(self) -> NDArray[np.uint32]:
-        # Lower-casing İ lengthens it, which would shift every place after it.
+        # Lower-casing İ lengthens it, which would shift every position after it.
         return np.frombuffer(self._text.replace("İ", "i").lower().encode("utf-32-le"), dtype=np.uint32)
 
     @cached_property
@@ -130,31 +133,31 @@ class Batch:
 
     @cached_property
     def match_key_lines(self) -> str:
-        """A line for each dialogue, with tabs between its turns' match_keys."""
+        """A line for each dialogue, with tabs between its turns' match keys."""
         return self._joined(self.in_match_key).lower()
 
     @cached_property
     def match_keys(self) -> list[str]:
         return self.match_key_lines.replace("\n", "\t").split("\t")[:-1]
 
-    def comparison_keys(self) -> str:
-        """A line for each turn, with what must be equal for it to be a copy: all but a sentence's punctuation.
+    def dedup_keys(self) -> str:
+        """One line per turn, holding its deduplication key: the text without spaces and sentence punctuation.
 
-        Between digits, letters or symbols, as in 1.5, 9:30 or a!=b, punctuation and spaces count too. So do
-        the marks in 5!, .env, `cd ..` and 不，要退货.
+        Punctuation and spaces are kept where they change the meaning: between digits, letters or symbols (1.5, 9:30,
+        a!=b), and in cases such as 5!, .env, `cd ..` and 不，要退货.
         """
         is_mark, is_text = self.matching(_PUNCTUATION), self.matching(f"^{_PUNCTUATION}{HAN}")
         edges = np.flatnonzero(np.diff(is_mark, prepend=False))
         starts, ends = edges[0::2], edges[1::2]
         is_digit = _table(r"\d").take
-        counts = (
+        is_meaningful = (
             (is_text[starts - 1] & is_text[ends])
             | ((self.codes[starts] == ord("!")) & is_digit(self.codes[starts - 1]))
             | ((self.codes[ends - 1] == ord(".")) & is_text[ends])
             | ((self.codes[ends - 1] == ord(".")) & is_text[starts - 1] & (self.codes[starts] == ord(" ")))
             | ((self.codes[starts - 1] == ord("不")) & _table(HAN).take(self.codes[ends]))
         )
-        is_mark[concatenated_ranges(starts[counts], (ends - starts)[counts])] = False
+        is_mark[concatenated_ranges(starts[is_meaningful], (ends - starts)[is_meaningful])] = False
         is_mark[self.ends] = True
         is_kept = self._or_all_visible(~is_mark)
         codes = np.where(self.codes == ord("\n"), np.uint32(ord("\r")), self.codes)
@@ -162,10 +165,10 @@ class Batch:
         return codes[is_kept].tobytes().decode("utf-32-le")
 
     def _or_all_visible(self, is_kept: Flags) -> Flags:
-        """A turn of which nothing would be kept keeps all but its spaces."""
+        """If `is_kept` would leave a turn empty, keep all of that turn except its spaces."""
         bare = np.flatnonzero(~self.turns_with(is_kept))
-        places = concatenated_ranges((self.ends - self.lengths)[bare], self.lengths[bare])
-        is_kept[places] = ~_table(r"\s")[self.codes[places]]
+        positions = concatenated_ranges((self.ends - self.lengths)[bare], self.lengths[bare])
+        is_kept[positions] = ~_table(r"\s")[self.codes[positions]]
         return is_kept
 
     def _joined(self, is_kept: Flags) -> str:
@@ -175,4 +178,5 @@ class Batch:
 
 
 def concatenated_ranges(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    """All of range(start, start + length) for each start and length, in one array."""
     return np.asarray(np.repeat(starts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum()))

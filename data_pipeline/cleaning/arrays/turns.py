@@ -1,51 +1,25 @@
 """All turns of a shard as flat arrays, so that n-grams are hashed and counted without a Python loop."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
-Hashes = NDArray[np.uint64]
-Indices = NDArray[np.int64]
+from pangu_dialogue.data_pipeline.cleaning.arrays.hashing import Hashes, Indices, mix
+
+# A table of n-gram counts has 2**TABLE_BITS slots.
 TABLE_BITS = 24
-# Each turn is followed by two of these: one ends it, and both pad the n-grams at the start of the next.
+# Two of these follow each turn. The first marks its end, and both pad the n-grams at the start of the next turn.
 _BOUNDARY = ord("\t")
-_ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
-
-
-def mix(hashes: Hashes, values: NDArray[Any]) -> Hashes:
-    mixed: Hashes = np.bitwise_xor(hashes, values, dtype=np.uint64, casting="unsafe")
-    mixed *= _ODD_MULTIPLIER
-    mixed ^= mixed >> np.uint64(29)
-    return mixed
-
-
-def hash_pairs(first: Hashes, second: Hashes) -> Hashes:
-    return mix(first * _ODD_MULTIPLIER, second)
-
-
-def hash_lines(lines: Sequence[str]) -> Hashes:
-    """Encoded in one go, which is several times quicker than line by line."""
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, "\n".join(lines).encode().split(b"\n")), np.uint64, len(lines))
-
-
-def places_in(values: Hashes, sorted_table: Hashes) -> tuple[Indices, NDArray[np.bool_]]:
-    """Where each value is in the table, and whether it is there at all."""
-    if not len(sorted_table):
-        return np.zeros(len(values), dtype=np.int64), np.zeros(len(values), dtype=bool)
-    places = np.minimum(np.searchsorted(sorted_table, values), len(sorted_table) - 1)
-    return places, sorted_table[places] == values
-
-
-def is_in(values: Hashes, sorted_table: Hashes) -> NDArray[np.bool_]:
-    return places_in(values, sorted_table)[1]
 
 
 class TurnArrays:
-    """Built from a line of tab-separated match_keys for each piece, and which of all their turns are replies."""
+    """`lines` has one line per piece, holding the match keys of its turns with tabs between them.
+
+    `codes` has one value per character. `lengths`, `piece` and `is_reply` have one per turn, and `first_turn` and
+    `last_turn` one per piece.
+    """
 
     def __init__(self, lines: str, is_reply: NDArray[np.bool_]) -> None:
         self.is_reply, self._lines = is_reply, lines
@@ -61,8 +35,8 @@ class TurnArrays:
         self.codes[self.starts + self.lengths + 1] = _BOUNDARY
 
     def texts_at(self, turns: Indices) -> list[str]:
-        places = zip(self._offsets[turns].tolist(), self.lengths[turns].tolist(), strict=True)
-        return [self._lines[start : start + length] for start, length in places]
+        spans = zip(self._offsets[turns].tolist(), self.lengths[turns].tolist(), strict=True)
+        return [self._lines[start : start + length] for start, length in spans]
 
     @cached_property
     def turn_of_code(self) -> NDArray[np.int64]:
@@ -73,23 +47,23 @@ class TurnArrays:
         return np.asarray(np.cumsum(self.lengths + 2) - self.lengths - 2)
 
     def within_turn(self, order: int, *, with_end: bool = False) -> NDArray[np.bool_]:
-        """Which codes end an n-gram that lies wholly inside its turn. The turn's end may count as one more code."""
+        """Mark the last character of each n-gram that lies inside one turn. `with_end` includes the end marker."""
         inside = np.ones(len(self.codes), dtype=bool)
-        for place in range(order - 1):
-            inside[self.starts + np.minimum(place, self.lengths)] = False
+        for offset in range(order - 1):
+            inside[self.starts + np.minimum(offset, self.lengths)] = False
         inside[self.starts + self.lengths + 1] = False
         inside[self.starts + self.lengths] &= with_end
         return inside
 
     def ngram_hashes(self, order: int) -> Hashes:
-        """Of the n-gram that ends at each code."""
+        """The hash of the n-gram that ends at each character."""
         hashes = np.full(len(self.codes), order << 32, dtype=np.uint64)
         for back in reversed(range(order)):
             hashes = mix(hashes, np.roll(self.codes, back))
         return hashes
 
     def ngram_slots(self, order: int) -> NDArray[np.int64]:
-        """Each n-gram's place in a table of counts. Its size is fixed, at the price of rare collisions."""
+        """Each n-gram's slot in a table of counts. The table has a fixed size, so a few n-grams share a slot."""
         return (self.ngram_hashes(order) >> np.uint64(64 - TABLE_BITS)).astype(np.int64)
 
     def sum_by_turn(self, values: NDArray[Any], where: NDArray[np.bool_]) -> NDArray[np.float64]:

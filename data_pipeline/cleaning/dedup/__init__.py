@@ -1,1 +1,1 @@
-"""Exact and near duplicates, over the whole corpus."""
+"""Deduplication over the whole corpus: exact duplicates, near duplicates, and leaks of test data into training."""

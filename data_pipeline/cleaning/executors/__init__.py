@@ -1,1 +1,1 @@
-"""Where the work on shards runs."""
+"""Executors run a function on every shard: in this process, in local worker processes, or on Ray."""

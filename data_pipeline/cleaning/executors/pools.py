@@ -1,4 +1,4 @@
-"""Where shard functions run: in this process, on this machine's cores, or on a Ray cluster."""
+"""Open a pool of workers, and map a function over tasks with it."""
 
 import gc
 import multiprocessing
@@ -28,7 +28,7 @@ class ExecutorKind(StrEnum):
 
 
 def _call(function: Callable[..., T], *arguments: Any) -> T:
-    """A shard makes many small objects and no cycles, so the collector would only spend time walking them."""
+    """Run a task with garbage collection off. A shard creates many small objects but no reference cycles."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -40,16 +40,16 @@ def _call(function: Callable[..., T], *arguments: Any) -> T:
 
 @dataclass(frozen=True)
 class Executor:
-    """`submit` is None if there is no other process to hand work to."""
+    """If `submit` is None, tasks run in this process."""
 
     submit: Callable[..., Future[Any]] | None
     workers: int
 
     def map(self, function: Callable[..., T], tasks: Iterable[tuple[Any, ...]]) -> Iterator[T]:
-        """Results in the order of the tasks. Only a few tasks are taken ahead, since each holds a shard of text."""
+        """Yields results in task order. Only a few tasks are queued at a time, since each may hold a shard of text."""
         tasks = iter(tasks)
         first = list(islice(tasks, 2))
-        # Starting workers takes longer than one shard does.
+        # A single task runs here, because starting a worker would take longer than the task.
         if self.submit is None or len(first) < 2:
             yield from (_call(function, *task) for task in chain(first, tasks))
             return
@@ -66,7 +66,7 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _follow_parent() -> None:
+def _init_worker() -> None:
     """Leave Ctrl-C to the parent, and exit with it even if it is killed outright."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
@@ -101,10 +101,10 @@ def _start(kind: ExecutorKind, workers: int) -> Iterator[Executor]:
         return
     # A forked worker starts with its imports and rules ready, but forking is unsafe beside threads, torch's included.
     can_fork = sys.platform == "linux" and threading.active_count() == 1 and "torch" not in sys.modules
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork" if can_fork else "spawn"), _follow_parent)
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork" if can_fork else "spawn"), _init_worker)
     try:
         if can_fork:
-            pool.submit(int).result()  # Forks them all now, before a progress bar starts its thread.
+            pool.submit(int).result()  # Forks all workers now, before a progress bar starts its thread.
         yield Executor(pool.submit, workers)
     except BrokenProcessPool:
         raise PanguDialogueError(

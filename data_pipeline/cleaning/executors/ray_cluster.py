@@ -7,19 +7,18 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
-from unittest.mock import patch
 
+from pangu_dialogue.data_pipeline.cleaning.executors.ray_internals import LOOPBACK_ONLY, without_api_server
 from pangu_dialogue.errors import ConfigError, PanguDialogueError, first_line
 
-# Ray reads these as it is imported. They keep a local cluster on loopback, and its usage statistics unsent.
-_LOCAL_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+_LOCAL_ENVIRONMENT = LOOPBACK_ONLY | {"RAY_USAGE_STATS_ENABLED": "0"}
 
 
 @contextmanager
 def ray_cluster(workers: int) -> Iterator[tuple[Callable[..., Future[Any]], int]]:
     """Yields a function that submits a task, and the number of cores that the cluster has."""
     address = os.environ.get("RAY_ADDRESS")
-    with patch.dict(os.environ, {} if address else _LOCAL_ONLY):
+    with _environment({} if address else _LOCAL_ENVIRONMENT):
         try:
             import ray
         except ImportError:
@@ -42,11 +41,21 @@ def ray_cluster(workers: int) -> Iterator[tuple[Callable[..., Future[Any]], int]
         ray.shutdown()
 
 
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """Set environment variables, and afterwards undo that and whatever Ray has set meanwhile."""
+    saved = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(saved)
+
+
 def _start(ray: Any, address: str | None, workers: int) -> None:
     if address:
         ray.init(address, logging_level=logging.ERROR)
         return
-    # Even with its dashboard and statistics off, Ray starts an API server that queries cloud metadata addresses.
-    # No public option stops it. If this private method moves, the patch fails, and so does a test.
-    with patch("ray._private.node.Node.start_api_server"):
+    with without_api_server():
         ray.init("local", num_cpus=workers, num_gpus=0, object_store_memory=2**28, logging_level=logging.ERROR)

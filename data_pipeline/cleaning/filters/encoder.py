@@ -1,4 +1,4 @@
-"""Relevance by a sentence encoder. The one module here that needs torch; it is imported only when asked for."""
+"""Sentence embeddings for the `relevance` filter. This needs torch, so it is imported only if an encoder is named."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -16,7 +16,7 @@ _MAX_TOKENS = 128
 
 
 class SentenceEncoder:
-    """The mean of a text's token vectors, which is how sentence-transformers models are trained to be read."""
+    """Embeds a text by mean pooling, which is how sentence-transformers models are trained."""
 
     def __init__(self, name: str) -> None:
         transformers_logging.disable_progress_bar()
@@ -53,5 +53,5 @@ class SentenceEncoder:
 
 
 @lru_cache(maxsize=1)
-def encoder_named(name: str) -> SentenceEncoder:
+def load_encoder(name: str) -> SentenceEncoder:
     return SentenceEncoder(name)

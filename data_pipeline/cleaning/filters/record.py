@@ -1,6 +1,6 @@
-"""Rules that judge one turn or one dialogue by itself.
+"""Filters that need only the record itself.
 
-To add one, write a `Filter`, list it in `FILTERS`, and give `Rules` a field of its name.
+To add one, subclass `Filter`, list it in `FILTERS` at the end of this file, and give `Rules` a field of the same name.
 """
 
 import operator
@@ -12,7 +12,7 @@ from typing import ClassVar
 import numpy as np
 
 from pangu_dialogue.data_pipeline.cleaning.arrays.batch import Batch, Flags
-from pangu_dialogue.data_pipeline.cleaning.rules import Listed, Rules
+from pangu_dialogue.data_pipeline.cleaning.rules import Rules, WordListRule
 from pangu_dialogue.data_pipeline.cleaning.speakers import has_reply, speakers_of
 from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.readers.spacing import HAN
@@ -21,20 +21,21 @@ from pangu_dialogue.data_pipeline.words import BLOCKLIST_FILE, WordList, read_wo
 
 _HAS_HAN = re.compile(f"[{HAN}]").search
 _CONTENT = r"(?:[^\W_]|[\u2600-\u27bf\U0001f000-\U0001faff])"
-# A question mark is left out: 明天去？ is well answered by 明天去。
+# Ignored when looking for an echo. A question mark is not, because 明天去。 is a good answer to 明天去？
 _TONE_MARKS = "。.!！~～…，, "
 _CONTACT = re.compile(
     r"(?:微信|威信|薇信|徽信|v信|[加+] ?[v微q]|vx|wx|qq|扣扣|q群)[号群]?[:： ]{0,2}(?:[a-z0-9_-]{5}|<电话>)"
     r"|(?:热线|咨询|详询|订购)(?:电话)?[:： ]{0,2}(?:\d{7}|<电话>)",
     re.IGNORECASE,
 )
-# Friends swap contacts too, so a contact alone is not enough. Beside sales words it weighs this much.
+# Friends swap contact details too, so these count only in a turn with a sales word, and then as this many words.
 _CONTACT_WEIGHT = 3
 
 
 class Filter:
-    """A filter overrides the judgements that it makes, and may add `suspects` to be faster."""
+    """Override one or more of the `rejects_` methods. Everything else is optional."""
 
+    # The filter's field in `Rules`, its key in a rules file, and the drop reason in reports.
     name: ClassVar[str]
     # Whether the turns before and after a rejected one become separate dialogues.
     splits: ClassVar[bool] = True
@@ -46,17 +47,19 @@ class Filter:
         return False
 
     def rejected_turns(self, dialogue: Conversation) -> Iterable[int]:
+        """Override this instead of `rejects_turn` if the decision depends on the neighbouring turns."""
         return [index for index, turn in enumerate(dialogue.turns) if self.rejects_turn(turn)]
 
     def rejects_dialogue(self, dialogue: Conversation) -> bool:
-        """Asked of each stretch that is left between rejected turns."""
+        """Called on each piece that remains after the rejected turns are cut out."""
         return False
 
     def rejects_document(self, text: str) -> bool:
+        """Called on plain text, which has no turns."""
         return False
 
-    def suspects(self, batch: Batch) -> Flags:
-        """For each dialogue, whether it or a turn of it might be rejected. The others are not judged one by one."""
+    def prefilter(self, batch: Batch) -> Flags:
+        """For speed, mark the dialogues that might be rejected, wholly or in part. The rest are not looked at again."""
         return np.ones(len(batch.turn_counts), dtype=bool)
 
 
@@ -72,13 +75,13 @@ class TooShort(Filter):
 
     rejects_document = rejects_turn
 
-    def suspects(self, batch: Batch) -> Flags:
+    def prefilter(self, batch: Batch) -> Flags:
         letters = batch.count_by_turn(batch.is_letter)
         return batch.dialogues_with(letters < self.rules.too_short.min_chars)
 
 
 class Empty(Filter):
-    """An empty turn is often a picture in a chat log. The answer that follows it is as good as any."""
+    """An empty turn is often a picture in a chat log. The answer after it is still good, so nothing is split."""
 
     name, splits = "empty", False
 
@@ -87,7 +90,7 @@ class Empty(Filter):
 
     rejects_document = rejects_turn
 
-    def suspects(self, batch: Batch) -> Flags:
+    def prefilter(self, batch: Batch) -> Flags:
         return batch.dialogues_with(~batch.turns_with(batch.matching(r"\S")))
 
 
@@ -97,7 +100,7 @@ class TooLong(Filter):
     def rejects_turn(self, text: str) -> bool:
         return len(text) > self.rules.too_long.max_chars
 
-    def suspects(self, batch: Batch) -> Flags:
+    def prefilter(self, batch: Batch) -> Flags:
         return batch.dialogues_with(batch.lengths > self.rules.too_long.max_chars)
 
 
@@ -107,11 +110,11 @@ class TooFewTurns(Filter):
     def rejects_dialogue(self, dialogue: Conversation) -> bool:
         return not has_reply(dialogue)
 
-    def suspects(self, batch: Batch) -> Flags:
+    def prefilter(self, batch: Batch) -> Flags:
         return ~batch.dialogues_with(batch.is_reply)
 
 
-def _entries(rule: Listed, builtin: Path) -> list[str]:
+def _entries(rule: WordListRule, builtin: Path) -> list[str]:
     files = [*([builtin] if rule.builtin else []), *rule.files]
     return [*rule.words, *(entry for file in files for entry in read_word_list(file))]
 
@@ -126,7 +129,7 @@ class StockReply(Filter):
     def rejects_turn(self, text: str) -> bool:
         return match_key(text) in self._stock
 
-    def suspects(self, batch: Batch) -> Flags:
+    def prefilter(self, batch: Batch) -> Flags:
         return batch.dialogues_with(np.fromiter(map(self._stock.__contains__, batch.match_keys), dtype=bool))
 
 
@@ -142,7 +145,7 @@ class NoChinese(Filter):
     def rejects_document(self, text: str) -> bool:
         return not _HAS_HAN(text)
 
-    def suspects(self, batch: Batch) -> Flags:
+    def prefilter(self, batch: Batch) -> Flags:
         has_han = batch.turns_with(batch.matching(HAN))
         return batch.dialogues_with(~has_han) if self.rules.no_chinese.every_turn else ~batch.dialogues_with(has_han)
 
@@ -156,10 +159,10 @@ class _WordFilter(Filter):
         self._words = WordList(entries)
         self._alphabet = re.escape("".join(sorted(set("".join(entries).lower()))))
 
-    def suspects(self, batch: Batch) -> Flags:
-        # Most characters are in no entry, and the search is several times quicker without them.
-        places, text = batch.lowered_with_only(self._alphabet or "\x00")
-        return batch.dialogues_at(places[self._words.ends_in(text)])
+    def prefilter(self, batch: Batch) -> Flags:
+        # Most characters occur in no entry. Leaving them out makes the search several times faster.
+        positions, text = batch.lowered_with_only(self._alphabet or "\x00")
+        return batch.dialogues_at(positions[self._words.ends_in(text)])
 
 
 class Blocklist(_WordFilter):
@@ -178,7 +181,7 @@ class SalesPitch(_WordFilter):
         if not (words := self._words.find_anywhere(text)):
             return False
         contact = _CONTACT_WEIGHT if _CONTACT.search(text) else 0
-        # A customer uses the same words, but asks.
+        # A customer uses the same words in a question, so a question passes unless it gives contact details.
         return bool(contact or "吗" not in text) and len(words) + contact >= self.rules.sales_pitch.min_words
 
 
@@ -204,12 +207,12 @@ class Echo(Filter):
         ]
 
     def rejects_dialogue(self, dialogue: Conversation) -> bool:
-        # A greeting may be returned within a conversation, but is not one by itself.
+        # Returning a greeting is fine within a longer dialogue, but two equal turns alone are not a dialogue.
         return len(dialogue.messages) == 2 and _are_equal(*dialogue.turns)
 
-    def suspects(self, batch: Batch) -> Flags:
+    def prefilter(self, batch: Batch) -> Flags:
         equals_next = np.fromiter(map(operator.eq, batch.match_keys, [*batch.match_keys[1:], None]), dtype=bool)
-        # A turn of nothing but punctuation is its own match_key, whatever its tone marks.
+        # A turn without letters keeps its tone marks in its match key, so it can be an echo though the keys differ.
         return batch.dialogues_with(equals_next | ~batch.turns_with(batch.is_letter))
 
 
@@ -217,7 +220,7 @@ def _are_equal(said: str, answer: str) -> bool:
     return said.rstrip(_TONE_MARKS) == answer.rstrip(_TONE_MARKS)
 
 
-# A turn counts under the first of these that rejects it.
+# If several filters reject a turn, the first in this list is recorded as the drop reason.
 FILTERS: list[type[Filter]] = [
     TooShort, Empty, TooLong, TooFewTurns, StockReply, NoChinese, Blocklist, SalesPitch, FanChatter, Echo
 ]  # fmt: skip

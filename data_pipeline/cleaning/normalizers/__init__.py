@@ -1,1 +1,1 @@
-"""Rules that change text."""
+"""Normalizers change a text and never drop it. registry.py lists them in the order in which they run."""

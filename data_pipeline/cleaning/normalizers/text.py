@@ -1,38 +1,31 @@
-"""Rules that change a text: they erase noise, mask personal data, or tidy. Every repeat in a pattern is bounded."""
+"""Text-to-text functions that remove noise. Every repeat in a pattern is bounded, so no input makes one slow."""
 
 import html
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
-from typing import NamedTuple
 
 import numpy as np
-import regex
 from opencc import OpenCC
 
 from pangu_dialogue.data_pipeline.cleaning.arrays.batch import Batch, Flags
-from pangu_dialogue.data_pipeline.cleaning.normalizers import masking
-from pangu_dialogue.data_pipeline.cleaning.rules import Mask, Patterns, Repeat, Rules
+from pangu_dialogue.data_pipeline.cleaning.normalizers.masking import INVISIBLE, Transform
+from pangu_dialogue.data_pipeline.cleaning.rules import Repeat
 from pangu_dialogue.data_pipeline.readers.spacing import HAN
-from pangu_dialogue.errors import ConfigError
 
-Change = Callable[[str], str]
 _MAX_PHRASE_CHARS = 20
-_PATTERN_SECONDS = 10.0
-_ANY_CHARACTER = r"\s\S"
+_CODE = re.compile(r"(```(?s:.{0,20000}?)```|`[^`\n]{1,200}`)")
 
 
-class Eraser(NamedTuple):
-    """`needs` is a character class. A text with none of it cannot match, which spares most turns every pattern.
+def _outside_code(transform: Transform) -> Transform:
+    """Make a function skip text between backticks, which is quoted on purpose."""
 
-    Where many turns have one, `fast_check` says more closely which turns of a batch might change.
-    """
+    def skipping_code(text: str) -> str:
+        if "`" not in text:
+            return transform(text)
+        return "".join(part if index % 2 else transform(part) for index, part in enumerate(_CODE.split(text)))
 
-    name: str
-    needs: str
-    change: Change
-    for_prose: bool = True
-    fast_check: Callable[[Batch], Flags] | None = None
+    return skipping_code
 
 
 _VALUE = r"""=(?:"[^"<>]{0,2000}"|'[^'<>]{0,2000}'|[^\s"'<>]{1,2000}+)"""
@@ -48,7 +41,7 @@ _HIDDEN_MARKUP = re.compile(r"<(script|style)\b[^<>]{0,200}>[^<]{0,20000}+</\1>|
 _ENTITY = re.compile(r"&(?:[A-Za-z]{2,8}|#[0-9]{1,6}|#[xX][0-9A-Fa-f]{1,5});")
 
 
-def _erase_tag(tag: re.Match[str]) -> str:
+def _replace_tag(tag: re.Match[str]) -> str:
     before, after = tag.string[tag.start() - 1 : tag.start()], tag.string[tag.end() : tag.end() + 1]
     # a<b>c is a comparison, unless the tag is closed later.
     is_comparison = len(tag[0]) == 3 and (before + after).isascii() and before.isalnum() and after.isalnum()
@@ -59,13 +52,14 @@ def _erase_tag(tag: re.Match[str]) -> str:
 
 def _decode_entity(entity: re.Match[str]) -> str:
     decoded = html.unescape(entity[0])
-    # `unescape` also takes a prefix, and would turn &notes; into ¬es;.
+    # `unescape` also decodes a prefix of the name, and would turn &notes; into ¬es;.
     return entity[0] if len(decoded) > 2 else decoded.replace("\xa0", " ")
 
 
-def _erase_markup(text: str) -> str:
+@_outside_code
+def remove_markup(text: str) -> str:
     if "<" in text:
-        text = _TAG.sub(_erase_tag, _HIDDEN_MARKUP.sub("", text))
+        text = _TAG.sub(_replace_tag, _HIDDEN_MARKUP.sub("", text))
     return _ENTITY.sub(_decode_entity, text)
 
 
@@ -74,17 +68,21 @@ _BREAKS_AFTER_SENTENCE = re.compile(r"(?<=[。！？；…])(?:<br ?/?>){1,9}(?!
 _ABOUT_MARKUP = re.compile(r"<[A-Za-z/!]|html|标签|换行|代码", re.IGNORECASE)
 
 
-def _restore_line_breaks(text: str) -> str:
-    """Only where the tag plainly is what is left of a web page, and is not what the text is about."""
+@_outside_code
+def restore_line_breaks(text: str) -> str:
+    """Turn a <br> that follows a sentence into a line break, unless the text is about HTML."""
     restored = _BREAKS_AFTER_SENTENCE.sub(lambda tags: _BREAK_TAG.sub("\n", tags[0]), text)
     return text if restored == text or _ABOUT_MARKUP.search(_BREAK_TAG.sub("", text)) else restored
 
 
 # Joiners are part of emoji, and of the spelling of Uyghur, Mongolian and the scripts of India.
 _CONTROL = re.compile(
-    f"[{masking.INVISIBLE}]|(?<![\u0600-\u0dff\u1800-\u18af])"
-    "(?:\u200c|(?<![\u2600-\u2bff\ufe0f\U0001f000-\U0001faff])\u200d)"
+    f"[{INVISIBLE}]|(?<![\u0600-\u0dff\u1800-\u18af])(?:\u200c|(?<![\u2600-\u2bff\ufe0f\U0001f000-\U0001faff])\u200d)"
 )
+
+
+def remove_control_characters(text: str) -> str:
+    return _CONTROL.sub("", text)
 
 
 def _in_gb2312(character: str) -> bool:
@@ -92,23 +90,24 @@ def _in_gb2312(character: str) -> bool:
 
 
 def _converted(config: str) -> list[tuple[str, str]]:
-    """Each character that OpenCC changes, with what it becomes."""
+    """Pairs of each character that this OpenCC configuration changes and its replacement."""
     characters = list(map(chr, range(0x4E00, 0xA000)))
     pairs = zip(characters, OpenCC(config).convert("\n".join(characters)).split("\n"), strict=True)
     return [(old, new) for old, new in pairs if old != new]
 
 
 @cache
-def _simplifier() -> tuple[str, Change]:
-    """The characters that show a text to be traditional, and its converter.
+def simplifier() -> tuple[str, Transform]:
+    """Returns the characters that mark a text as traditional Chinese, and a function that converts such a text.
 
-    Names in simplified text keep some: 乾 and 於, which GB2312 has, and 暐, whose simplified form it lacks.
+    Some traditional characters are no evidence, because simplified text uses them in names. These are the ones that
+    GB2312 includes (乾, 於), and the ones whose simplified form it lacks (暐).
     """
     convert = OpenCC("t2s").convert
-    signs = "".join(old for old, new in _converted("t2s") if not _in_gb2312(old) and _in_gb2312(new))
-    has_sign = re.compile(f"[{signs}]").search
-    # OpenCC would end the text at a NUL.
-    return signs, lambda text: "\x00".join(map(convert, text.split("\x00"))) if has_sign(text) else text
+    markers = "".join(old for old, new in _converted("t2s") if not _in_gb2312(old) and _in_gb2312(new))
+    has_marker = re.compile(f"[{markers}]").search
+    # OpenCC stops at a NUL character, so the parts between them are converted separately.
+    return markers, lambda text: "\x00".join(map(convert, text.split("\x00"))) if has_marker(text) else text
 
 
 @cache
@@ -118,8 +117,8 @@ def _other_script() -> re.Pattern[str]:
 
 
 def mixes_scripts(texts: Sequence[str]) -> bool:
-    """Traditional characters beside simplified ones or Japanese are there on purpose: 龙的繁体是龍."""
-    _, simplify = _simplifier()
+    """Whether traditional characters appear with simplified or Japanese ones. That is deliberate: 龙的繁体是龍."""
+    _, simplify = simplifier()
     return any(simplify(text) != text for text in texts) and any(map(_other_script().search, texts))
 
 
@@ -151,36 +150,62 @@ _EMOTICON = re.compile(
     r"|love|wow|yeah|666|笑cry|打call|允悲|[Ee]moji|[Ff]acepalm)\](?!\()",
     re.IGNORECASE,
 )
-_CODE = re.compile(r"(```(?s:.{0,20000}?)```|`[^`\n]{1,200}`)")
 _ODD_SPACES = "\t\r\xa0\u2000-\u200a\u2028\u2029\u3000"
 _SPACE_RUN = re.compile(rf"(?<=\S)[ {_ODD_SPACES}]++")
 
 
-def _erase_links(text: str) -> str:
+def remove_repost_chain(text: str) -> str:
+    return _REPOST_CHAIN.sub("", text)
+
+
+def remove_reply_prefix(text: str) -> str:
+    return REPLY_PREFIX.sub("", text)
+
+
+@_outside_code
+def remove_mentions(text: str) -> str:
+    return _MENTION.sub("", text)
+
+
+@_outside_code
+def remove_emoticons(text: str) -> str:
+    return _EMOTICON.sub("", text)
+
+
+@_outside_code
+def remove_links(text: str) -> str:
     return _LINK.sub("", _MARKDOWN_LINK.sub(r"\1", text))
 
 
-def _erase_topic_tag(tag: re.Match[str]) -> str:
+@_outside_code
+def remove_topic_tags(text: str) -> str:
+    return _TOPIC_TAG.sub(_replace_topic_tag, text)
+
+
+def _replace_topic_tag(tag: re.Match[str]) -> str:
     before, after = tag.string[tag.start() - 1 : tag.start()], tag.string[tag.end() : tag.end() + 1]
     # In 我觉得#这部片#很好看, the words belong to the sentence.
     return tag[1] if before.isalnum() and after.isalnum() else ""
 
 
-def _tidy_whitespace(text: str) -> str:
-    """Indentation stays, since it means something in code and lists."""
+def collapse_whitespace(text: str) -> str:
+    """Collapse runs of spaces and blank lines. Indentation is kept, since it has meaning in code and lists."""
     lines = [_SPACE_RUN.sub(" ", line.rstrip()) for line in re.split("\r\n|[\n\r\u2028\u2029]", text.strip())]
     return lines[0] if len(lines) == 1 else re.sub("\n{3,}", "\n\n", "\n".join(lines))
 
 
-def _trim(text: str) -> str:
-    """The first line of several keeps its indentation, as the others do."""
+def trim(text: str) -> str:
+    """Strip both ends. In a text of several lines, the first line keeps its indentation like the others."""
     text = text.replace("\r\n", "\n").rstrip()
     trimmed = text.lstrip()
     return text[text.rfind("\n", 0, len(text) - len(trimmed)) + 1 :] if "\n" in trimmed else trimmed
 
 
-def _may_repeat(batch: Batch, max_times: int) -> Flags:
-    """In a stretch that repeats too often, several codes in a row equal those one phrase further on."""
+def may_repeat(batch: Batch, max_times: int) -> Flags:
+    """Mark the turns in which a phrase may repeat more than `max_times` times.
+
+    If a phrase of `period` characters does, then `max_times * period` characters in a row equal those `period` later.
+    """
     codes = batch.codes
     found = np.zeros(len(codes), dtype=bool)
     for period in range(1, _MAX_PHRASE_CHARS + 1):
@@ -192,7 +217,7 @@ def _may_repeat(batch: Batch, max_times: int) -> Flags:
     return batch.turns_with(found)
 
 
-def _repeat_collapser(rule: Repeat) -> Change:
+def repeat_collapser(rule: Repeat) -> Transform:
     pattern = re.compile(rf"(.{{1,{_MAX_PHRASE_CHARS}}}?)\1{{{rule.max_times},}}+", re.DOTALL)
     part_of_number = re.compile(r"[ -~]*\d[ -~]*|\d+|\s+|[零〇]")
     within_hex = re.compile(r"(?:0[xX]|#)[0-9A-Fa-f]*$")
@@ -201,114 +226,5 @@ def _repeat_collapser(rule: Repeat) -> Change:
         is_hex = run[1].isascii() and within_hex.search(run.string, max(0, run.start() - 64), run.start())
         return run[0] if is_hex or part_of_number.fullmatch(run[1]) else run[1] * rule.keep
 
-    change = _outside_code(partial(pattern.sub, collapse))
-    return lambda text: change(text) if len(text) - len(set(text)) >= rule.max_times else text
-
-
-def _outside_code(change: Change) -> Change:
-    """What stands between backticks is quoted on purpose, whatever it looks like."""
-
-    def sparing_code(text: str) -> str:
-        if "`" not in text:
-            return change(text)
-        return "".join(part if index % 2 else change(part) for index, part in enumerate(_CODE.split(text)))
-
-    return sparing_code
-
-
-def _erasing(pattern: re.Pattern[str]) -> Change:
-    return partial(pattern.sub, "")
-
-
-def _has_long_number(batch: Batch) -> Flags:
-    return batch.count_by_turn(batch.matching(r"\d")) >= masking.MIN_DIGITS
-
-
-def pattern_masker(rule: Patterns) -> Change:
-    compiled = [(regex.compile(pattern), mask) for pattern, mask in rule.masks if rule.enabled]
-
-    def replace(mask: str, found: re.Match[str]) -> str:
-        # A pattern that goes by what stands before it would find its own mask there.
-        is_masked = mask and found.string.startswith(mask, found.start())
-        return mask if found[0] and not is_masked else found[0]
-
-    def mask_all(text: str) -> str:
-        for pattern, mask in compiled:
-            try:
-                text = pattern.sub(partial(replace, mask), text, timeout=_PATTERN_SECONDS)
-            except TimeoutError:
-                raise ConfigError(
-                    f"patterns: {pattern.pattern} took over {_PATTERN_SECONDS:g} seconds on one text. "
-                    "Rewrite it in the rules file without a repeat of something that can match in several ways."
-                ) from None
-        return text
-
-    return mask_all
-
-
-def _masker(
-    rule: Mask, pattern: re.Pattern[str], mask: str, is_private: Callable[[re.Match[str]], bool], plain: Change
-) -> Change:
-    allowed = set(map(plain, rule.allow))
-
-    def is_allowed(text: str) -> bool:
-        # An entry such as @example.com allows a whole domain.
-        return bool(allowed) and not allowed.isdisjoint((plain(text), "@" + plain(text).partition("@")[2]))
-
-    own_mask = mask if rule.mask is None else rule.mask
-    return masking.masker(pattern, own_mask, lambda found: is_private(found) and not is_allowed(found[0]))
-
-
-def maskers(rules: Rules) -> list[Eraser]:
-    is_email = partial(masking.is_private_email, business=rules.email.business)
-    is_phone = partial(masking.is_private_phone, business=rules.phone.business)
-    email = _masker(rules.email, masking.EMAIL, masking.EMAIL_MASK, is_email, str.lower)
-    phone = _masker(rules.phone, masking.PHONE, masking.PHONE_MASK, is_phone, masking.plain_number)
-    loose = _masker(
-        rules.phone, masking.LOOSE_PHONE, masking.PHONE_MASK, masking.is_called_a_phone, masking.plain_number
-    )
-    identity = _masker(
-        rules.identity_number,
-        masking.IDENTITY_NUMBER,
-        masking.IDENTITY_MASK,
-        masking.is_identity_number,
-        masking.plain_number,
-    )
-    ordered = [
-        *([Eraser("patterns", _ANY_CHARACTER, pattern_masker(rules.patterns))] if rules.patterns.masks else []),
-        Eraser("email", "@＠", email),
-        Eraser("identity_number", r"\d", identity, fast_check=_has_long_number),
-        Eraser("phone", r"\d", lambda text: loose(phone(text)), fast_check=_has_long_number),
-    ]
-    return [eraser for eraser in ordered if getattr(rules, eraser.name).enabled]
-
-
-def report_masker(rules: Rules) -> Change:
-    """Reports travel with the corpus, so they are masked whatever the rules, and by the user's patterns too."""
-    mask_own = pattern_masker(rules.patterns)
-    if not rules.patterns.masks:
-        return masking.mask_personal_data
-    return lambda text: masking.mask_personal_data(mask_own(text))
-
-
-def erasers(rules: Rules) -> list[Eraser]:
-    """The enabled ones, in the order in which they run."""
-    signs, simplify = _simplifier() if rules.traditional.enabled else ("", str)
-    may_repeat = partial(_may_repeat, max_times=rules.repeat.max_times)
-    ordered = [
-        Eraser("markup", "<&", _outside_code(_erase_markup)),
-        Eraser("line_break", "<", _outside_code(_restore_line_breaks)),
-        Eraser("control_character", masking.INVISIBLE + "\u200c\u200d", _erasing(_CONTROL)),
-        Eraser("traditional", signs, simplify),
-        Eraser("repost_chain", "@＠", _erasing(_REPOST_CHAIN), for_prose=False),
-        Eraser("reply_prefix", "@＠", _erasing(REPLY_PREFIX), for_prose=False),
-        Eraser("link", "/_wWkK", _outside_code(_erase_links)),
-        *maskers(rules),
-        Eraser("mention", "@＠", _outside_code(_erasing(_MENTION)), for_prose=False),
-        Eraser("topic_tag", "#＃", _outside_code(partial(_TOPIC_TAG.sub, _erase_topic_tag)), for_prose=False),
-        Eraser("emoticon", r"\[", _outside_code(_erasing(_EMOTICON)), for_prose=False),
-        Eraser("whitespace", r"\s", _tidy_whitespace),
-        Eraser("trim", r"\s", _trim),
-        Eraser("repeat", _ANY_CHARACTER, _repeat_collapser(rules.repeat), fast_check=may_repeat),
-    ]
-    return [eraser for eraser in ordered if getattr(rules, eraser.name).enabled]
+    collapse_all = _outside_code(partial(pattern.sub, collapse))
+    return lambda text: collapse_all(text) if len(text) - len(set(text)) >= rule.max_times else text

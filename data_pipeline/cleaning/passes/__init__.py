@@ -1,1 +1,1 @@
-"""The passes over the shards, which pipeline.py runs in order."""
+"""The four passes over the shards. pipeline.py runs them in this order: prepare, count, filter, write."""

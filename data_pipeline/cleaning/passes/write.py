@@ -1,4 +1,4 @@
-"""Pass 4: write what survived, and settle each record as kept or dropped."""
+"""Pass 4: write the kept pieces to the clean corpus, and count each record as kept or dropped."""
 
 from itertools import compress
 from pathlib import Path
@@ -7,41 +7,41 @@ from typing import Any
 import numpy as np
 import orjson
 
-from pangu_dialogue.data_pipeline.cleaning.counts import Tally
-from pangu_dialogue.data_pipeline.cleaning.dedup.exact import ShardFates
+from pangu_dialogue.data_pipeline.cleaning.counts import SUMMARY_KEY, RuleCounts
+from pangu_dialogue.data_pipeline.cleaning.dedup.drops import KEPT, ShardDrops
 from pangu_dialogue.data_pipeline.cleaning.holdout import cut_recurring
-from pangu_dialogue.data_pipeline.cleaning.report.removals import load_removals, settle_removals, whole_removals
-from pangu_dialogue.data_pipeline.cleaning.shards.pieces import PREPARED, SIFTED, TURN_COLUMNS, PieceIndex, Pieces
-from pangu_dialogue.data_pipeline.cleaning.shards.workspace import ALIVE, Role, Roles, Workspace
+from pangu_dialogue.data_pipeline.cleaning.report.removals import load_removals, removals_of_dropped, report_removals
+from pangu_dialogue.data_pipeline.cleaning.shards.pieces import FILTERED, PREPARED, TURN_COLUMNS, PieceIndex, Pieces
+from pangu_dialogue.data_pipeline.cleaning.shards.workspace import Usage, Usages, Workspace
 from pangu_dialogue.data_pipeline.records import TEST, TRAIN, VALID, to_line
 from pangu_dialogue.data_pipeline.stats import CorpusStats
 
-_ROLES_OF_SPLIT = {
-    TRAIN: (Role.TRAIN, Role.TRAIN_ONLY),
-    VALID: (Role.VALID, Role.HELD_OUT_VALID),
-    TEST: (Role.TEST, Role.HELD_OUT_TEST),
+_USAGES_OF_SPLIT = {
+    TRAIN: (Usage.TRAIN, Usage.TRAIN_ONLY),
+    VALID: (Usage.VALID, Usage.HELD_OUT_VALID),
+    TEST: (Usage.TEST, Usage.HELD_OUT_TEST),
 }
 
 
 def write_shard(
-    workspace: Workspace, number: int, roles: Roles, fates: ShardFates, index: PieceIndex, out: Path
+    workspace: Workspace, shard: int, usages: Usages, drops: ShardDrops, index: PieceIndex, out: Path
 ) -> dict[str, Any]:
-    pieces = Pieces.load(workspace, SIFTED, number, only=("record", "file_index", "line", "turn_count", *TURN_COLUMNS))
-    removals = [*load_removals(workspace, PREPARED, number), *load_removals(workspace, SIFTED, number)]
-    removals += whole_removals(pieces, fates, index).values()
-    for row, left, removal in cut_recurring(workspace, pieces, roles):
-        pieces.lines[row] = b"".join(map(to_line, left))
+    pieces = Pieces.load(workspace, FILTERED, shard, only=("record", "file_index", "line", "turn_count", *TURN_COLUMNS))
+    removals = [*load_removals(workspace, PREPARED, shard), *load_removals(workspace, FILTERED, shard)]
+    removals += removals_of_dropped(pieces, drops, index).values()
+    for row, remaining, removal in cut_recurring(workspace, pieces, usages):
+        pieces.lines[row] = b"".join(map(to_line, remaining))
         removals.append(removal)
 
-    is_kept = (fates.codes == ALIVE) & (roles != Role.GUARD)
+    is_kept = (drops.codes == KEPT) & (usages != Usage.EXCLUDED)
     kept_records = set(pieces.columns["record"][is_kept].tolist())
-    tally, stats, written = Tally(kept=len(kept_records)), CorpusStats(), {}
-    settle_removals(workspace, number, removals, kept_records, tally)
-    for split, own_roles in _ROLES_OF_SPLIT.items():
-        content = b"".join(compress(pieces.lines, (is_kept & np.isin(roles, own_roles)).tolist()))
+    counts, stats, written = RuleCounts(kept=len(kept_records)), CorpusStats(), {}
+    report_removals(workspace, shard, removals, kept_records, counts)
+    for split, split_usages in _USAGES_OF_SPLIT.items():
+        content = b"".join(compress(pieces.lines, (is_kept & np.isin(usages, split_usages)).tolist()))
         written[split] = content.count(b"\n")
         if content:
             (out / split).mkdir(exist_ok=True)
-            (out / split / f"part-{number:05d}.jsonl").write_bytes(content)
+            (out / split / f"part-{shard:05d}.jsonl").write_bytes(content)
             stats.add_stored(map(orjson.loads, content.splitlines()))
-    return {"tally": vars(tally), "written": written, "stats": stats}
+    return {SUMMARY_KEY: vars(counts), "written": written, "stats": stats}

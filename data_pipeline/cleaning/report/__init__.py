@@ -1,1 +1,1 @@
-"""What a cleaning run tells its user."""
+"""The reports in a clean corpus: report.json, report.html, dropped.jsonl, cut.jsonl and the dataset card."""

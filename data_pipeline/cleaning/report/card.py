@@ -1,4 +1,4 @@
-"""The README.md of a clean corpus. It declares every optional field, so that `datasets` loads any mix of records."""
+"""The README.md of a clean corpus. It declares every optional field, so `datasets` can load any mix of records."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""What the passes removed, and the two files in which a user can review it."""
+"""Record what each pass removed, and list it for the user in dropped.jsonl and cut.jsonl."""
 
 from collections.abc import Iterable, Sequence
 from itertools import groupby
@@ -7,94 +7,106 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from pangu_dialogue.data_pipeline.cleaning.counts import Tally
-from pangu_dialogue.data_pipeline.cleaning.dedup.exact import ShardFates
-from pangu_dialogue.data_pipeline.cleaning.normalizers.text import Change, report_masker
-from pangu_dialogue.data_pipeline.cleaning.record_cleaner import Strike
+from pangu_dialogue.data_pipeline.cleaning.counts import RuleCounts
+from pangu_dialogue.data_pipeline.cleaning.dedup.drops import DROP_REASONS, ShardDrops
+from pangu_dialogue.data_pipeline.cleaning.normalizers.masking import Transform, report_masker
+from pangu_dialogue.data_pipeline.cleaning.record_cleaner import Rejection
 from pangu_dialogue.data_pipeline.cleaning.shards.pieces import PieceIndex, Pieces, StoredPiece, texts_of
-from pangu_dialogue.data_pipeline.cleaning.shards.workspace import FATES, Workspace
+from pangu_dialogue.data_pipeline.cleaning.shards.workspace import Workspace
 
 DROPPED_FILE, CUT_FILE = "dropped.jsonl", "cut.jsonl"
 
 
 class Removal(NamedTuple):
-    """What one pass took from one piece. `record` is the record's number in its shard, and `lost` indexes `texts`."""
+    """What one pass removed from one piece.
+
+    `record` is the record's position in its shard, and `lost_turns` are indices into `texts`. `matched` is the piece
+    that this one duplicates, if any. `cause` says why a bad record could not be parsed.
+    """
 
     record: int
     file_index: int
     line: int
     id: str | None
     texts: list[str]
-    strikes: Sequence[Strike]
-    lost: Sequence[int]
+    rejections: Sequence[Rejection]
+    lost_turns: Sequence[int]
     matched: StoredPiece | None = None
     cause: str | None = None
 
     @classmethod
-    def at(cls, pieces: Pieces, row: int, strikes: Sequence[Strike], lost: Sequence[int]) -> "Removal":
+    def at(
+        cls,
+        pieces: Pieces,
+        row: int,
+        rejections: Sequence[Rejection],
+        lost_turns: Sequence[int],
+        matched: StoredPiece | None = None,
+    ) -> "Removal":
         stored = orjson.loads(pieces.lines[row])
         record, file_index, line = (int(pieces.columns[name][row]) for name in ("record", "file_index", "line"))
-        return cls(record, file_index, line, stored.get("id"), texts_of(stored), strikes, lost)
+        return cls(record, file_index, line, stored.get("id"), texts_of(stored), rejections, lost_turns, matched)
 
 
-def whole_removals(pieces: Pieces, fates: ShardFates, index: PieceIndex) -> dict[int, Removal]:
-    """By row, for the pieces that the main process has dropped."""
-    stored, removals = index.stored(fates.leaders.values()), {}
-    for row in fates.codes.nonzero()[0].tolist():
+def removals_of_dropped(pieces: Pieces, drops: ShardDrops, index: PieceIndex) -> dict[int, Removal]:
+    """The removals, by row, of the pieces that the main process has dropped whole."""
+    originals, removals = index.stored(drops.originals.values()), {}
+    for row in drops.codes.nonzero()[0].tolist():
         count = int(pieces.columns["turn_count"][row])
-        removal = Removal.at(pieces, row, [Strike(FATES[fates.codes[row]], 0, count)], list(range(count)))
-        removals[row] = removal._replace(matched=stored[fates.leaders[row]]) if row in fates.leaders else removal
+        rejection = Rejection(DROP_REASONS[drops.codes[row]], 0, count)
+        matched = originals[drops.originals[row]] if row in drops.originals else None
+        removals[row] = Removal.at(pieces, row, [rejection], list(range(count)), matched)
     return removals
 
 
-def save_removals(workspace: Workspace, step: str, shard: int, removals: Iterable[Removal]) -> None:
-    workspace.write_lines(f"{step}.removals", shard, [orjson.dumps(list(removals), default=list)])
+def save_removals(workspace: Workspace, stage: str, shard: int, removals: Iterable[Removal]) -> None:
+    workspace.write_lines(f"{stage}.removals", shard, [orjson.dumps(list(removals), default=list)])
 
 
-def load_removals(workspace: Workspace, step: str, shard: int) -> list[Removal]:
+def load_removals(workspace: Workspace, stage: str, shard: int) -> list[Removal]:
+    rows = orjson.loads(workspace.path(f"{stage}.removals", shard).read_bytes())
     return [
-        Removal._make((*start, list(map(Strike._make, strikes)), lost, matched and StoredPiece(*matched), cause))
-        for *start, strikes, lost, matched, cause in orjson.loads(
-            workspace.path(f"{step}.removals", shard).read_bytes()
-        )
+        Removal._make((*start, list(map(Rejection._make, rejections)), lost, matched and StoredPiece(*matched), cause))
+        for *start, rejections, lost, matched, cause in rows
     ]
 
 
-def settle_removals(
-    workspace: Workspace, shard: int, removals: Sequence[Removal], kept_records: set[int], tally: Tally
+def report_removals(
+    workspace: Workspace, shard: int, removals: Sequence[Removal], kept_records: set[int], counts: RuleCounts
 ) -> None:
-    """Count the shard's removals, given in the order of the passes, and write its part of both files.
+    """Count a shard's removals and write its part of both files. `removals` must be in the order of the passes.
 
-    A record of which nothing is kept counts under the rule that took its last piece.
+    If no piece of a record is kept, its drop reason is the rule that removed the last piece.
     """
     mask = report_masker(workspace.rules)
     dropped, cut = [], []
     for record, group in groupby(sorted(removals, key=attrgetter("record")), key=attrgetter("record")):
-        own = list(group)
-        file = workspace.file_names[own[0].file_index]
-        for removal in own:
-            for rule, start, end in removal.strikes if removal.texts else ():
+        of_record = list(group)
+        file = workspace.file_names[of_record[0].file_index]
+        for removal in of_record:
+            for rule, start, end in removal.rejections if removal.texts else ():
                 shown = removal.texts[max(0, start - 1) : end]
-                tally.note_removal(rule, f"{file}:{removal.line}", shown, turns=end - start)
+                counts.add_removal(rule, f"{file}:{removal.line}", shown, turns=end - start)
         if record in kept_records:
-            cut += [_entry(removal, file, mask) | {"cut": removal.lost} for removal in own]
-            tally.by_file.update(dict.fromkeys((f"{each.file_index} cut {each.strikes[0].rule}" for each in own), 1))
+            cut += [_entry(removal, file, mask) | {"cut": removal.lost_turns} for removal in of_record]
+            keys = (f"{removal.file_index} cut {removal.rejections[0].rule}" for removal in of_record)
+            counts.by_file.update(dict.fromkeys(keys, 1))
         else:
-            last = own[-1]._replace(texts=own[0].texts)
+            last = of_record[-1]._replace(texts=of_record[0].texts)
             dropped.append(_entry(last, file, mask))
-            tally.dropped[last.strikes[0].rule] += 1
-            tally.by_file[f"{last.file_index} dropped {last.strikes[0].rule}"] += 1
+            counts.dropped[last.rejections[0].rule] += 1
+            counts.by_file[f"{last.file_index} dropped {last.rejections[0].rule}"] += 1
     for name, entries in ((DROPPED_FILE, dropped), (CUT_FILE, cut)):
-        workspace.write_lines(name, shard, (orjson.dumps(each, option=orjson.OPT_APPEND_NEWLINE) for each in entries))
+        workspace.write_lines(name, shard, (orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE) for entry in entries))
 
 
-def _entry(removal: Removal, file: str, mask: Change) -> dict[str, Any]:
-    def describe(file: str, line: int, own_id: str | None, texts: list[str]) -> dict[str, Any]:
-        return {"file": file, "line": line, "id": own_id and mask(own_id), "turns": list(map(mask, texts))}
+def _entry(removal: Removal, file: str, mask: Transform) -> dict[str, Any]:
+    def describe(file: str, line: int, record_id: str | None, texts: list[str]) -> dict[str, Any]:
+        return {"file": file, "line": line, "id": record_id and mask(record_id), "turns": list(map(mask, texts))}
 
     other = removal.matched
     return {
-        "rule": removal.strikes[0].rule,
+        "rule": removal.rejections[0].rule,
         **describe(file, removal.line, removal.id, removal.texts),
         "matched": other and describe(other.file, other.line, other.stored.get("id"), texts_of(other.stored)),
         **({"cause": mask(removal.cause)} if removal.cause else {}),

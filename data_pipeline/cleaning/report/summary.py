@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pangu_dialogue.data_pipeline.cleaning.counts import Tally
-from pangu_dialogue.data_pipeline.cleaning.normalizers.text import Change, report_masker
-from pangu_dialogue.data_pipeline.cleaning.passes.prepare import Assignment
+from pangu_dialogue.data_pipeline.cleaning.config import InputFile
+from pangu_dialogue.data_pipeline.cleaning.counts import RuleCounts
+from pangu_dialogue.data_pipeline.cleaning.normalizers.masking import Transform, report_masker
 from pangu_dialogue.data_pipeline.cleaning.report.card import dataset_card
 from pangu_dialogue.data_pipeline.cleaning.report.removals import CUT_FILE, DROPPED_FILE
-from pangu_dialogue.data_pipeline.cleaning.shards.workspace import Role
+from pangu_dialogue.data_pipeline.cleaning.shards.workspace import Usage
 from pangu_dialogue.data_pipeline.readers.bad_records import BadRecords
 from pangu_dialogue.data_pipeline.records import CLEAN_CORPUS, TEST
 from pangu_dialogue.data_pipeline.stats import CorpusStats, histogram
@@ -25,10 +25,10 @@ _LOSSES = {"dropped": ("dropped", DROPPED_FILE), "cut": ("cut turns from", CUT_F
 
 
 @dataclass
-class Outcome:
-    """`published` counts the test records that were written as they were published."""
+class RunTotals:
+    """The sums over all shards. `published` counts the test records of published corpora, which are left unchanged."""
 
-    tally: Tally = field(default_factory=Tally)
+    counts: RuleCounts = field(default_factory=RuleCounts)
     read_by_file: Counter[int] = field(default_factory=Counter)
     published: int = 0
     written: Counter[str] = field(default_factory=Counter)
@@ -37,27 +37,27 @@ class Outcome:
 
 
 def write_report(
-    folder: Path, assignments: Sequence[Assignment], passed_over: Sequence[str], outcome: Outcome
+    folder: Path, files: Sequence[InputFile], passed_over: Sequence[str], totals: RunTotals
 ) -> dict[str, Any]:
-    rule_sets = dict(each.rule_set for each in assignments if each.role is not Role.GUARD)
-    rules = assignments[0].rule_set.rules
+    rule_sets = dict(file.rule_set for file in files if file.usage is not Usage.EXCLUDED)
+    rules = files[0].rule_set.rules
     mask = report_masker(rules)
     by_file: defaultdict[tuple[int, str], dict[str, int]] = defaultdict(dict)
-    for key, count in outcome.tally.by_file.most_common():
+    for key, count in totals.counts.by_file.most_common():
         index, loss, rule = key.split(" ", 2)
         by_file[int(index), loss][rule] = count
-    tally = outcome.tally
+    counts = totals.counts
     report: dict[str, Any] = {
-        "read": tally.read,
-        "kept": tally.kept,
-        "dropped": dict(tally.dropped.most_common()),
-        "split_off": outcome.written.total() - tally.kept,
-        "written": {split: count for split, count in outcome.written.items() if count},
-        "removed_turns": dict(tally.removed_turns.most_common()),
-        "changed_turns": dict(tally.changed_turns.most_common()),
+        "read": counts.read,
+        "kept": counts.kept,
+        "dropped": dict(counts.dropped.most_common()),
+        "split_off": totals.written.total() - counts.kept,
+        "written": {split: count for split, count in totals.written.items() if count},
+        "removed_turns": dict(counts.removed_turns.most_common()),
+        "changed_turns": dict(counts.changed_turns.most_common()),
         "bad_records": [
             {"file": bad.place, "line": line, "cause": mask(cause)}
-            for bad in outcome.bad_records
+            for bad in totals.bad_records
             for line, cause in bad.located
         ],
         "files": [
@@ -67,26 +67,26 @@ def write_report(
                 "spacing": file.spacing.value,
                 "split": file.source.split,
                 "rule_set": rule_set.name,
-                "read": outcome.read_by_file[index],
+                "read": totals.read_by_file[index],
                 **{loss: by_file[index, loss] for loss in _LOSSES},
             }
-            for index, (file, rule_set, _, role) in enumerate(assignments)
-            if role is not Role.GUARD
+            for index, (file, rule_set, _, usage) in enumerate(files)
+            if usage is not Usage.EXCLUDED
         ],
         "passed_over": list(passed_over),
-        "published_test": 0 < outcome.published == outcome.written[TEST],
-        "stats": outcome.stats.summary(),
-        "rule_sets": {name: own.model_dump(mode="json") for name, own in rule_sets.items()},
+        "published_test": 0 < totals.published == totals.written[TEST],
+        "stats": totals.stats.summary(),
+        "rule_sets": {name: used.model_dump(mode="json") for name, used in rule_sets.items()},
         "rules": rules.model_dump(mode="json"),
     }
     CLEAN_CORPUS.write_manifest(folder, report)
     write_text(folder / "README.md", dataset_card(report["written"]))
-    whole = outcome.stats.overall()
+    whole = totals.stats.overall()
     write_page(
         folder / "report.html",
         Path(__file__).with_name("report.html"),
         report=report,
-        examples=_safe_examples(tally, mask),
+        examples=_safe_examples(counts, mask),
         histograms={
             "Characters per turn": histogram(whole.turn_chars),
             "Turns per dialogue": histogram(whole.turn_counts),
@@ -95,7 +95,9 @@ def write_report(
     return report
 
 
-def _safe_examples(tally: Tally, mask: Change) -> dict[str, list[dict[str, Any]]]:
+def _safe_examples(counts: RuleCounts, mask: Transform) -> dict[str, list[dict[str, Any]]]:
+    """The examples with personal data masked and long texts shortened."""
+
     def safe(text: str) -> str:
         text = mask(text)
         return text if len(text) <= _EXAMPLE_CHARS else text[:_EXAMPLE_CHARS] + "…"
@@ -103,18 +105,18 @@ def _safe_examples(tally: Tally, mask: Change) -> dict[str, list[dict[str, Any]]
     return {
         rule: [
             {
-                "place": each["place"],
-                "before": list(map(safe, each["before"])),
-                "after": each["after"] and safe(each["after"]),
+                "place": example["place"],
+                "before": list(map(safe, example["before"])),
+                "after": example["after"] and safe(example["after"]),
             }
-            for each in examples
+            for example in examples
         ]
-        for rule, examples in tally.examples.items()
+        for rule, examples in counts.examples.items()
     }
 
 
-def heavy_losses(report: dict[str, Any], folder: Path) -> list[str]:
-    """A sentence for each rule that dropped or cut a fifth of a file's records or more, the largest losses first."""
+def heavy_loss_warnings(report: dict[str, Any], folder: Path) -> list[str]:
+    """A warning for example rule that dropped or cut a fifth of a file's records or more, the largest losses first."""
     heavy = [
         (
             count,

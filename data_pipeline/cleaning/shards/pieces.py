@@ -1,4 +1,7 @@
-"""What passes from one pass to the next. A piece is a record, or a stretch of one, stored with its hashes."""
+"""How a shard is stored between passes: as pieces, each a whole record or a part of one, with their hashes.
+
+A piece's *row* is its position in its shard. Its *number* is its position in the whole corpus.
+"""
 
 import io
 import os
@@ -13,7 +16,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from pangu_dialogue.data_pipeline.cleaning.arrays.batch import Batch, concatenated_ranges
-from pangu_dialogue.data_pipeline.cleaning.arrays.turns import Hashes, Indices, TurnArrays, hash_pairs, mix
+from pangu_dialogue.data_pipeline.cleaning.arrays.hashing import Hashes, Indices, hash_pairs, mix
+from pangu_dialogue.data_pipeline.cleaning.arrays.turns import TurnArrays
 from pangu_dialogue.data_pipeline.cleaning.shards.workspace import Workspace
 from pangu_dialogue.data_pipeline.cleaning.speakers import Speakers
 from pangu_dialogue.data_pipeline.conversation import Conversation
@@ -21,14 +25,17 @@ from pangu_dialogue.data_pipeline.readers.layouts.common import parse_turns
 from pangu_dialogue.data_pipeline.records import Record, fact_to_json, to_line
 
 Columns = dict[str, NDArray[Any]]
-PREPARED, SIFTED = "prepared", "sifted"
-# What the pieces of one record have in common. `record` is its number in the shard.
-ORIGIN = ("role", "record", "file_index", "line", "record_hash", "has_copy")
+# The stages of a shard, after passes 1, 2 and 3. They are part of its file names.
+PREPARED, COUNTED, FILTERED = "prepared", "counted", "filtered"
+# Column names: a piece's `Usage`, and whether a duplicate of it was dropped.
+USAGE, HAS_DUPLICATE = "role", "has_copy"
+# The columns that a piece inherits from its record. `record` is the record's position in the shard.
+RECORD_COLUMNS = (USAGE, "record", "file_index", "line", "record_hash", HAS_DUPLICATE)
 TURN_COLUMNS = ("turn_hash", "turn_length", "is_reply", "is_new_speaker")
 
 
 class Exchanges(NamedTuple):
-    """Each reply of a shard, with the turn before it. `turn` counts through the whole shard."""
+    """An exchange is a reply and the turn before it. `turn` is the reply's index among all turns of the shard."""
 
     piece: Indices
     turn: Indices
@@ -44,28 +51,36 @@ class Exchanges(NamedTuple):
 
 @dataclass
 class Pieces:
-    """`columns` has a value for each piece, or for each turn if it is one of `TURN_COLUMNS`."""
+    """The pieces of one shard. `lines` holds them as they will be written to the clean corpus.
+
+    A column has one value per piece, or one per turn if it is in `TURN_COLUMNS`. Four columns are hashes of a piece:
+
+        text_key     its turns
+        context_key  its turns except the last
+        setting      its speakers, system prompt and facts
+        key          `text_key` and `setting` together; pieces with the same `key` are exact duplicates
+    """
 
     lines: list[bytes]
     match_keys: list[bytes]
     columns: Columns
 
     @classmethod
-    def of(cls, batch: Batch, origin: Columns) -> "Pieces":
-        keys = batch.comparison_keys().encode().split(b"\n")[:-1]
+    def of(cls, batch: Batch, record_columns: Columns) -> "Pieces":
+        keys = batch.dedup_keys().encode().split(b"\n")[:-1]
         hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, keys), np.uint64, len(keys))
-        placed = mix(hashes, np.arange(len(hashes)) - np.repeat(batch.first_turns, batch.turn_counts))
-        text_key = np.add.reduceat(placed, batch.first_turns)
+        positional = mix(hashes, np.arange(len(hashes)) - np.repeat(batch.first_turns, batch.turn_counts))
+        text_key = np.add.reduceat(positional, batch.first_turns)
         setting = np.zeros(len(batch.records), dtype=np.uint64)
         has_assistant = np.zeros(len(batch.records), dtype=bool)
         for index, record in batch.annotated.items():
             if isinstance(record, Conversation):
                 setting[index] = _setting_hash(record, batch.speakers[index])
                 has_assistant[index] = not record.equal_speakers
-        # Plain text has no context, so it stands for its own.
-        last = np.where(batch.turn_counts > 1, placed[batch.first_turns + batch.turn_counts - 1], np.uint64(0))
+        # Plain text has a single turn. That turn stays in `context_key`, or all documents would share one context.
+        last = np.where(batch.turn_counts > 1, positional[batch.first_turns + batch.turn_counts - 1], np.uint64(0))
         columns: Columns = {
-            **origin,
+            **record_columns,
             "has_assistant": has_assistant,
             "turn_count": batch.turn_counts.astype(np.int32),
             "setting": setting,
@@ -77,29 +92,29 @@ class Pieces:
             "is_reply": batch.is_reply,
             "is_new_speaker": batch.is_new_speaker,
         }
-        # orjson gives each result a buffer of several kilobytes, so they are not all kept at once.
+        # orjson gives each result a buffer of several kilobytes, so each is copied out and freed at once.
         lines = io.BytesIO()
         lines.writelines(map(to_line, batch.records))
         lines.seek(0)
         return cls(lines.readlines(), batch.match_key_lines.encode().splitlines(keepends=True), columns)
 
     @classmethod
-    def load(cls, workspace: Workspace, step: str, shard: int, only: Sequence[str] = ()) -> "Pieces":
-        """With `only`, it holds just those columns and no match_keys."""
-        match_keys = [] if only else workspace.read_lines(f"{step}.match_keys", shard)
-        return cls(workspace.read_lines(f"{step}.jsonl", shard), match_keys, workspace.read_arrays(step, shard, only))
+    def load(cls, workspace: Workspace, stage: str, shard: int, only: Sequence[str] = ()) -> "Pieces":
+        """With `only`, load just those columns, and no match keys."""
+        match_keys = [] if only else workspace.read_lines(f"{stage}.match_keys", shard)
+        return cls(workspace.read_lines(f"{stage}.jsonl", shard), match_keys, workspace.read_arrays(stage, shard, only))
 
-    def save(self, workspace: Workspace, step: str, shard: int) -> None:
-        workspace.write_lines(f"{step}.jsonl", shard, self.lines)
-        workspace.write_lines(f"{step}.match_keys", shard, self.match_keys)
-        workspace.write_arrays(step, shard, **self.columns)
+    def save(self, workspace: Workspace, stage: str, shard: int) -> None:
+        workspace.write_lines(f"{stage}.jsonl", shard, self.lines)
+        workspace.write_lines(f"{stage}.match_keys", shard, self.match_keys)
+        workspace.write_arrays(stage, shard, **self.columns)
         sizes = [np.fromiter(map(len, lines), np.int64, len(lines)) for lines in (self.lines, self.match_keys)]
         index = [
             *(column for size in sizes for column in (size, size.cumsum() - size)),
-            *(self.columns[name] for name in _LISTED),
+            *(self.columns[name] for name in _INDEXED_COLUMNS),
         ]
         workspace.write_lines(
-            f"{step}.index", shard, [np.stack(index, axis=1, dtype=np.int64, casting="unsafe").tobytes()]
+            f"{stage}.index", shard, [np.stack(index, axis=1, dtype=np.int64, casting="unsafe").tobytes()]
         )
 
     @property
@@ -107,36 +122,36 @@ class Pieces:
         return np.asarray(np.cumsum(self.columns["turn_count"], dtype=np.int64) - self.columns["turn_count"])
 
     def dialogue(self, row: int) -> Conversation:
-        """Only a dialogue has replies, so only a dialogue is ever cut."""
+        """Parse a piece again in order to cut it. It must be a dialogue; plain text is never cut."""
         (record,) = parse_turns(orjson.loads(self.lines[row]))
         return cast(Conversation, record)
 
     def take(self, rows: Indices) -> "Pieces":
         turns = concatenated_ranges(self.first_turns[rows], self.columns["turn_count"][rows])
         columns = {name: column[turns if name in TURN_COLUMNS else rows] for name, column in self.columns.items()}
-        lines, match_keys = (list(map(each.__getitem__, rows.tolist())) for each in (self.lines, self.match_keys))
+        lines, match_keys = (list(map(items.__getitem__, rows.tolist())) for items in (self.lines, self.match_keys))
         return Pieces(lines, match_keys, columns)
 
     def replacing(self, replacements: dict[int, Sequence[Record]]) -> "Pieces":
-        """Each of these rows gives way to its records, which may be none."""
+        """Replace each given row by the given records, keeping the order. An empty list removes the row."""
         is_kept = np.ones(len(self.lines), dtype=bool)
         is_kept[list(replacements)] = False
         rows = np.array([row for row, records in replacements.items() for _ in records], dtype=np.int64)
         batch = Batch([record for records in replacements.values() for record in records])
-        new = Pieces.of(batch, {name: self.columns[name][rows] for name in ORIGIN})
+        new = Pieces.of(batch, {name: self.columns[name][rows] for name in RECORD_COLUMNS})
         columns = {name: np.concatenate([column, new.columns[name]]) for name, column in self.columns.items()}
         order = np.argsort(np.append(np.arange(len(is_kept)), rows), kind="stable")
         order = order[np.append(is_kept, np.ones(len(rows), dtype=bool))[order]]
         return Pieces(self.lines + new.lines, self.match_keys + new.match_keys, columns).take(order)
 
 
-def load_turns(workspace: Workspace, step: str, shard: int) -> TurnArrays:
-    match_keys = workspace.path(f"{step}.match_keys", shard).read_bytes().decode()
-    return TurnArrays(match_keys, workspace.read_array(step, shard, "is_reply"))
+def load_turns(workspace: Workspace, stage: str, shard: int) -> TurnArrays:
+    match_keys = workspace.path(f"{stage}.match_keys", shard).read_bytes().decode()
+    return TurnArrays(match_keys, workspace.read_array(stage, shard, "is_reply"))
 
 
 def _setting_hash(dialogue: Conversation, speakers: Speakers) -> int:
-    """Of all but the text that a model learns from. It is 0 for two speakers in turn and nothing else."""
+    """Hash the speakers, system prompt and facts. It is 0 for two alternating speakers with no prompt or facts."""
     is_plain = all(speakers.is_new) and all(speakers.is_reply[1:])
     if is_plain and not dialogue.system and not dialogue.knowledge:
         return 0
@@ -149,7 +164,7 @@ def _setting_hash(dialogue: Conversation, speakers: Speakers) -> int:
 
 
 class _Entry(NamedTuple):
-    """A piece's row in its shard's index file."""
+    """A piece's entry in its shard's index file."""
 
     line_size: int
     line_offset: int
@@ -160,7 +175,7 @@ class _Entry(NamedTuple):
     setting: int
 
 
-_LISTED = _Entry._fields[4:]
+_INDEXED_COLUMNS = _Entry._fields[4:]
 _ENTRY_BYTES = 8 * len(_Entry._fields)
 
 
@@ -173,10 +188,10 @@ class StoredPiece(NamedTuple):
 
 @dataclass(frozen=True)
 class PieceIndex:
-    """Finds any piece of a finished pass by its number in the whole corpus. `starts` has each shard's first."""
+    """Reads pieces by number without loading whole shards. `starts` has the number of each shard's first piece."""
 
     workspace: Workspace
-    step: str
+    stage: str
     starts: Indices
 
     def match_keys(self, pieces: Iterable[int]) -> dict[int, str]:
@@ -199,9 +214,9 @@ class PieceIndex:
     def _entries(self, pieces: Iterable[int], kind: str) -> Iterator[tuple[int, _Entry, int]]:
         wanted = np.unique(np.fromiter(pieces, dtype=np.int64))
         shards = np.searchsorted(self.starts, wanted, side="right") - 1
-        places = zip(shards.tolist(), wanted.tolist(), (wanted - self.starts[shards]).tolist(), strict=True)
-        for shard, group in groupby(places, key=lambda place: place[0]):
-            paths = [self.workspace.path(f"{self.step}.{name}", shard) for name in ("index", kind)]
+        locations = zip(shards.tolist(), wanted.tolist(), (wanted - self.starts[shards]).tolist(), strict=True)
+        for shard, group in groupby(locations, key=lambda location: location[0]):
+            paths = [self.workspace.path(f"{self.stage}.{name}", shard) for name in ("index", kind)]
             with paths[0].open("rb", buffering=0) as index, paths[1].open("rb", buffering=0) as file:
                 for _, piece, row in group:
                     entry = memoryview(os.pread(index.fileno(), _ENTRY_BYTES, row * _ENTRY_BYTES)).cast("q")

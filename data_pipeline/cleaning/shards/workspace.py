@@ -1,4 +1,4 @@
-"""The shard files of a cleaning run. Each is renamed into place when whole, so a killed run can resume."""
+"""The folder of temporary files of a cleaning run. Files are written atomically, so a killed run can resume."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,46 +12,37 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from pangu_dialogue.data_pipeline.cleaning.record_cleaner import RecordCleaner, cleaner_for
 from pangu_dialogue.data_pipeline.cleaning.rules import Rules
 
 
-class Role(IntEnum):
-    """What a piece is for. Of two copies, the one with the lower role survives."""
+class Usage(IntEnum):
+    """What a piece will be used for. The order matters: of two duplicates, the one with the lower value is kept."""
 
-    # Never written. It only keeps its like out of training, as a piece of a test split does too.
-    GUARD = 0
+    # Named by --exclude. It is never written. Like test data, it keeps matching pieces out of training.
+    EXCLUDED = 0
     TEST = 1
     TRAIN_ONLY = 2
     VALID = 3
     TRAIN = 4
-    # These are taken from TRAIN once everything else is decided.
+    # --holdout moves pieces from TRAIN to these two, after all rules have run.
     HELD_OUT_VALID = 5
     HELD_OUT_TEST = 6
 
 
-# A piece's fate is an index into this: "" while it lives, and otherwise the rule that dropped it.
-FATES = ("", *Rules.model_fields)
-ALIVE = 0
-Fates = NDArray[np.uint8]
-Roles = NDArray[np.uint8]
+Usages = NDArray[np.uint8]
 
 
 @dataclass(frozen=True)
 class Workspace:
-    """All that a worker needs to know. It may be on another host, so it shares only this folder.
+    """Everything that a worker needs. A worker may run on another host, and shares only this folder with the others.
 
-    `rules` are those of the shard at hand. A shard never holds files with different rules.
+    `rules` are those of the shard being processed. All files in one shard have the same rules.
     """
 
     folder: Path
     rules: Rules
-    version: str
+    fingerprint: str
     file_names: tuple[str, ...]
-
-    @property
-    def cleaner(self) -> RecordCleaner:
-        return cleaner_for(self.rules, self.version)
 
     def path(self, name: str, shard: int | None = None) -> Path:
         return self.folder / (name if shard is None else f"{shard:06d}.{name}")
@@ -82,7 +73,7 @@ class Workspace:
             file.write(table.data)
 
     def read_table(self, name: str) -> NDArray[Any]:
-        """Mapped, so that the workers of a host share one copy."""
+        """The table is memory-mapped, so that the workers of a host share one copy."""
         return np.asarray(np.load(self.path(f"{name}.npy"), mmap_mode="r"))
 
     def write_arrays(self, name: str, shard: int | None, **arrays: Any) -> None:
@@ -99,16 +90,17 @@ class Workspace:
             return {key: arrays[key] for key in only or arrays}
 
     def gather(self, name: str, shards: int, key: str) -> NDArray[Any]:
+        """One column of every shard, joined into an array for the whole corpus."""
         return np.concatenate([self.read_array(name, shard, key) for shard in range(shards)])
 
-    def write_summary(self, step: str, shard: int, summary: dict[str, Any]) -> dict[str, Any]:
-        """A step's last act: the summary's presence marks the shard as finished."""
-        with self.writing(f"{step}.json", shard) as file:
+    def write_summary(self, stage: str, shard: int, summary: dict[str, Any]) -> dict[str, Any]:
+        """Call this last in a pass. A resumed run skips the shards that have a summary."""
+        with self.writing(f"{stage}.json", shard) as file:
             file.write(content := orjson.dumps(summary))
         return dict(orjson.loads(content))
 
-    def read_summary(self, step: str, shard: int) -> dict[str, Any] | None:
+    def read_summary(self, stage: str, shard: int) -> dict[str, Any] | None:
         try:
-            return dict(orjson.loads(self.path(f"{step}.json", shard).read_bytes()))
+            return dict(orjson.loads(self.path(f"{stage}.json", shard).read_bytes()))
         except (FileNotFoundError, orjson.JSONDecodeError):
             return None

@@ -76,20 +76,20 @@ def clean(
     overwrite: Overwrite = False,
 ) -> None:
     """Turn raw corpora into a clean corpus, with a report of what was changed and dropped."""
-    from pangu_dialogue.data_pipeline.cleaning.config import CleaningJob
+    from pangu_dialogue.data_pipeline.cleaning.config import CleaningConfig
     from pangu_dialogue.data_pipeline.cleaning.pipeline import clean_corpus
     from pangu_dialogue.data_pipeline.cleaning.report.summary import summary_line
     from pangu_dialogue.data_pipeline.cleaning.rule_sets import RuleChoice
 
     options = ReadOptions(layout, encoding, spacing, max_bad_share, parse_columns(columns))
-    job = CleaningJob(
+    config = CleaningConfig(
         rules=RuleChoice(rules),
         inputs=[Input(path, options) for path in inputs],
         train_only=[Input(path, options) for path in train_only or ()],
         excluded=[Input(path) for path in exclude or ()],
         holdout=holdout,
     )
-    report = clean_corpus(job, out, workers=workers, executor=executor, overwrite=overwrite)
+    report = clean_corpus(config, out, workers=workers, executor=executor, overwrite=overwrite)
     if report["passed_over"]:
         notice(f"Not read as corpus files: {', '.join(Path(name).name for name in report['passed_over'][:8])}.")
     if report["written"].keys() == {"test"}:
