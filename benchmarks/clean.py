@@ -1,4 +1,4 @@
-"""`data clean` with the `social` rules, against datatrove and against a bare copy of the same JSON Lines."""
+"""`data clean` against datatrove running the same rules, and against a bare copy of the same JSON Lines."""
 
 import argparse
 import json
@@ -7,55 +7,50 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 from statistics import median
 
+from clean_datatrove import dedup_key
+from runs import PROGRAM
 from varied_corpus import add_common_arguments, varied_dialogues
 
 WORKERS = 2
+# The `social` set without the four corpus-wide rules that datatrove cannot reproduce. It has nothing like the first
+# three, and its MinHash drops every candidate without checking the similarity.
+SHARED_RULES = {"base": "social"} | dict.fromkeys(
+    ("advert", "generic_reply", "replies_per_context", "near_duplicate"), False
+)
+# Our deduplication keeps 1.5 apart from 15, and `dedup_key` does not, so we may keep a few more dialogues.
+MAX_DIFFERENT_SHARE = 0.001
 
 
-def product(corpus: Path, out: Path) -> tuple[int, int]:
-    """The whole command, start-up included. Like the others, it returns how many dialogues it read and kept."""
-    command = [sys.executable, "-m", "pangu_dialogue", "data", "clean", corpus, "--out", out, f"--workers={WORKERS}"]
-    subprocess.run([*command, "--rules=social"], check=True, capture_output=True)
-    report = json.loads((out / "report.json").read_text())
-    return report["read"], report["kept"]
+def clean(corpus: Path, out: Path, rules: Path | str) -> None:
+    run(*PROGRAM, "data", "clean", corpus, "--out", out, f"--workers={WORKERS}", f"--rules={rules}")
 
 
-def json_copy(corpus: Path, out: Path) -> tuple[int, int]:
-    count = 0
-    out.mkdir()
-    with (out / "copy.jsonl").open("w", encoding="utf-8") as copy:
+def datatrove(corpus: Path, out: Path, rules: Path) -> None:
+    run(sys.executable, Path(__file__).with_name("clean_datatrove.py"), corpus, out, rules, str(WORKERS))
+
+
+def run(*command: str | Path) -> None:
+    finished = subprocess.run(command, capture_output=True, text=True)
+    if finished.returncode:
+        sys.exit(finished.stderr)
+
+
+def json_copy(corpus: Path, out: Path) -> None:
+    (out / "train").mkdir(parents=True)
+    with (out / "train/copy.jsonl").open("w", encoding="utf-8") as copy:
         for path in sorted(corpus.iterdir()):
             with path.open(encoding="utf-8") as lines:
-                for line in lines:
-                    copy.write(json.dumps(json.loads(line), ensure_ascii=False) + "\n")
-                    count += 1
-    return count, count
+                copy.writelines(json.dumps(json.loads(line), ensure_ascii=False) + "\n" for line in lines)
 
 
-def datatrove(corpus: Path, out: Path) -> tuple[int, int]:
-    from datatrove.executor import LocalPipelineExecutor
-    from datatrove.pipeline.filters import GopherRepetitionFilter, RegexFilter
-    from datatrove.pipeline.formatters import PIIFormatter
-    from datatrove.pipeline.readers import JsonlReader
-    from datatrove.pipeline.writers import JsonlWriter
-
-    def adapter(_: object, record: dict[str, list[str]], path: str, number: int) -> dict[str, str]:
-        return {"text": "\n".join(record["turns"]), "id": f"{path}/{number}"}
-
-    steps = [
-        JsonlReader(str(corpus), adapter=adapter, add_file_path=False),
-        RegexFilter(r"https?://|转发微博|加微信"),
-        PIIFormatter(),
-        # The test for one dominant n-gram is left out: it is meant for pages, and would drop most short dialogues.
-        GopherRepetitionFilter(top_n_grams=(), language="zh"),
-        JsonlWriter(str(out / "data"), compression=None),
-    ]
-    executor = LocalPipelineExecutor(steps, tasks=WORKERS, workers=WORKERS, logging_dir=str(out / "logs"))
-    reading, *_, writing = executor.run().stats
-    return int(reading["doc_len"].n), int(writing["total"].total)
+def kept_dialogues(out: Path) -> Counter[str]:
+    """Counted by deduplication key, because the two sides may keep different members of a group of duplicates."""
+    records = (json.loads(line) for path in out.glob("train/*.jsonl") for line in path.read_bytes().splitlines())
+    return Counter(dedup_key(record.get("text") or "\t".join(record["turns"])) for record in records)
 
 
 def main() -> None:
@@ -65,38 +60,47 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
-    contenders = (product, json_copy, datatrove)
-    speeds: dict[str, list[float]] = {contender.__name__: [] for contender in contenders}
-    kept = {}
     with tempfile.TemporaryDirectory() as folder:
-        corpus, out = Path(folder, "corpus"), Path(folder, "out")
+        corpus, out, rules = Path(folder, "corpus"), Path(folder, "out"), Path(folder, "rules.yaml")
         corpus.mkdir()
+        rules.write_text(json.dumps(SHARED_RULES))
         dialogues = varied_dialogues(arguments.data, arguments.dialogues)
         lines = [json.dumps({"turns": turns}, ensure_ascii=False) + "\n" for turns in dialogues]
         for part in range(WORKERS):  # datatrove gives each worker whole files.
             (corpus / f"{part}.jsonl").write_text("".join(lines[part::WORKERS]), encoding="utf-8")
+
+        # All but the copy run as commands, so their times include start-up.
+        contenders = {
+            "product": lambda: clean(corpus, out, rules),
+            "datatrove": lambda: datatrove(corpus, out, rules),
+            "product_social": lambda: clean(corpus, out, "social"),
+            "json_copy": lambda: json_copy(corpus, out),
+        }
+        speeds: dict[str, list[float]] = {name: [] for name in contenders}
         for _ in range(arguments.rounds):
-            for contender in contenders:
+            kept = {}
+            for name, contender in contenders.items():
                 started = time.perf_counter()
-                read, kept[contender.__name__] = contender(corpus, out)
-                speeds[contender.__name__].append(read / (time.perf_counter() - started))
-                if read != arguments.dialogues or kept[contender.__name__] < 0.85 * read:
-                    sys.exit(
-                        f"{contender.__name__} did other work: it read {read} and kept {kept[contender.__name__]}."
-                    )
-                print(f"{contender.__name__}: {speeds[contender.__name__][-1]:,.0f} a second", file=sys.stderr)
+                contender()
+                speeds[name].append(arguments.dialogues / (time.perf_counter() - started))
+                print(f"{name}: {speeds[name][-1]:,.0f} a second", file=sys.stderr)
+                kept[name] = kept_dialogues(out)
                 shutil.rmtree(out)
+                if kept[name].total() < 0.85 * arguments.dialogues:
+                    sys.exit(f"{name} did other work: it kept only {kept[name].total():,} dialogues.")
+            different = ((kept["product"] - kept["datatrove"]) + (kept["datatrove"] - kept["product"])).total()
+            if different > MAX_DIFFERENT_SHARE * arguments.dialogues:
+                sys.exit(f"datatrove did other work: {different:,} dialogues were kept by only one side.")
+
+    def ratio(ours: str, theirs: str) -> float:
+        return round(median(one / other for one, other in zip(speeds[ours], speeds[theirs], strict=True)), 3)
 
     result = {
         "dialogues": arguments.dialogues,
-        "kept": kept,
+        "kept": {name: dialogues.total() for name, dialogues in kept.items()},
+        "kept_by_one_side_only": different,
         "dialogues_per_s": {name: round(median(values)) for name, values in speeds.items()},
-        "ratios": {
-            f"vs_{peer}": round(
-                median(ours / theirs for ours, theirs in zip(speeds["product"], speeds[peer], strict=True)), 3
-            )
-            for peer in ("datatrove", "json_copy")
-        },
+        "ratios": {"vs_datatrove": ratio("product", "datatrove"), "vs_json_copy": ratio("product_social", "json_copy")},
     }
     print(json.dumps(result, indent=None if arguments.json else 2))
 

@@ -24,7 +24,7 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
 def varied_dialogues(data: Path, count: int) -> Iterator[list[str]]:
     """Real turns drawn at random, with a third of their characters redrawn by frequency.
 
-    A dialogue has 2.7 turns on average. 3% are copies, 2% near copies, and 10% carry Weibo's noise.
+    A dialogue has 2.7 turns on average. 3% are duplicates, 2% near duplicates, and 10% carry Weibo's noise.
     """
     real = [turn for dialogue in Input(data / "corpora/lccc").for_training() for turn in dialogue.texts]
     characters = np.frombuffer("".join(real).encode("utf-32-le"), dtype=np.uint32)
