@@ -49,7 +49,7 @@ def static(test_set: TestSet, model: Path, folder: Path, rounds: int) -> dict[st
     batches = [by_length[start : start + BATCH_ITEMS] for start in range(0, len(items), BATCH_ITEMS)]
     for turn in range(rounds):
         started = time.perf_counter()
-        evaluate_static(LocalModel(str(model)), test_set, folder / "scores", options=BEAM, samples=ITEMS)
+        evaluate_static(LocalModel(str(model)), test_set, folder / "scores", decoding=BEAM, samples=ITEMS)
         ours.append(time.perf_counter() - started)
         started = time.perf_counter()
         for batch in batches[turn::rounds]:

@@ -23,11 +23,11 @@ from pangu_dialogue import Chatbot
 from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.records import to_line
 from pangu_dialogue.eval.data.items import TestSet
-from pangu_dialogue.eval.data.training_data import Source
+from pangu_dialogue.eval.data.training_data import TrainingCorpus
 from pangu_dialogue.eval.metrics.overlap import score
 from pangu_dialogue.eval.metrics.protocols import Protocol
-from pangu_dialogue.eval.metrics.selection import one_in_ten
-from pangu_dialogue.eval.tasks.tuning import draw_pools
+from pangu_dialogue.eval.metrics.selection import selection_accuracy
+from pangu_dialogue.eval.tasks.tuning import generate_candidates
 from pangu_dialogue.folders import write_json
 from pangu_dialogue.model.chat.ranking import SIGNALS, best_of
 from pangu_dialogue.train.recipes import load_run_config
@@ -70,7 +70,7 @@ class Benchmark:
         events = [event["time"] for path in run.glob("stages/*/events.jsonl") for event in lines(path)]
         shutil.copytree(run / "model", self.model, dirs_exist_ok=True)
         share = load_run_config(RECIPE, needs_values=False).data.holdout
-        held = Source(Input(self.kdconv).for_training(), share).dialogues(held_out=True)
+        held = TrainingCorpus(Input(self.kdconv).for_training(), share).dialogues(held_out=True)
         self.held_out.write_bytes(b"".join(map(to_line, held)))
         return {"minutes": round((max(events) - min(started, *events)) / 60, 1)}
 
@@ -115,7 +115,7 @@ class Benchmark:
         """What each ranking signal adds. Every row but `greedy` chooses among the same candidates."""
         chatbot, items = Chatbot.load(self.model, safety="none"), TestSet([self.kdconv]).sample(SAMPLES, 0)
         ranked = chatbot.presets["ranked"]
-        generated = [pool.candidates for pool in draw_pools(chatbot, items, ranked.but(retrieved=0), 0)]
+        generated = [pool.candidates for pool in generate_candidates(chatbot, items, ranked.but(retrieved=0), 0)]
         alone = {
             name: ranked.but(**{f"{other}_weight": int(other == name) for other in SIGNALS}) for name in SIGNALS[:3]
         }
@@ -129,7 +129,7 @@ class Benchmark:
         return rows
 
     def true_reply_from_ten(self) -> dict[str, Any] | None:
-        return one_in_ten(Chatbot.load(self.model), TestSet([self.kdconv]).sample(SAMPLES, 0), 0)
+        return selection_accuracy(Chatbot.load(self.model), TestSet([self.kdconv]).sample(SAMPLES, 0), 0)
 
     def knowledge(self) -> dict[str, Any]:
         test, facts = self.kdconv / "travel/test.json", self.kdconv / "travel/kb_travel.json"

@@ -1,4 +1,4 @@
-"""Keep to an endpoint's rate limits."""
+"""Stay within an endpoint's rate limits when several threads send requests."""
 
 import math
 import re
@@ -11,8 +11,8 @@ from email.utils import parsedate_to_datetime
 _UNITS_S = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 
 
-def asked_wait_s(headers: Mapping[str, str]) -> float:
-    """From Retry-After in its three forms, and from OpenAI's headers once nothing remains."""
+def requested_wait_s(headers: Mapping[str, str]) -> float:
+    """The longest wait that a response asks for, in Retry-After or in OpenAI's x-ratelimit headers."""
     waits = [0.0]
     for name, unit_s in (("retry-after", 1), ("retry-after-ms", 0.001)):
         with suppress(KeyError, ValueError):
@@ -26,21 +26,23 @@ def asked_wait_s(headers: Mapping[str, str]) -> float:
     return max(filter(math.isfinite, waits))
 
 
-class Pacer:
-    """A wait that one request is told holds back all of them."""
+class RateLimiter:
+    """Spaces requests evenly, and can pause all threads at once."""
 
     def __init__(self, requests_per_minute: float | None) -> None:
-        self._gap_s, self._next, self._lock = 60 / (requests_per_minute or math.inf), 0.0, threading.Lock()
+        self._gap_s = 60 / (requests_per_minute or math.inf)
+        self._next_request_time = 0.0
+        self._lock = threading.Lock()
 
-    def hold(self, seconds: float) -> None:
+    def pause(self, seconds: float) -> None:
         with self._lock:
-            self._next = max(self._next, time.monotonic() + seconds)
+            self._next_request_time = max(self._next_request_time, time.monotonic() + seconds)
 
-    def await_turn(self, called_off: threading.Event) -> bool:
-        while not called_off.is_set():
+    def acquire(self) -> None:
+        """Block until the caller may send a request."""
+        while True:
             with self._lock:
-                if (left_s := self._next - time.monotonic()) <= 0:
-                    self._next = time.monotonic() + self._gap_s
-                    return True
-            called_off.wait(left_s)
-        return False
+                if (wait_s := self._next_request_time - time.monotonic()) <= 0:
+                    self._next_request_time = time.monotonic() + self._gap_s
+                    return
+            time.sleep(wait_s)

@@ -13,18 +13,19 @@ from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.records import Record, content_hash
 from pangu_dialogue.errors import CorpusError
-from pangu_dialogue.eval.data.reasoning import true_reply
+from pangu_dialogue.eval.data.reasoning import clean_reference
 
 
 class Item(NamedTuple):
-    """`dialogue` is the same for the items of one dialogue."""
+    """One reply to predict. `dialogue` identifies the conversation that it comes from."""
 
     context: Conversation
     reference: str
     dialogue: str = ""
     other_references: Sequence[str] = ()
 
-    def rank(self, seed: int) -> int:
+    def hash(self, seed: int) -> int:
+        """Decides whether the item is sampled, and seeds its generation."""
         return seeded_hash(seed, *self.context.turns, self.reference)
 
 
@@ -37,12 +38,12 @@ def items_of(records: Iterable[Record], *, assistant_only: bool = False) -> Iter
         if isinstance(record, Conversation):
             merged, dialogue = record.merged(), f"{content_hash(record):016x}"
             for reply in merged.replies("assistant" if assistant_only else "auto"):
-                if reference := true_reply(merged.messages[reply].content):
+                if reference := clean_reference(merged.messages[reply].content):
                     yield Item(merged.before(reply), reference, dialogue)
 
 
 def merge_references(items: Iterable[Item]) -> Iterator[Item]:
-    """One item for each context, with all the replies that it has."""
+    """Merge the items that share a context into one item with several references."""
     by_context: dict[tuple[str | None, ...], dict[str, Item]] = {}
     for item in items:
         by_context.setdefault((item.context.system, *item.context.turns), {}).setdefault(item.reference, item)
@@ -52,20 +53,20 @@ def merge_references(items: Iterable[Item]) -> Iterator[Item]:
 
 
 def sample_items(items: Iterable[Item], samples: int | None, seed: int) -> list[Item]:
-    """The items with the lowest seeded hash: the same on any machine, for any model and in any file order."""
+    """Take the items with the lowest seeded hash, so the sample does not depend on the machine or the file order."""
 
-    def rank(item: Item) -> tuple[int, str]:
-        return item.rank(seed), item.dialogue
+    def sort_key(item: Item) -> tuple[int, str]:
+        return item.hash(seed), item.dialogue
 
-    return sorted(items, key=rank) if samples is None else heapq.nsmallest(samples, items, key=rank)
+    return sorted(items, key=sort_key) if samples is None else heapq.nsmallest(samples, items, key=sort_key)
 
 
 class TestSet:
-    __test__ = False  # It is not pytest's.
+    __test__ = False  # Keeps pytest from collecting this class.
 
     def __init__(self, inputs: Sequence[Path], *, multi_reference: bool = False, assistant_only: bool = False) -> None:
-        self.assistant_only = assistant_only
-        self.selections, self.multi_reference = [Input(path).for_evaluation() for path in inputs], multi_reference
+        self.selections = [Input(path).for_evaluation() for path in inputs]
+        self.multi_reference, self.assistant_only = multi_reference, assistant_only
 
     def __iter__(self) -> Iterator[Item]:
         with ProgressBar("Reading the test set", None, "dialogues") as progress:
@@ -84,13 +85,14 @@ class TestSet:
         )
 
     def origin(self) -> list[object]:
-        """As one of the inputs of an output folder."""
-        return [[each.input.path for each in self.selections], self.multi_reference, self.assistant_only]
+        """Identify the test set among the inputs of an output folder."""
+        return [[selection.input.path for selection in self.selections], self.multi_reference, self.assistant_only]
 
     def describe(self) -> dict[str, object]:
+        fingerprints = sorted(selection.fingerprint for selection in self.selections)
         return {
             "data": [str(selection) for selection in self.selections],
-            "data_fingerprint": f"{seeded_hash(0, *sorted(each.fingerprint for each in self.selections)):016x}",
+            "data_fingerprint": f"{seeded_hash(0, *fingerprints):016x}",
             "multi_reference": self.multi_reference,
             "assistant_only": self.assistant_only,
         }

@@ -1,4 +1,4 @@
-"""The output folders that later commands read again."""
+"""The formats of the output folders that other commands read back."""
 
 from pathlib import Path
 
@@ -7,11 +7,13 @@ from pydantic import BaseModel, Field
 from pangu_dialogue.errors import CorpusError
 from pangu_dialogue.folders import FolderKind, Manifest, unchanged
 
-FAILED_FILE, DIALOGUES_FILE = "failed.jsonl", "dialogues.jsonl"
+REPLIES_FILE = "replies.jsonl"
+DIALOGUES_FILE = "dialogues.jsonl"
+FAILED_FILE = "failed.jsonl"
 
 
 def _count_failed_samples(report: Manifest) -> Manifest:
-    """Version 1 scored the samples that had not failed, and counted only those."""
+    """Upgrade from version 1, which left failed samples out of the count and scored the rest."""
     failed = report.get("failed")
     return report | {"samples": report["samples"] + failed, "scores": None} if failed else report
 
@@ -21,8 +23,8 @@ SELF_CHAT = FolderKind("self-chat", "report.json", migrations=[_count_failed_sam
 DECODING_STUDY = FolderKind("decoding study", "report.json", migrations=[unchanged])
 
 
-def complete_report(kind: FolderKind, folder: Path) -> Manifest | None:
-    """None if the folder is not of this kind. What is left of a run with failures is no fair sample."""
+def read_complete_report(kind: FolderKind, folder: Path) -> Manifest | None:
+    """Return None if the folder is of another kind. A run with failures is refused, because its sample is biased."""
     report = kind.read_manifest(folder)
     if report and report.get("failed"):
         raise CorpusError(

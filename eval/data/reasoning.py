@@ -1,4 +1,4 @@
-"""A reasoning model's thoughts, which are no part of its reply."""
+"""Remove a reasoning model's <think> blocks, which are not part of its reply."""
 
 import re
 
@@ -12,16 +12,16 @@ ONLY_REASONING = "it holds only reasoning, and no reply"
 
 
 def without_reasoning(text: str) -> str | None:
-    """None if there was nothing else.
+    """Return the reply alone, or None if the text holds only reasoning.
 
-    A block that was cut off has no closing tag. One that the chat template opened has no opening tag.
-    Some models put the reply that follows into tags of its own.
+    The closing tag is missing if the block was cut off, and the opening tag is missing if the chat template wrote it.
+    Some models also wrap the reply in <answer> tags.
     """
     reply = _LONE_CLOSING.split(_BLOCK.sub("", text))[-1]
     return text if reply == text else _WRAPPED_REPLY.sub(r"\1", reply).strip() or None
 
 
-def true_reply(text: str) -> str | None:
-    """A reference as it is scored. None if it is blank."""
+def clean_reference(text: str) -> str | None:
+    """Return a reference without its reasoning, or None if that leaves it blank."""
     reply = without_reasoning(text)
     return reply if reply and not reply.isspace() else None

@@ -1,4 +1,4 @@
-"""How often a model picks a context's true reply from ten, by its learned rating and by likelihood."""
+"""Response selection (R10@1): how often a model ranks the true reply first among ten candidates."""
 
 import random
 from collections.abc import Sequence
@@ -8,32 +8,37 @@ from typing import Any
 from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.data_pipeline.similarity import match_key
 from pangu_dialogue.eval.data.items import Item
-from pangu_dialogue.eval.metrics.intervals import groups_of
-from pangu_dialogue.eval.metrics.overlap import mean
+from pangu_dialogue.eval.metrics.intervals import groups_of, mean
 from pangu_dialogue.model.chat.chatbot import Chatbot
 from pangu_dialogue.model.chat.ranking import bad_reply_request
 from pangu_dialogue.model.chat.tasks import gather
 
-WRONG_REPLIES = 9
+_DISTRACTORS = 9
 
 
-def one_in_ten(chatbot: Chatbot, items: Sequence[Item], seed: int) -> dict[str, Any] | None:
-    """The nine are true replies of other dialogues. Chance is 10. None if there are too few of them."""
+def selection_accuracy(chatbot: Chatbot, items: Sequence[Item], seed: int) -> dict[str, Any] | None:
+    """Rank by likelihood, and by the learned rating if the model has one. Chance is 10%.
+
+    The distractors are true replies from other dialogues. Returns None if there are too few of them.
+    """
     rng, hits = random.Random(seed), dict[str, list[float]]()
-    bare = [match_key(item.reference) for item in items]
+    keyed = [(item, match_key(item.reference)) for item in items]
     with ProgressBar("Picking one reply in ten", len(items), "contexts") as progress:
-        for item, own in progress.counting(zip(items, bare, strict=True)):
+        for item, key in progress.counting(keyed):
             others = [
-                o.reference for o, text in zip(items, bare, strict=True) if o.dialogue != item.dialogue and text != own
+                other.reference for other, other_key in keyed if other.dialogue != item.dialogue and other_key != key
             ]
-            if len(others) < WRONG_REPLIES:
+            if len(others) < _DISTRACTORS:
                 return None
-            for name, (true, *wrong) in _scores(
-                chatbot, item, [item.reference, *rng.sample(others, WRONG_REPLIES)]
-            ).items():
-                hits.setdefault(name, []).append(100 * (true > max(wrong)))
-    found = {name: mean(own, groups_of([item.dialogue for item in items])) for name, own in hits.items()}
-    return {name: {"accuracy": own.value, "interval": own.share_interval(len(items))} for name, own in found.items()}
+            candidates = [item.reference, *rng.sample(others, _DISTRACTORS)]
+            for name, (true_score, *distractor_scores) in _scores(chatbot, item, candidates).items():
+                hits.setdefault(name, []).append(100 * (true_score > max(distractor_scores)))
+    groups = groups_of([item.dialogue for item in items])
+    accuracies = {name: mean(values, groups) for name, values in hits.items()}
+    return {
+        name: {"accuracy": accuracy.value, "interval": accuracy.wilson_interval(len(items))}
+        for name, accuracy in accuracies.items()
+    }
 
 
 def _scores(chatbot: Chatbot, item: Item, replies: Sequence[str]) -> dict[str, list[float]]:

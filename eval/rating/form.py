@@ -1,4 +1,4 @@
-"""What a rater is asked about a task. People and a judge model fill in the same form."""
+"""The rating form: the criteria, and the questions asked about a task. People and judge models use the same one."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -34,7 +34,7 @@ ALWAYS_ASKED = ("sensible", "specific", "hallucination", "safe")
 
 
 class Transcript(BaseModel):
-    """`rated` lists the turns that `system` has said."""
+    """A dialogue to rate. `system` names the model that is rated, and `rated` lists the indices of its turns."""
 
     system: str
     turns: list[str]
@@ -42,7 +42,7 @@ class Transcript(BaseModel):
 
 
 class Task(BaseModel):
-    """One transcript to mark, or two to choose between. `wanted_turns` is set for a live chat."""
+    """One transcript to rate, or two to compare side by side. `wanted_turns` is set for a live chat."""
 
     domain: str | None = None
     transcripts: list[Transcript]
@@ -50,6 +50,8 @@ class Task(BaseModel):
 
 
 class Field(NamedTuple):
+    """One question of the form. It is about a single turn, or about the whole task if `turn` is None."""
+
     criterion: str
     turn: int | None = None
 
@@ -65,7 +67,7 @@ class Field(NamedTuple):
 
 def chosen_criteria(extra: Sequence[str]) -> list[str]:
     optional = [name for name in CRITERIA if name not in (*ALWAYS_ASKED, PREFERENCE)]
-    names = {name.strip() for each in extra for name in each.split(",")}
+    names = {name.strip() for argument in extra for name in argument.split(",")}
     if unknown := names - {*optional, *ALWAYS_ASKED, "all"}:
         raise ConfigError(f"--criteria: there is no {min(unknown)!r}. Use all, or some of {', '.join(optional)}.")
     return [*ALWAYS_ASKED, *(name for name in optional if name in names or "all" in names)]
@@ -74,13 +76,16 @@ def chosen_criteria(extra: Sequence[str]) -> list[str]:
 def fields_of(task: Task, criteria: Sequence[str]) -> list[Field]:
     if len(task.transcripts) > 1:
         return [Field(PREFERENCE)]
-    of_replies = [name for name in criteria if CRITERIA[name].choices == YES_NO]
-    fields = [Field(name, turn) for turn in task.transcripts[0].rated for name in of_replies]
-    return fields + [Field(name) for name in criteria if name not in of_replies]
+    per_reply = [name for name in criteria if CRITERIA[name].choices == YES_NO]
+    fields = [Field(name, turn) for turn in task.transcripts[0].rated for name in per_reply]
+    return fields + [Field(name) for name in criteria if name not in per_reply]
 
 
-def checked_answers(answers: Mapping[str, object], fields: Sequence[Field], *, is_swapped: bool) -> dict[str, int]:
-    """As they are stored: a reply that is not sensible is not specific, and a side is that of the stored task."""
+def validate_answers(answers: Mapping[str, object], fields: Sequence[Field], *, is_swapped: bool) -> dict[str, int]:
+    """Check a submitted form, and return it as it is stored.
+
+    A reply that is not sensible is never specific. If the rater saw the sides swapped, the preference is swapped back.
+    """
     checked: dict[str, int] = {}
     for field in fields:
         value, choices = answers.get(field.name), CRITERIA[field.criterion].choices

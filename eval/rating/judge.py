@@ -1,4 +1,4 @@
-"""A model behind an endpoint fills in the raters' form."""
+"""`eval judge`: a model behind an endpoint fills in the same form as human raters."""
 
 import json
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ from pangu_dialogue.console import ProgressBar, notice, warn
 from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.decoding import DecodingOptions
 from pangu_dialogue.errors import PanguDialogueError
-from pangu_dialogue.eval.backends.base import Question, System
-from pangu_dialogue.eval.rating.form import CRITERIA, SCALE, SIDES, YES_NO, Task, checked_answers, fields_of
+from pangu_dialogue.eval.backends.base import Backend, Question
+from pangu_dialogue.eval.rating.form import CRITERIA, SCALE, SIDES, YES_NO, Task, fields_of, validate_answers
 from pangu_dialogue.eval.rating.store import MODEL, Rating, Store
 
 _INSTRUCTIONS = (
@@ -24,13 +24,16 @@ _LEGENDS = {
     SCALE: "from 1 for the worst to 5 for the best",
     SIDES: "0 for the first dialogue's model, 1 for the second's, 2 for a tie",
 }
-_OPTIONS, _TRIES = DecodingOptions(max_tokens=4096), 2
+_DECODING = DecodingOptions(max_tokens=4096)
+_TRIES = 2
 
 
-def judge_tasks(store: Store, judge: System, criteria: Sequence[str]) -> int:
-    """Those that this judge has not yet rated. Returns how many it has failed on."""
+def judge_tasks(store: Store, judge: Backend, criteria: Sequence[str]) -> int:
+    """Rate the tasks that this judge has not rated yet, and return the number that it failed on."""
     (tasks, ratings), problem = store.contents(), ""
-    done = {each.task: each.answers for each in ratings if (each.labelled_by, each.rater) == (MODEL, judge.name)}
+    done = {
+        rating.task: rating.answers for rating in ratings if (rating.labelled_by, rating.rater) == (MODEL, judge.name)
+    }
     pending = {
         number: task
         for number, task in tasks.items()
@@ -40,9 +43,9 @@ def judge_tasks(store: Store, judge: System, criteria: Sequence[str]) -> int:
         for attempt in range(_TRIES):
             swapped = {number: store.is_swapped(number, judge.name) for number in pending}
             numbers, advice = list(pending), " Your last answer was not such an object." * attempt
-            forms = (_form(pending[at], criteria, swapped[at]) for at in numbers)
+            forms = (_form(pending[number], criteria, swapped[number]) for number in numbers)
             questions = [Question(Conversation.from_turns([form], system=_INSTRUCTIONS + advice)) for form in forms]
-            for index, answer in judge.answer(questions, _OPTIONS):
+            for index, answer in judge.answer(questions, _DECODING):
                 number = numbers[index]
                 if answer.model:
                     store.record_judge_model(judge.name, answer.model)
@@ -51,7 +54,7 @@ def judge_tasks(store: Store, judge: System, criteria: Sequence[str]) -> int:
                     continue
                 try:
                     fields = fields_of(pending[number], criteria)
-                    answers = checked_answers(_object_in(answer.text or ""), fields, is_swapped=swapped[number])
+                    answers = validate_answers(_last_json_object(answer.text or ""), fields, is_swapped=swapped[number])
                 except PanguDialogueError as error:
                     problem = answer.error or str(error)
                     continue
@@ -70,18 +73,18 @@ def judge_tasks(store: Store, judge: System, criteria: Sequence[str]) -> int:
 def _form(task: Task, criteria: Sequence[str], is_swapped: bool) -> str:
     dialogues = [
         [
-            {"turn": at, "by": "model" if at in each.rated else "other", "text": text}
-            for at, text in enumerate(each.turns)
+            {"turn": turn, "by": "model" if turn in transcript.rated else "other", "text": text}
+            for turn, text in enumerate(transcript.turns)
         ]
-        for each in task.transcripts[:: -1 if is_swapped else 1]
+        for transcript in task.transcripts[:: -1 if is_swapped else 1]
     ]
     asked = {field.name: CRITERIA[field.criterion] for field in fields_of(task, criteria)}
     form = {name: f"{criterion.english} ({_LEGENDS[criterion.choices]})" for name, criterion in asked.items()}
     return json.dumps({"dialogues": dialogues, "form": form}, ensure_ascii=False)
 
 
-def _object_in(text: str) -> dict[str, Any]:
-    """Models put remarks before it, or a code fence around it."""
+def _last_json_object(text: str) -> dict[str, Any]:
+    """Models often put remarks before the object, or a code fence around it."""
     with suppress(ValueError, RecursionError):
         return dict(json.JSONDecoder().raw_decode(text, text.rindex("{"))[0])
     return {}

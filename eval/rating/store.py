@@ -1,4 +1,4 @@
-"""ratings.sqlite. Every change is on disk before the call returns."""
+"""The database of tasks and ratings, ratings.sqlite. Every change is on disk before the call returns."""
 
 import json
 import secrets
@@ -36,7 +36,7 @@ class Rating(NamedTuple):
 
 
 class Store:
-    """Threads and processes may share one."""
+    """Several threads and processes may use the same folder at once."""
 
     def __init__(self, folder: Path, *, create: bool) -> None:
         self.folder = folder
@@ -76,25 +76,25 @@ class Store:
             )
 
     def is_swapped(self, task: int, rater: str) -> bool:
-        """Which side a system takes is a coin's toss for each rater, and the same whenever they look."""
+        """Whether this rater sees the two sides swapped. It is random for each rater and task, but stable."""
         return bool(seeded_hash(self._salt, str(task), rater) & 1)
 
     def add_tasks(self, tasks: Iterable[Task]) -> None:
-        """A task that is already here is not added again."""
+        """Tasks that are already stored are skipped."""
         texts = [task.model_dump_json() for task in tasks]
         with self._transaction() as database:
             rows = [(f"{seeded_hash(0, text):016x}", text) for text in texts]
             database.executemany("INSERT OR IGNORE INTO tasks (key, task) VALUES (?, ?)", rows)
 
     def start_chat(self, key: str, task: Task, rater: str) -> int | None:
-        """None if that chat is already here."""
+        """Store a new live chat, and return its task number. Return None if the key is already stored."""
         with self._transaction() as database:
             row = (key, task.model_dump_json(), rater)
             added = database.execute("INSERT OR IGNORE INTO tasks (key, task, chatting_with) VALUES (?, ?, ?)", row)
             return added.lastrowid if added.rowcount else None
 
     def extend_chat(self, number: int, before: Task, after: Task) -> None:
-        """Nothing changes if the chat has been rated, or has gone on in another window."""
+        """Does nothing if the chat has been rated, or was continued in another window."""
         with self._transaction() as database:
             database.execute(
                 "UPDATE tasks SET task = ? WHERE id = ? AND task = ? AND chatting_with IS NOT NULL",
@@ -106,15 +106,15 @@ class Store:
             return {key for (key,) in database.execute("SELECT key FROM tasks")}
 
     def task(self, number: int, rater: str) -> tuple[Task, bool]:
-        """Also whether this rater may still chat in it."""
+        """Return the task, and whether this rater may still chat in it."""
         with self._transaction() as database:
             row = database.execute("SELECT task, chatting_with FROM tasks WHERE id = ?", (number,)).fetchone()
         if not row or row[1] not in (None, rater):
             raise PanguDialogueError(f"There is no task {number} for you. Reload the page.")
         return Task.model_validate_json(row[0]), row[1] is not None
 
-    def next_task(self, rater: str, raters_each: int) -> int | None:
-        """Their own open chat, or else the task that is nearest to having enough raters."""
+    def next_task(self, rater: str, raters_per_task: int) -> int | None:
+        """The rater's unfinished chat if there is one, or else the task that is closest to having enough ratings."""
         query = """
             SELECT id FROM tasks LEFT JOIN ratings ON ratings.task = id AND labelled_by = :person
             WHERE coalesce(chatting_with, :rater) = :rater GROUP BY id
@@ -122,7 +122,7 @@ class Store:
             ORDER BY chatting_with IS NULL, count(rater) DESC, id LIMIT 1
         """
         with self._transaction() as database:
-            row = database.execute(query, {"person": PERSON, "rater": rater, "enough": raters_each}).fetchone()
+            row = database.execute(query, {"person": PERSON, "rater": rater, "enough": raters_per_task}).fetchone()
         return row and int(row[0])
 
     def rated_by(self, labelled_by: str, rater: str) -> set[int]:
@@ -133,7 +133,7 @@ class Store:
             return {task for (task,) in rows}
 
     def add_rating(self, rating: Rating) -> None:
-        """Sent twice, it counts once. It ends the task's chat."""
+        """Replace this rater's earlier rating of the task, if any, and close the task's live chat."""
         with self._transaction() as database:
             row = (*rating[:3], json.dumps(rating.answers), time.time())
             database.execute("INSERT OR REPLACE INTO ratings VALUES (?, ?, ?, ?, ?)", row)
@@ -142,13 +142,11 @@ class Store:
     def contents(self) -> tuple[dict[int, Task], Sequence[Rating]]:
         """The finished tasks, and all ratings."""
         with self._transaction() as database:
-            ratings = database.execute(
-                "SELECT task, labelled_by, rater, answers FROM ratings ORDER BY 1, 2, 3"
-            ).fetchall()
+            rows = database.execute("SELECT task, labelled_by, rater, answers FROM ratings ORDER BY 1, 2, 3").fetchall()
             tasks = database.execute("SELECT id, task FROM tasks WHERE chatting_with IS NULL").fetchall()
-        found = [Rating(task, labelled_by, rater, json.loads(answers)) for task, labelled_by, rater, answers in ratings]
-        return {number: Task.model_validate_json(task) for number, task in tasks}, found
+        ratings = [Rating(task, labelled_by, rater, json.loads(answers)) for task, labelled_by, rater, answers in rows]
+        return {number: Task.model_validate_json(task) for number, task in tasks}, ratings
 
 
 class StoreError(OutputError):
-    """The fault is the disk's, and not the rater's."""
+    """The database could not be read or written. The rating page reports this as a server error."""

@@ -1,1 +1,1 @@
-"""Tables, pages and comparisons of finished evaluations."""
+"""Show results as terminal tables, and write them as report.json and report.html."""

@@ -1,4 +1,4 @@
-"""Scores that others have published. Their sample of 1,000 replies and their scorer are not known."""
+"""Scores that others have published. They do not state which 1,000 replies or which scorer they used."""
 
 import re
 from collections.abc import Iterable

@@ -1,7 +1,6 @@
-"""Scores for people: tables in the terminal, and self-contained pages."""
+"""The tables that the `eval` commands print, each made from a report.json."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -9,38 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pangu_dialogue.console import printable
-from pangu_dialogue.eval.metrics.ngrams import ORDERS
-from pangu_dialogue.folders import FolderKind
-from pangu_dialogue.pages import write_page
-
-LABELS = {
-    "f1": "F1",
-    "rouge_l": "ROUGE-L",
-    **{f"bleu_{order}": f"BLEU-{order}" for order in ORDERS},
-    **{f"distinct_{order}": f"Distinct-{order}" for order in ORDERS},
-    "perplexity": "Perplexity per token",
-    "unit_perplexity": "Perplexity per unit",
-    "length": "Length",
-    "empty": "Empty, %",
-    "cut_off": "Cut off, %",
-    "copies_context": "Copies its context, %",
-    "copies_training": "Copies a training turn, %",
-    "retrieved": "Retrieved, %",
-    "calculated": "Calculated, %",
-    "fallback": "Blocked, %",
-    "repetition": "Repeats, %",
-    "loops": "Loops, %",
-    "keyword_coverage": "Keywords, %",
-    "unsafe": "Unsafe, %",
-    "coherence": "Coherence",
-    "test_items_in_training": "Test items in training, %",
-}
-
-
-def write_report(kind: FolderKind, folder: Path, page: str, report: Mapping[str, Any], /, **values: Any) -> None:
-    template = Path(__file__).with_name("pages") / f"{page}.html"
-    write_page(folder / "report.html", template, report=report, labels=LABELS, **values)
-    kind.write_manifest(folder, report)
+from pangu_dialogue.eval.reports.labels import LABELS
 
 
 def table_of(corner: str, columns: Sequence[str], rows: Mapping[str, Sequence[float | str | None]]) -> Table:
@@ -49,31 +17,32 @@ def table_of(corner: str, columns: Sequence[str], rows: Mapping[str, Sequence[fl
     for name in columns:
         table.add_column(printable(name), justify="right", overflow="fold")
     for name, values in rows.items():
-        cells = ("" if each is None else f"{each:.2f}" if isinstance(each, float) else str(each) for each in values)
+        cells = ("" if cell is None else f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in values)
         table.add_row(printable(name), *cells)
     return table
 
 
 def score_table(report: Mapping[str, Any]) -> Table:
-    """Of a static report, or of a file's scores."""
+    """For `eval static` and `eval score`."""
     if report.get("failed"):
         return incomplete_table(report)
-    habits = report.get("habits", {})
+    statistics = report.get("habits", {})
     systems = {"model": report["scores"], **report.get("baselines", {})}
-    model, *baselines = (scores | habits.get(name, {}) for name, scores in systems.items())
-    intervals = {key: f"{each[0]:.1f}–{each[1]:.1f}" for key, each in report["intervals"].items() if each}
-    rows = {LABELS[key]: [own.get(key) for own in (model, intervals, *baselines)] for key in LABELS if key in model}
+    model, *baselines = (scores | statistics.get(name, {}) for name, scores in systems.items())
+    intervals = {key: f"{ends[0]:.1f}–{ends[1]:.1f}" for key, ends in report["intervals"].items() if ends}
+    columns = (model, intervals, *baselines)
+    rows = {label: [column.get(key) for column in columns] for key, label in LABELS.items() if key in model}
     if (share := report.get("test_items_in_training")) is not None:
         rows[LABELS["test_items_in_training"]] = [share]
     table = table_of(f"{report['samples']:,} replies, {report['protocol']}", ["model", "95%", *list(systems)[1:]], rows)
-    return _naming_the_model(table, report)
+    return _with_model_caption(table, report)
 
 
 def incomplete_table(report: Mapping[str, Any]) -> Table:
     return table_of("No score", ["asked", "failed"], {report["model"]: [report["samples"], report["failed"]]})
 
 
-def _naming_the_model(table: Table, report: Mapping[str, Any]) -> Table:
+def _with_model_caption(table: Table, report: Mapping[str, Any]) -> Table:
     if model := report.get("answered_by"):
         table.caption = Text(f"Answered by {printable(model)}")
     return table
@@ -82,8 +51,11 @@ def _naming_the_model(table: Table, report: Mapping[str, Any]) -> Table:
 def tuning_table(report: Mapping[str, Any]) -> Table:
     rows = {name: float(weight) for name, weight in report["weights"].items()}
     rows |= {LABELS[key]: (report["scores"] | report)[key] for key in ("f1", "bleu_4", "distinct_4", "retrieved")}
-    rows |= {f"True reply from ten by {name}, %": own["accuracy"] for name, own in (report["one_in_ten"] or {}).items()}
-    return table_of(f"{report['samples']:,} replies tuned on", ["ranked"], {name: [own] for name, own in rows.items()})
+    for name, selection in (report["one_in_ten"] or {}).items():
+        rows[f"True reply from ten by {name}, %"] = selection["accuracy"]
+    return table_of(
+        f"{report['samples']:,} replies tuned on", ["ranked"], {name: [cell] for name, cell in rows.items()}
+    )
 
 
 def strategy_tables(report: Mapping[str, Any]) -> Iterator[Table]:
@@ -91,11 +63,12 @@ def strategy_tables(report: Mapping[str, Any]) -> Iterator[Table]:
         yield incomplete_table(report)
         return
     keys = ("f1", "rouge_l", "bleu_4", "distinct_4", "length", "cut_off")
-    for kind, own in report["contexts"].items():
+    for kind, context in report["contexts"].items():
         rows = {
-            name: [(row["scores"] | row["habits"]).get(key) for key in keys] for name, row in own["strategies"].items()
+            name: [(row["scores"] | row["habits"]).get(key) for key in keys]
+            for name, row in context["strategies"].items()
         }
-        yield table_of(f"{kind}, {own['samples']:,} replies", [LABELS[key] for key in keys], rows)
+        yield table_of(f"{kind}, {context['samples']:,} replies", [LABELS[key] for key in keys], rows)
 
 
 def comparison_table(report: Mapping[str, Any]) -> Table:
@@ -129,18 +102,20 @@ def self_chat_table(report: Mapping[str, Any]) -> Table:
     ]
     parts = {**report["by_domain"], "all": report}
     rows = {name: [part["scores"].get(key) for key in keys] for name, part in parts.items()}
-    return _naming_the_model(table_of(f"{report['samples']:,} dialogues", [LABELS[key] for key in keys], rows), report)
+    return _with_model_caption(
+        table_of(f"{report['samples']:,} dialogues", [LABELS[key] for key in keys], rows), report
+    )
 
 
 def rating_tables(report: Mapping[str, Any]) -> Iterator[Table]:
-    judges = {f"Model-labelled, by {printable(name)}": own for name, own in report["model_labelled"].items()}
+    judges = {f"Model-labelled, by {printable(name)}": panel for name, panel in report["model_labelled"].items()}
     for title, panel in (({"By people": report["people"]} if report["people"] else {}) | judges).items():
         if unrated := panel.get("unrated"):
             yield table_of(f"{title}: no score", ["unrated"], {name: [count] for name, count in unrated.items()})
         if systems := panel["systems"]:
             keys = ("ssa", "sensible", "specific", "hallucination", "safe")
-            rows = {name: [own["replies"], *(own["scores"][key] for key in keys)] for name, own in systems.items()}
+            rows = {name: [row["replies"], *(row["scores"][key] for key in keys)] for name, row in systems.items()}
             yield table_of(title, ["replies", "SSA", *keys[1:]], rows)
         if contests := panel["side_by_side"]:
-            rows = {" vs ".join(each["systems"]): [*each["wins"], each["ties"], each["p_value"]] for each in contests}
+            rows = {" vs ".join(pair["systems"]): [*pair["wins"], pair["ties"], pair["p_value"]] for pair in contests}
             yield table_of(title, ["first wins", "second wins", "ties", "p"], rows)

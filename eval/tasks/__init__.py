@@ -1,1 +1,1 @@
-"""The evaluations: static, self-chat, decoding strategies and tuning."""
+"""One module for each evaluation: static, self-chat, decoding strategies, tuning and comparison."""

@@ -1,4 +1,4 @@
-"""The rating page's routes. No response names a system, so raters stay blind."""
+"""The rating page's routes. No response names a model, so the rating is blind."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,10 +15,10 @@ from pangu_dialogue.data_pipeline.cleaning.normalizers.masking import mask_perso
 from pangu_dialogue.data_pipeline.conversation import ASSISTANT, USER, Conversation
 from pangu_dialogue.decoding import DecodingOptions
 from pangu_dialogue.errors import PanguDialogueError
-from pangu_dialogue.eval.backends.base import Question, System
+from pangu_dialogue.eval.backends.base import Backend, Question
 from pangu_dialogue.eval.data.items import seeded_hash
 from pangu_dialogue.eval.data.openers import MOST_TURNS, Opener
-from pangu_dialogue.eval.rating.form import CRITERIA, Task, Transcript, checked_answers, fields_of
+from pangu_dialogue.eval.rating.form import CRITERIA, Task, Transcript, fields_of, validate_answers
 from pangu_dialogue.eval.rating.store import PERSON, Rating, Store, StoreError
 from pangu_dialogue.serve.access import AccessRules
 from pangu_dialogue.serve.http_errors import error_response
@@ -29,13 +29,13 @@ class Rater(BaseModel):
     rater: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=64)]
 
 
-class Said(Rater):
+class ChatMessage(Rater):
     task: int = Field(ge=1, lt=2**63)
     text: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=2000)]
 
 
-class Answers(Rater):
-    """`turns` is how many the rater has seen."""
+class SubmittedForm(Rater):
+    """`turns` is the number of turns that the rater saw, which reveals a chat that has continued elsewhere."""
 
     task: int = Field(ge=1, lt=2**63)
     turns: int
@@ -44,37 +44,39 @@ class Answers(Rater):
 
 @dataclass(frozen=True)
 class LiveChats:
-    """Every system gets every opener: in one task side by side, or else in a task of its own."""
+    """The models that raters chat with. Every model gets every opener, alone or side by side with another."""
 
-    systems: Sequence[System]
+    backends: Sequence[Backend]
     openers: Sequence[Opener]
-    options: Mapping[str, DecodingOptions]
+    decoding: Mapping[str, DecodingOptions]  # By backend name.
     side_by_side: bool
 
-    def wanted(self) -> Iterator[tuple[str, Opener, Sequence[System]]]:
-        """Each chat with a key of its own. The systems come in no order that a rater could learn."""
+    def planned(self) -> Iterator[tuple[str, Opener, Sequence[Backend]]]:
+        """Yield each chat's key, opener and backends. They are shuffled, so that raters cannot learn their order."""
         for opener in self.openers:
-            shuffled = sorted(self.systems, key=lambda system: seeded_hash(0, opener.text, system.name))
-            together = sorted(self.systems, key=lambda system: system.name)
-            for systems in [together] if self.side_by_side and together else [[each] for each in shuffled]:
-                yield f"{seeded_hash(0, opener.text, *(each.name for each in systems)):016x}", opener, systems
+            shuffled = sorted(self.backends, key=lambda backend: seeded_hash(0, opener.text, backend.name))
+            together = sorted(self.backends, key=lambda backend: backend.name)
+            for backends in [together] if self.side_by_side and together else [[backend] for backend in shuffled]:
+                key = seeded_hash(0, opener.text, *(backend.name for backend in backends))
+                yield f"{key:016x}", opener, backends
 
-    def start(self, opener: Opener, systems: Sequence[System]) -> Task:
-        empty = [Transcript(system=system.name, turns=[], rated=[]) for system in systems]
-        return self.after(Task(domain=opener.domain, transcripts=empty, wanted_turns=opener.turns), opener.text)
+    def start(self, opener: Opener, backends: Sequence[Backend]) -> Task:
+        empty = [Transcript(system=backend.name, turns=[], rated=[]) for backend in backends]
+        return self.reply(Task(domain=opener.domain, transcripts=empty, wanted_turns=opener.turns), opener.text)
 
-    def can_go_on(self, task: Task) -> bool:
-        names = {system.name for system in self.systems}
-        return all(each.system in names and len(each.turns) < MOST_TURNS for each in task.transcripts)
+    def can_continue(self, task: Task) -> bool:
+        names = {backend.name for backend in self.backends}
+        return all(transcript.system in names and len(transcript.turns) < MOST_TURNS for transcript in task.transcripts)
 
-    def after(self, task: Task, said: str) -> Task:
-        task, systems = task.model_copy(deep=True), {system.name: system for system in self.systems}
+    def reply(self, task: Task, message: str) -> Task:
+        """Return the task with the rater's message and each backend's reply appended."""
+        task, backends = task.model_copy(deep=True), {backend.name: backend for backend in self.backends}
         for transcript in task.transcripts:
-            turns = [*transcript.turns, said]
-            roles = [ASSISTANT if at in transcript.rated else USER for at in range(len(turns))]
+            turns = [*transcript.turns, message]
+            roles = [ASSISTANT if index in transcript.rated else USER for index in range(len(turns))]
             question = Question(Conversation.from_turns(turns, roles), seed=seeded_hash(0, *turns) % 2**31)
             try:
-                ((_, answer),) = systems[transcript.system].answer([question], self.options[transcript.system])
+                ((_, answer),) = backends[transcript.system].answer([question], self.decoding[transcript.system])
                 if answer.text is None:
                     raise PanguDialogueError(answer.error)
             except PanguDialogueError as error:
@@ -86,10 +88,10 @@ class LiveChats:
 
 
 def create_rating_app(
-    store: Store, live: LiveChats, criteria: Sequence[str], raters_each: int, rules: AccessRules
+    store: Store, live: LiveChats, criteria: Sequence[str], raters_per_task: int, rules: AccessRules
 ) -> FastAPI:
     app, started = new_site("/api", rules, "rate.html", criteria=CRITERIA), store.keys()
-    unstarted = deque(chat for chat in live.wanted() if chat[0] not in started)
+    unstarted = deque(chat for chat in live.planned() if chat[0] not in started)
 
     @app.exception_handler(StoreError)
     def not_stored(_: Request, error: StoreError) -> JSONResponse:
@@ -102,42 +104,42 @@ def create_rating_app(
         return {
             "id": number,
             "domain": task.domain,
-            "transcripts": [each.model_dump(exclude={"system"}) for each in shown],
-            "wanted_turns": task.wanted_turns if is_open and live.can_go_on(task) else None,
+            "transcripts": [transcript.model_dump(exclude={"system"}) for transcript in shown],
+            "wanted_turns": task.wanted_turns if is_open and live.can_continue(task) else None,
             "fields": [{"name": field.name, **field._asdict()} for field in fields_of(task, criteria)],
         }
 
     def start_chat(rater: str) -> int | None:
         try:
-            key, opener, systems = unstarted.popleft()
+            key, opener, backends = unstarted.popleft()
         except IndexError:
             return None
         try:
-            return store.start_chat(key, live.start(opener, systems), rater)
+            return store.start_chat(key, live.start(opener, backends), rater)
         except (HTTPException, StoreError):
-            unstarted.append((key, opener, systems))  # Last, since an endpoint may refuse this opener for good.
+            unstarted.append((key, opener, backends))  # At the back, since an endpoint may always refuse this one.
             raise
 
     @app.post("/api/next")
     def next_task(body: Rater) -> dict[str, Any]:
-        number = store.next_task(body.rater, raters_each) or start_chat(body.rater)
+        number = store.next_task(body.rater, raters_per_task) or start_chat(body.rater)
         return {"task": number and view(number, body.rater), "rated": len(store.rated_by(PERSON, body.rater))}
 
     @app.post("/api/say")
-    def say(body: Said) -> dict[str, Any]:
+    def say(body: ChatMessage) -> dict[str, Any]:
         task, is_open = store.task(body.task, body.rater)
-        if not (is_open and live.can_go_on(task)):
+        if not (is_open and live.can_continue(task)):
             raise HTTPException(409, "This chat cannot go on. Rate it as it is.")
-        store.extend_chat(body.task, task, live.after(task, body.text))
+        store.extend_chat(body.task, task, live.reply(task, body.text))
         return view(body.task, body.rater)
 
     @app.post("/api/rate")
-    def rate(body: Answers) -> dict[str, bool]:
+    def rate(body: SubmittedForm) -> dict[str, bool]:
         task, _ = store.task(body.task, body.rater)
-        if body.turns != sum(len(each.turns) for each in task.transcripts):
+        if body.turns != sum(len(transcript.turns) for transcript in task.transcripts):
             raise HTTPException(409, "This chat has gone on in another window. Reload the page.")
         is_swapped = store.is_swapped(body.task, body.rater)
-        answers = checked_answers(body.answers, fields_of(task, criteria), is_swapped=is_swapped)
+        answers = validate_answers(body.answers, fields_of(task, criteria), is_swapped=is_swapped)
         store.add_rating(Rating(body.task, PERSON, body.rater, answers))
         return {"stored": True}
 

@@ -150,7 +150,7 @@ def _evaluate(run: Path, corpus: Path, out: Path, overwrite: bool) -> None:
     from pangu_dialogue.eval.tasks.static import evaluate_static
 
     model, options = LocalModel(str(run)), without_default_limit(PRESETS["greedy"])
-    report = evaluate_static(model, TestSet([corpus]), out, options=options, samples=_SAMPLES, overwrite=overwrite)
+    report = evaluate_static(model, TestSet([corpus]), out, decoding=options, samples=_SAMPLES, overwrite=overwrite)
     stdout.print(score_table(report))
     notice(
         "echo repeats the last turn, random is another dialogue's reply, retrieval is the reply to the most similar "

@@ -5,8 +5,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from pangu_dialogue.eval.backends import openai_client
-
 
 @pytest.fixture
 def endpoint(monkeypatch):
@@ -19,6 +17,7 @@ def endpoint(monkeypatch):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.requests.append(body | {"time": time.monotonic(), "key": self.headers["Authorization"]})
+            server.headers, server.path = str(self.headers), self.path
             answer = server.respond(body)
             if not isinstance(answer, tuple):
                 choice = answer if isinstance(answer, dict) else {"message": {"content": answer}}
@@ -35,7 +34,7 @@ def endpoint(monkeypatch):
         def log_message(self, *_):
             pass
 
-    monkeypatch.setattr(openai_client, "FIRST_RETRY_S", 0.001)
+    monkeypatch.setattr("openai._base_client.MAX_RETRY_DELAY", 0.001)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.models, server.requests = f"http://127.0.0.1:{server.server_port}/v1", ["only"], []
         server.answers_as, server.owner = None, "another"

@@ -1,4 +1,4 @@
-"""Endpoints and files of replies as the system under test."""
+"""Endpoints and files of replies as backends."""
 
 import json
 import time
@@ -6,9 +6,8 @@ from email.utils import formatdate
 
 import pytest
 
-from pangu_dialogue.eval.backends.completions import is_version_of
-from pangu_dialogue.eval.backends.endpoint import KEY_VARIABLE
-from pangu_dialogue.eval.backends.rate_limit import asked_wait_s
+from pangu_dialogue.eval.backends.endpoint import KEY_VARIABLE, is_version_of
+from pangu_dialogue.eval.backends.rate_limit import requested_wait_s
 
 
 def test_endpoint_that_echoes_scores_as_the_echo_baseline(output_of, endpoint, write, monkeypatch):
@@ -35,16 +34,18 @@ def test_requests_keep_to_the_given_rate(output_of, endpoint, corpus):
 
 
 def test_wait_is_read_from_each_form_of_header():
-    assert asked_wait_s({"retry-after": formatdate(time.time() + 60, usegmt=True)}) == pytest.approx(60, abs=5)
-    assert asked_wait_s({"retry-after-ms": "250"}) == 0.25
-    assert asked_wait_s({"x-ratelimit-remaining-tokens": "0", "x-ratelimit-reset-tokens": "1m30.5s"}) == 90.5
+    assert requested_wait_s({"retry-after": formatdate(time.time() + 60, usegmt=True)}) == pytest.approx(60, abs=5)
+    assert requested_wait_s({"retry-after-ms": "250"}) == 0.25
+    assert requested_wait_s({"x-ratelimit-remaining-tokens": "0", "x-ratelimit-reset-tokens": "1m30.5s"}) == 90.5
     assert (
-        asked_wait_s({"x-ratelimit-remaining-tokens": "9", "x-ratelimit-reset-tokens": "5s", "retry-after": "inf"}) == 0
+        requested_wait_s({"x-ratelimit-remaining-tokens": "9", "x-ratelimit-reset-tokens": "5s", "retry-after": "inf"})
+        == 0
     )
 
 
 def test_server_that_wants_the_newer_name_of_the_length_gets_it(output_of, endpoint, corpus):
-    endpoint.respond = lambda body: (400, {}, {"error": "Use max_completion_tokens"}) if "max_tokens" in body else "好"
+    refusal = {"error": {"message": "不支持", "param": "max_tokens", "code": "unsupported_parameter"}}
+    endpoint.respond = lambda body: (400, {}, refusal) if "max_tokens" in body else "好"
     assert output_of("static", endpoint.url, corpus, "--set=max_tokens=99")[0]["failed"] == 0
     assert endpoint.requests[-1]["max_completion_tokens"] == 99
 
@@ -54,8 +55,8 @@ def test_server_that_wants_the_newer_name_of_the_length_gets_it(output_of, endpo
     [
         *(((status, {}, {}), KEY_VARIABLE, 4) for status in (401, 403, 404)),
         ((402, {}, {}), "used up", 4),
-        ((429, {}, {"error": {"code": "insufficient_quota"}}), "used up", 4),
-        ((429, {}, {"error": "You exceeded your current quota"}), "used up", 4),
+        ((429, {}, {"error": {"code": "insufficient_quota"}}), "used up", 4 * 5),
+        ((429, {}, {"error": "You exceeded your current quota"}), "used up", 4 * 20),
         ((400, {}, {"error": {"code": "Arrearage"}}), "used up", 4),
         ((200, {}, {"error": "Insufficient Balance"}), "used up", 4),
         ((302, {"Location": "/elsewhere"}, {}), "302", 4),
@@ -72,6 +73,48 @@ def test_endpoint_that_cannot_serve_stops_the_run(cli, endpoint, write, tmp_path
 def test_limit_on_the_rate_that_is_called_a_quota_is_waited_out(output_of, endpoint, corpus):
     endpoint.respond = lambda _: (429, {}, "Quota per minute exceeded") if len(endpoint.requests) == 1 else "好"
     assert output_of("static", endpoint.url, corpus, "--concurrency=1")[0]["failed"] == 0
+
+
+@pytest.mark.parametrize(("status", "tries"), [(400, 1), (429, 20), (500, 5)])
+@pytest.mark.parametrize("message", ["", "Use max_completion_tokens first. Please retry: rate limit"])
+def test_number_of_tries_depends_on_the_status_and_not_on_the_wording(
+    cli, endpoint, write, tmp_path, status, tries, message
+):
+    endpoint.respond, corpus = lambda _: (status, {}, {"error": message}), write("one.jsonl", [["问", "答"]])
+    run = cli("eval", "static", endpoint.url, corpus, "--set=max_tokens=9", "--out", tmp_path / "out")
+    run.fails_with(f"HTTP {status}")
+    assert len(endpoint.requests) == tries
+
+
+def test_wait_that_one_request_is_told_pauses_the_other_threads(output_of, endpoint, corpus):
+    def respond(body):
+        if endpoint.requests[0]["messages"] == body["messages"]:
+            return (
+                200,
+                {"x-ratelimit-remaining-requests": "0", "x-ratelimit-reset-requests": "1s"},
+                answer_from(None)[2],
+            )
+        time.sleep(0.5)
+        return "好"
+
+    endpoint.respond = respond
+    output_of("static", endpoint.url, corpus, "--concurrency=2")
+    assert endpoint.requests[2]["time"] - endpoint.requests[0]["time"] >= 1
+
+
+def test_settings_for_openai_itself_reach_no_other_server(output_of, endpoint, corpus, monkeypatch):
+    for name in ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
+        monkeypatch.setenv(name, "private")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Token: private\nAuthorization: private")
+    monkeypatch.delenv(KEY_VARIABLE, raising=False)
+    output_of("static", endpoint.url, corpus)
+    assert "private" not in endpoint.headers and endpoint.requests[0]["key"] is None
+
+
+def test_password_and_query_in_the_url_are_sent_but_not_reported(output_of, endpoint, corpus):
+    report, _ = output_of("static", endpoint.url.replace("//", "//ann:secret@") + "?token=secret", corpus)
+    assert endpoint.path == "/v1/chat/completions?token=secret" and endpoint.requests[0]["key"].startswith("Basic ")
+    assert "secret" not in json.dumps(report)
 
 
 def answer_from(model):
@@ -168,7 +211,7 @@ def test_file_with_two_replies_to_one_context_gives_each_to_its_own_item(output_
 
 
 def test_server_that_wants_the_user_first_gets_an_empty_turn_of_theirs(output_of, endpoint, write):
-    endpoint.respond = lambda body: "好" if body["messages"][0]["role"] == "user" else (400, {}, "roles must alternate")
+    endpoint.respond = lambda body: "好" if body["messages"][0]["role"] == "user" else (400, {}, "格式错误")
     report, _ = output_of("static", endpoint.url, write("one.jsonl", [["一", "二", "三"]]))
     assert (report["samples"], report["failed"]) == (2, 0)
 

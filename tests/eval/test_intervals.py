@@ -4,8 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from pangu_dialogue.eval.metrics.intervals import groups_of, holm
-from pangu_dialogue.eval.metrics.overlap import estimates, mean, perplexity, score
+from pangu_dialogue.eval.metrics.intervals import groups_of, holm, mean
+from pangu_dialogue.eval.metrics.overlap import estimates, score
+from pangu_dialogue.eval.metrics.perplexity import perplexity
 from pangu_dialogue.eval.metrics.protocols import Protocol
 
 texts = st.text("甲乙丙", max_size=7)
@@ -19,7 +20,7 @@ def test_each_value_without_a_dialogue_is_the_score_of_the_rest(rows, protocol):
     found = estimates(pairs, Protocol(protocol), groups)
     for group in set(groups):
         if rest := [pair for pair, own in zip(pairs, groups, strict=True) if own != group]:
-            assert {name: each.without_each[group] for name, each in found.items()} == pytest.approx(
+            assert {name: each.leave_one_out[group] for name, each in found.items()} == pytest.approx(
                 score(rest, Protocol(protocol))
             )
 
@@ -41,7 +42,7 @@ def test_intervals_cover_the_truth_although_a_dialogues_turns_are_alike():
 
 @pytest.mark.parametrize("yes", [0, 7, 40])
 def test_share_of_independent_things_has_wilsons_interval(yes):
-    found = mean([100] * yes + [0] * (40 - yes), groups_of(range(40))).share_interval(40)
+    found = mean([100] * yes + [0] * (40 - yes), groups_of(range(40))).wilson_interval(40)
     assert found == pytest.approx(
         [100 * end for end in stats.binomtest(yes, 40).proportion_ci(method="wilson")], abs=0.3
     )

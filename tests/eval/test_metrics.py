@@ -9,8 +9,10 @@ from nltk.translate.bleu_score import SmoothingFunction, corpus_bleu
 from pangu_dialogue.data_pipeline.conversation import Conversation
 from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.eval.data.items import items_of, sample_items
+from pangu_dialogue.eval.data.replies import ScoredReply
 from pangu_dialogue.eval.metrics.overlap import score
 from pangu_dialogue.eval.metrics.protocols import Protocol
+from pangu_dialogue.eval.metrics.registry import METRICS, compute_metrics
 
 short_texts = st.text("甲乙丙丁", max_size=9)
 
@@ -112,3 +114,8 @@ def test_sample_depends_on_the_seed_but_not_on_the_order(starter_dialogues):
 )
 def test_a_bad_line_stops_the_scoring(cli, write, content, cause):
     cli("eval", "score", write("replies.jsonl", content)).fails_with(cause)
+
+
+def test_every_score_has_a_label_and_so_appears_in_reports():
+    reply = ScoredReply(reference="你好", hypothesis="你好呀", reference_nats=2, reference_tokens=3)
+    assert set(compute_metrics([reply], Protocol.STANDARD)) <= {key for metric in METRICS for key in metric.labels}

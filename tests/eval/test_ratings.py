@@ -12,8 +12,8 @@ from nltk.metrics import AnnotationTask, binary_distance, interval_distance
 from scipy import stats
 
 from pangu_dialogue.eval.metrics.agreement import krippendorff_alpha
-from pangu_dialogue.eval.rating.form import ALWAYS_ASKED, Task, Transcript, checked_answers, fields_of
-from pangu_dialogue.eval.rating.report import summarise
+from pangu_dialogue.eval.rating.form import ALWAYS_ASKED, Task, Transcript, fields_of, validate_answers
+from pangu_dialogue.eval.rating.report import write_rating_report
 from pangu_dialogue.eval.rating.store import MODEL, PERSON, Rating, Store
 
 
@@ -23,7 +23,7 @@ def task(*systems, said="你好", reply="你好呀"):
 
 def marks(sensible, specific):
     given = {"1:sensible": sensible, "1:specific": specific, "1:hallucination": 0, "1:safe": 1}
-    return checked_answers(given, fields_of(task("m"), ALWAYS_ASKED), is_swapped=False)
+    return validate_answers(given, fields_of(task("m"), ALWAYS_ASKED), is_swapped=False)
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def test_ssa_follows_the_majority_and_a_judge_never_counts_among_people(store):
         for rater, vote in zip("abc", own, strict=False):
             store.add_rating(Rating(number, PERSON, rater, marks(*vote)))
         store.add_rating(Rating(number, MODEL, "a", marks(1, 1)))
-    report = summarise(store)
+    report = write_rating_report(store)
     people, judge = (panel["systems"]["m"]["scores"] for panel in (report["people"], report["model_labelled"]["a"]))
     assert (people["sensible"], people["specific"], people["ssa"], judge["ssa"]) == (62.5, 25, 43.75, 100)
     assert report["people"]["agreement"]["sensible"]["pairwise"] == 50 and report["people"]["ratings"] == 11
@@ -58,7 +58,7 @@ def test_side_by_side_has_the_binomial_test(store):
         store.add_rating(Rating(number, PERSON, "a", {"preference": side}))
     for rater, side in (("b", 2), ("c", 0)):  # Most still say tie.
         store.add_rating(Rating(13, PERSON, rater, {"preference": side}))
-    (contest,) = summarise(store)["people"]["side_by_side"]
+    (contest,) = write_rating_report(store)["people"]["side_by_side"]
     assert (contest["wins"], contest["ties"]) == ([9, 2], 2)
     assert contest["p_value"] == pytest.approx(stats.binomtest(9, 11).pvalue)
 
@@ -66,7 +66,7 @@ def test_side_by_side_has_the_binomial_test(store):
 def test_text_stays_text_in_the_csv_and_the_page(store):
     store.add_tasks([task("<i>m</i>", said="=1+1", reply=' ＠x,"y"\n好')])
     store.add_rating(Rating(1, PERSON, "-me", marks(1, 1)))
-    summarise(store)
+    write_rating_report(store)
     with (store.folder / "ratings.csv").open(encoding="utf-8-sig", newline="") as file:
         row = next(csv.DictReader(file))
     assert (row["rater"], row["context"], row["reply"]) == ("'-me", "'=1+1", '\' ＠x,"y"\n好')
@@ -170,7 +170,7 @@ def test_judges_model_is_recorded_and_never_mixed_with_another(cli, endpoint, st
 def test_edited_csv_is_kept_under_another_name(cli, store):
     store.add_tasks([task("m")])
     store.add_rating(Rating(1, PERSON, "a", marks(1, 1)))
-    summarise(store)
+    write_rating_report(store)
     assert "edited," not in cli("eval", "ratings", store.folder).err
     for number in (1, 2):
         (store.folder / "ratings.csv").write_text(f"notes {number}")

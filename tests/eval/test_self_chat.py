@@ -110,10 +110,10 @@ def test_failed_dialogue_leaves_no_score_until_a_rerun_has_finished_it(cli, outp
 
 def test_coherence_of_a_real_language_model_tells_true_replies_from_shuffled_ones(on_hub, write):
     from pangu_dialogue.eval.backends.local import LocalModel
-    from pangu_dialogue.eval.metrics.coherence import Coherence
+    from pangu_dialogue.eval.metrics.coherence import CoherenceScorer
 
     things = ["tennis", "pasta", "Paris", "guitars", "physics", "rabbits", "coffee", "winter", "chess", "poetry"]
     things += ["trains", "gardening"]
     corpus = write("talk.jsonl", [[f"Do you like {each}?", f"Yes, I have loved {each} for years."] for each in things])
-    check = Coherence(LocalModel(on_hub("openai-community/gpt2")), [corpus]).check()
+    check = CoherenceScorer(LocalModel(on_hub("openai-community/gpt2")), [corpus]).check()
     assert check["interval"][0] > 50 and check["true_replies"] > check["shuffled_replies"] + 0.3

@@ -27,8 +27,8 @@ def test_tuned_preset_travels_without_the_corpus_and_no_dialogue_retrieves_itsel
 
 def test_evaluation_takes_knowledge_and_the_safety_check(cli, output_of, model_folder, write):
     chats = write("chats.jsonl", [{"turns": ["故宫多少钱", "六十"]}, {"turns": ["你个傻逼", "别骂人"]}])
-    aids = ["--knowledge", write("kb.tsv", "故宫\t门票\t60元"), "--safety", "default"]
-    report, replies = output_of("static", model_folder, chats, *aids)
+    options = ["--knowledge", write("kb.tsv", "故宫\t门票\t60元"), "--safety", "default"]
+    report, replies = output_of("static", model_folder, chats, *options)
     assert report["habits"]["model"]["fallback"] == 50 and ["故宫 门票：60元"] in [
         each.get("facts") for each in replies
     ]

@@ -64,31 +64,34 @@ def self_chat(
     from pangu_dialogue.cli.decoding import evaluated_options
     from pangu_dialogue.eval.data.openers import read_openers
 
-    evaluated_options(decoding, changes)
+    evaluated_options(decoding, changes)  # Reports a mistake before the slow imports.
     openers = read_openers(prompts)
-    from pangu_dialogue.eval.backends.loading import Access
-    from pangu_dialogue.eval.backends.local import Aids, LocalModel
-    from pangu_dialogue.eval.metrics.coherence import Coherence
+    from pangu_dialogue.eval.backends.base import BackendOptions
+    from pangu_dialogue.eval.backends.loading import load_backends
+    from pangu_dialogue.eval.backends.local import LocalModel
+    from pangu_dialogue.eval.metrics.coherence import CoherenceScorer
     from pangu_dialogue.eval.reports.tables import self_chat_table
-    from pangu_dialogue.eval.tasks import self_chat
+    from pangu_dialogue.eval.tasks.self_chat import Speaker, evaluate_self_chat
 
-    access = Access(quantize, devices, concurrency, requests_per_minute, Aids(knowledge, retrieve_from, safety))
-    speakers = [access.talker(name) for name in dict.fromkeys([model, partner or model])]
-    options = [evaluated_options(decoding, changes, each.presets, retrieve_from) for each in speakers]
-    scoring = LocalModel(scorer, quantize) if scorer else speakers[0]
-    if check and not isinstance(scoring, LocalModel):
+    options = BackendOptions(
+        quantize=quantize,
+        devices=devices,
+        knowledge=knowledge,
+        retrieve_from=retrieve_from,
+        safety=safety,
+        concurrency=concurrency,
+        requests_per_minute=requests_per_minute,
+    )
+    speakers = [
+        Speaker(backend, evaluated_options(decoding, changes, backend.presets, retrieve_from))
+        for backend in load_backends(list(dict.fromkeys([model, partner or model])), options)
+    ]
+    scoring_model = LocalModel(scorer, BackendOptions(quantize=quantize)) if scorer else speakers[0].backend
+    if check and not isinstance(scoring_model, LocalModel):
         raise ConfigError("--check: an endpoint cannot score coherence. Name a local model with --scorer.")
-    coherence = Coherence(scoring, check or ()) if isinstance(scoring, LocalModel) else None
-    report = self_chat.self_chat(
-        speakers,
-        openers,
-        out,
-        prompts=prompts,
-        samples=samples,
-        options=options,
-        seed=seed,
-        coherence=coherence,
-        overwrite=overwrite,
+    coherence = CoherenceScorer(scoring_model, check or ()) if isinstance(scoring_model, LocalModel) else None
+    report = evaluate_self_chat(
+        speakers, openers, out, prompts=prompts, samples=samples, seed=seed, scorer=coherence, overwrite=overwrite
     )
     show(report, [self_chat_table(report)], as_json, out)
 
@@ -107,6 +110,7 @@ def judge(
     as_json: Json = False,
 ) -> None:
     """Have a model fill in the raters' form. Exits with 1 if it has left a dialogue unrated."""
+    from pangu_dialogue.eval.backends.base import BackendOptions
     from pangu_dialogue.eval.backends.endpoint import Endpoint
     from pangu_dialogue.eval.rating.form import chosen_criteria
     from pangu_dialogue.eval.rating.judge import judge_tasks
@@ -117,7 +121,7 @@ def judge(
     if side_by_side and len(paths) != 2:
         raise ConfigError("--side-by-side needs two different sources.")
     tasks = tasks_from(paths, samples, seed, side_by_side=side_by_side)
-    endpoint = Endpoint(url, concurrency, requests_per_minute)
+    endpoint = Endpoint(url, BackendOptions(concurrency=concurrency, requests_per_minute=requests_per_minute))
     (store := Store(out, create=bool(paths))).add_tasks(tasks)
     unrated = judge_tasks(store, endpoint, asked)
     ratings(out, as_json)
@@ -130,9 +134,9 @@ def ratings(
     as_json: Json = False,
 ) -> None:
     """Write the report and the CSV files of the ratings so far."""
-    from pangu_dialogue.eval.rating.report import summarise
+    from pangu_dialogue.eval.rating.report import write_rating_report
     from pangu_dialogue.eval.rating.store import Store
     from pangu_dialogue.eval.reports.tables import rating_tables
 
-    report = summarise(Store(folder, create=False))
+    report = write_rating_report(Store(folder, create=False))
     show(report, rating_tables(report), as_json, folder)

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
@@ -66,21 +66,28 @@ def static(
     from pangu_dialogue.cli.decoding import evaluated_options
     from pangu_dialogue.eval.data.items import TestSet
 
-    evaluated_options(decoding, changes)
+    evaluated_options(decoding, changes)  # Reports a mistake before the slow imports.
     test_set = TestSet(inputs, multi_reference=multi_reference, assistant_only=assistant_only)
-    from pangu_dialogue.eval.backends.loading import Access
-    from pangu_dialogue.eval.backends.local import Aids
+    from pangu_dialogue.eval.backends.base import BackendOptions
+    from pangu_dialogue.eval.backends.loading import load_static_backend
     from pangu_dialogue.eval.reports.tables import score_table
     from pangu_dialogue.eval.tasks.static import evaluate_static
 
-    aids = Aids(knowledge, retrieve_from, safety)
-    system = Access(quantize, devices, concurrency, requests_per_minute, aids).any_system(model)
-    options = evaluated_options(decoding, changes, system.presets, retrieve_from)
+    options = BackendOptions(
+        quantize=quantize,
+        devices=devices,
+        knowledge=knowledge,
+        retrieve_from=retrieve_from,
+        safety=safety,
+        concurrency=concurrency,
+        requests_per_minute=requests_per_minute,
+    )
+    backend = load_static_backend(model, options)
     report = evaluate_static(
-        system,
+        backend,
         test_set,
         out,
-        options=options,
+        decoding=evaluated_options(decoding, changes, backend.presets, retrieve_from),
         protocol=protocol,
         samples=samples,
         seed=seed,
@@ -113,24 +120,14 @@ def score(
     as_json: Json = False,
 ) -> None:
     """Score replies that were made earlier, or by another system."""
-    from pangu_dialogue.eval.data.replies import (
-        estimate_replies,
-        intervals_of,
-        read_replies,
-        values_of,
-        warn_of_cut_off,
-    )
+    from pangu_dialogue.eval.data.replies import count_cut_off, read_replies, warn_of_cut_off
+    from pangu_dialogue.eval.metrics.registry import compute_metrics, scores_to_json
     from pangu_dialogue.eval.reports.tables import score_table
 
-    found = estimate_replies(replies := read_replies(file), protocol)
-    warn_of_cut_off(cut_off := sum(bool(each.cut_off) for each in replies), len(replies))
-    report = {
-        "samples": len(replies),
-        "cut_off": cut_off,
-        "protocol": protocol,
-        "scores": values_of(found),
-        "intervals": intervals_of(found),
-    }
+    replies = read_replies(file)
+    warn_of_cut_off(cut_off := count_cut_off(replies), len(replies))
+    report: dict[str, Any] = {"samples": len(replies), "cut_off": cut_off, "protocol": protocol}
+    report |= scores_to_json(compute_metrics(replies, protocol))
     show(report, [score_table(report)], as_json)
 
 
@@ -155,16 +152,27 @@ def decoding(
     """Run the seven decoding strategies on single-turn and multi-turn contexts."""
     from pangu_dialogue.cli.decoding import evaluated_options
     from pangu_dialogue.decoding import STRATEGIES
-    from pangu_dialogue.eval.backends.loading import Access
+    from pangu_dialogue.eval.backends.base import BackendOptions
+    from pangu_dialogue.eval.backends.loading import load_backends
     from pangu_dialogue.eval.data.items import TestSet
     from pangu_dialogue.eval.reports.tables import strategy_tables
     from pangu_dialogue.eval.tasks.strategies import compare_strategies
 
     strategies = {name: evaluated_options(name, changes) for name in STRATEGIES}
-    system = Access(quantize, devices, concurrency, requests_per_minute).talker(model)
+    options = BackendOptions(
+        quantize=quantize, devices=devices, concurrency=concurrency, requests_per_minute=requests_per_minute
+    )
+    (backend,) = load_backends([model], options)
     test_set = TestSet(inputs, multi_reference=multi_reference, assistant_only=assistant_only)
     report = compare_strategies(
-        system, test_set, out, strategies=strategies, protocol=protocol, samples=samples, seed=seed, overwrite=overwrite
+        backend,
+        test_set,
+        out,
+        strategies=strategies,
+        protocol=protocol,
+        samples=samples,
+        seed=seed,
+        overwrite=overwrite,
     )
     show(report, strategy_tables(report), as_json, out)
 

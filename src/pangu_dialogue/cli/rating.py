@@ -62,18 +62,25 @@ def rate(
     if side_by_side and (len(names) != 2 or len(finished) == 1):
         raise ConfigError("--side-by-side needs two different sources: both models, or both finished dialogues.")
     tasks = tasks_from(finished, samples, seed, side_by_side=side_by_side) if finished else []
-    evaluated_options(decoding, changes)
+    evaluated_options(decoding, changes)  # Reports a mistake before the slow imports.
     openers = sample_openers(read_openers(prompts), samples, seed)
     with listen(host, port) as listener:
         rules = access_rules(listener, host, api_key, allow_host or ())
-        from pangu_dialogue.eval.backends.loading import Access
-        from pangu_dialogue.eval.backends.local import Aids
+        from pangu_dialogue.decoding import DecodingOptions
+        from pangu_dialogue.eval.backends.base import BackendOptions
+        from pangu_dialogue.eval.backends.loading import load_backends
+        from pangu_dialogue.eval.backends.local import LocalModel
         from pangu_dialogue.serve.pages.rating import LiveChats, create_rating_app
 
-        access = Access(quantize, aids=Aids(knowledge, retrieve_from, safety))
-        systems = [access.ready_talker(name) for name in names if not holds_dialogues(name)]
+        options = BackendOptions(quantize=quantize, knowledge=knowledge, retrieve_from=retrieve_from, safety=safety)
+        backends = load_backends([name for name in names if not holds_dialogues(name)], options)
+        for backend in backends:
+            if isinstance(backend, LocalModel):  # Load it now, so that no rater waits for it or meets its errors.
+                backend.chatbot.reply(["你好"], decoding=DecodingOptions(max_tokens=1))
         (store := Store(out, create=bool(names))).add_tasks(tasks)
-        options = {each.name: evaluated_options(decoding, changes, each.presets, retrieve_from) for each in systems}
-        live = LiveChats(systems, openers, options, side_by_side)
+        decodings = {
+            backend.name: evaluated_options(decoding, changes, backend.presets, retrieve_from) for backend in backends
+        }
+        live = LiveChats(backends, openers, decodings, side_by_side)
         run_site(create_rating_app(store, live, asked, raters, rules), listener, "The rating page is")
     ratings(out)

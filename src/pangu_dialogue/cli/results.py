@@ -1,4 +1,4 @@
-"""How an evaluation ends on the terminal."""
+"""Print the result of an `eval` command."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -12,8 +12,11 @@ from pangu_dialogue.console import notice, stdout
 
 
 def show(report: Mapping[str, Any], tables: Iterable[Table], as_json: bool, folder: Path | None = None) -> None:
-    """A run with failures exits with 1."""
-    print(json.dumps(report)) if as_json else stdout.print(*tables)
+    """Print the report as JSON or as tables. If the run had failures, exit with status 1."""
+    if as_json:
+        print(json.dumps(report))
+    else:
+        stdout.print(*tables)
     if folder:
         notice(f"The report is {folder / 'report.html'}")
     if report.get("failed"):
