@@ -77,12 +77,12 @@ def test_raters_at_once_lose_nothing_and_each_task_gets_enough_of_them(store):
     store.add_tasks(task("m", said=f"问{number}") for number in range(8))
 
     def rate_all(rater):
-        while number := store.next_task(rater, raters_each=3):
+        while number := store.next_task(rater, raters_per_task=3):
             store.add_rating(Rating(number, PERSON, rater, marks(1, 0)))
             yield number
 
     with ThreadPoolExecutor(5) as pool:
-        rated = [number for own in pool.map(lambda rater: list(rate_all(rater)), "abcde") for number in own]
+        rated = [number for numbers in pool.map(lambda rater: list(rate_all(rater)), "abcde") for number in numbers]
     assert sorted(rated) == [rating.task for rating in store.contents()[1]]
     assert min(map(rated.count, range(1, 9))) >= 3
 
