@@ -16,12 +16,12 @@ from pangu_dialogue.train.recipes import load_run_config
 
 PEER = Path(__file__).with_name("trainer_peer.py")
 # The Trainer's learning rate, tokens a step, batching and warm-up steps. The one that does best against us counts.
-PEER_RATES = (5e-4, 1e-3, 2e-3, 4e-3)
+PEER_RATES = (1e-3, 2e-3, 4e-3, 8e-3)
 PEER_TRIALS = (
-    *((rate, 1024, "packed", 40) for rate in PEER_RATES),
-    *((2e-3, 1024, "packed", warmup) for warmup in (5, 120)),
-    (1e-3, 512, "packed", 80),
-    (1e-3, 1024, "grouped", 40),
+    *((rate, 1024, "packed", 220) for rate in PEER_RATES),
+    *((2e-3, 1024, "packed", warmup) for warmup in (120, 320)),
+    (1e-3, 512, "packed", 440),
+    (2e-3, 1024, "grouped", 220),
 )
 # Each is a whole run with its own schedule. A loss above the shortest one's is given that run's time.
 OUR_EPOCHS = (0.2, 0.3, 0.45, 0.65)
