@@ -7,13 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from huggingface_hub import split_torch_state_dict_into_shards
-from safetensors.torch import save_file
+from huggingface_hub import save_torch_state_dict
 from torch import Tensor
 
-from pangu_dialogue.console import ProgressBar
+from pangu_dialogue.console import notice
 from pangu_dialogue.errors import ModelError, first_line
-from pangu_dialogue.folders import write_json
 from pangu_dialogue.model.io.folder import check_vocabulary_fits, complete_model_folder, writing_weights
 from pangu_dialogue.model.io.lineage import MODEL_FOLDER
 from pangu_dialogue.model.pangu.network import PanguAlphaConfig, PanguAlphaForCausalLM
@@ -25,6 +23,7 @@ _WORDS, _POSITIONS, _HEAD = "transformer.wte.weight", "transformer.wpe.weight", 
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "mp_rank_*/*.pt", "iter_*/mp_rank_*/*.pt")
 _HEADS_BY_WIDTH = {1024: 16, 2560: 32}
 _PUBLISHED_VOCAB, _PADDED_VOCAB = 40_000, 40_064
+_MAX_SHARD_SIZE = "1GB"
 _MEGATRON_NAMES = {
     "embedding.word_embeddings": "transformer.wte",
     "embedding.position_embeddings": "transformer.wpe",
@@ -187,11 +186,13 @@ def _check_tensors(tensors: Mapping[str, Tensor], outline: PanguAlphaForCausalLM
             )
 
 
-def _write_weights(tensors: dict[str, Tensor], folder: Path) -> None:
-    shards = split_torch_state_dict_into_shards(tensors, max_shard_size="1GB")
-    with ProgressBar("Writing", len(shards.filename_to_tensors), "files") as progress:
-        for file, names in progress.counting(shards.filename_to_tensors.items()):
-            save_file({name: tensors[name].contiguous() for name in names}, folder / file, {"format": "pt"})
-    if shards.is_sharded:
-        index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
-        write_json(folder / "model.safetensors.index.json", index)
+def _write_weights(tensors: Mapping[str, Tensor], folder: Path) -> None:
+    notice("Writing the weights")
+    # The library refuses a view of a larger storage, such as the word table without its padding. DLPack wraps a view
+    # in a storage of its exact size, without a copy. The library also drops a second name for the same tensor.
+    name_at = {tensor.data_ptr(): name for name, tensor in tensors.items()}
+    standalone = {
+        name: torch.from_dlpack(tensor.detach().contiguous()) if name_at[tensor.data_ptr()] == name else tensor.clone()
+        for name, tensor in tensors.items()
+    }
+    save_torch_state_dict(standalone, folder, max_shard_size=_MAX_SHARD_SIZE)

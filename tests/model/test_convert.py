@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pangu_dialogue import Chatbot
+from pangu_dialogue.model.io.folder import load_network
 from pangu_dialogue.model.pangu.network import PanguAlphaConfig, PanguAlphaForCausalLM
 
 IDS = torch.tensor([[5, 17, 2, 40, 33]])
@@ -88,6 +89,18 @@ def test_megatron_converts_to_the_same_logits_in_its_own_precision(convert, orig
     assert finished.status == 0, finished.err
     assert torch.equal(logits_of(tmp_path / "out"), original(IDS).logits)
     assert load_file(tmp_path / "out/model.safetensors")["transformer.wte.weight"].dtype == torch.half
+
+
+def test_views_of_one_buffer_and_shared_tensors_convert_into_shards(convert, original, tmp_path, monkeypatch):
+    monkeypatch.setattr("pangu_dialogue.model.pangu.convert._MAX_SHARD_SIZE", 100_000)
+    weights = original.state_dict()
+    views = torch.cat([tensor.flatten() for tensor in weights.values()]).split([t.numel() for t in weights.values()])
+    weights = {name: view.view_as(weights[name]) for name, view in zip(weights, views, strict=True)}
+    weights["transformer.wqe.weight"] = weights["transformer.wpe.weight"]
+
+    assert convert(save_port(tmp_path / "port", weights)).status == 0
+    assert len(list((tmp_path / "out").glob("model-*.safetensors"))) > 1
+    torch.testing.assert_close(load_network(str(tmp_path / "out"), torch.float32).state_dict(), weights, atol=0, rtol=0)
 
 
 def test_reference_port_gives_the_reference_logits(convert, shared, tmp_path):
