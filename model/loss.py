@@ -1,4 +1,4 @@
-"""The loss of examples under any causal model, computed plainly. Training checks its fast paths against it."""
+"""The reference loss: padded examples through any causal model. Training checks its fast paths against it."""
 
 from collections.abc import Sequence
 
@@ -14,10 +14,10 @@ def token_nats(model: PreTrainedModel, examples: Sequence[Example]) -> Tensor:
     """The loss of each supervised token, in reading order: [supervised tokens]."""
     width = max(len(example.ids) for example in examples)
     # The padding is on the right, where a causal model cannot see it.
-    ids = torch.tensor([each.ids + [0] * (width - len(each.ids)) for each in examples], device=model.device)
-    supervised = [each.supervised + [False] * (width - len(each.ids)) for each in examples]
-    predicts = torch.tensor(supervised, device=model.device)[:, 1:]
-    logits = model(input_ids=ids[:, :-1], use_cache=False, logits_to_keep=predicts).logits
+    ids = torch.tensor([example.ids + [0] * (width - len(example.ids)) for example in examples], device=model.device)
+    supervised = [example.supervised + [False] * (width - len(example.ids)) for example in examples]
+    is_target = torch.tensor(supervised, device=model.device)[:, 1:]
+    logits = model(input_ids=ids[:, :-1], use_cache=False, logits_to_keep=is_target).logits
     if logits.ndim == 3:  # The model has ignored logits_to_keep.
-        logits = logits[predicts]
-    return functional.cross_entropy(logits.float(), ids[:, 1:][predicts], reduction="none")
+        logits = logits[is_target]
+    return functional.cross_entropy(logits.float(), ids[:, 1:][is_target], reduction="none")

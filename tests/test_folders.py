@@ -98,7 +98,7 @@ def test_second_writer_is_refused(tmp_path):
 @pytest.mark.parametrize(("version", "steps"), [(1, "ab"), (2, "b"), (3, "")])
 def test_manifest_goes_through_the_migrations_after_its_version(write, version, steps):
     kind = FolderKind(
-        "notebook", "notebook.json", [lambda own, step=step: own | {"steps": own["steps"] + step} for step in "ab"]
+        "notebook", "notebook.json", [lambda old, step=step: old | {"steps": old["steps"] + step} for step in "ab"]
     )
     folder = write("notebook.json", json.dumps({"format": "notebook", "format_version": version, "steps": ""})).parent
     assert kind.read_manifest(folder) == {"format": "notebook", "format_version": 3, "steps": steps}

@@ -88,12 +88,17 @@ def test_help_and_cleaning_never_import_torch(tmp_path):
         assert "typer" in imports and not re.search(r"\| +(torch|transformers)$", imports, re.MULTILINE)
 
 
+def test_decoding_options_never_import_torch():
+    program = "import sys; from pangu_dialogue import DecodingOptions; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_no_file_beside_the_training_script_shadows_a_library(checkout):
     names = {path.stem for path in (checkout / "train").iterdir()} - {"__init__", "__pycache__"}
     assert not names & (sys.stdlib_module_names | packages_distributions().keys())
 
 
-def test_demo_goes_on_as_it_began(cli, tmp_path, monkeypatch):
+def test_resumed_demo_keeps_its_choice_of_from_scratch(cli, tmp_path, monkeypatch):
     def note_start(supervisor, _):
         supervisor._config.output_dir.mkdir(exist_ok=True)
         starts.append(supervisor._config.init_from)

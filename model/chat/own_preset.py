@@ -1,4 +1,4 @@
-"""A model's own presets, and the corpus that `ranked` retrieves from, as recorded in its folder."""
+"""The decoding presets that are stored in a model folder, and the corpus that `ranked` retrieves from."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +10,7 @@ from pangu_dialogue.decoding import DEFAULT_PRESET, PRESETS, RANKED, DecodingOpt
 from pangu_dialogue.errors import ModelError
 from pangu_dialogue.folders import FolderKind, Manifest, unused_path
 from pangu_dialogue.model.chat.bank import ReplyBank
-from pangu_dialogue.model.io.lineage import data_paths, own_decoding, read_lineage, remember_data_paths
+from pangu_dialogue.model.io.lineage import data_paths, read_lineage, recorded_decoding, remember_data_paths
 
 # Version 1 kept a copy of the corpus in the model folder, under this name.
 _COPIED_CORPUS = "reply_bank.jsonl"
@@ -24,7 +24,7 @@ _VERSION_1_DEFAULTS = {
 
 
 def _from_version_1(manifest: Manifest) -> Manifest:
-    """Version 1 left out the options that had their default, so a new default would have changed the preset."""
+    """Version 1 omitted options that had their default value. Fill in the defaults of that time."""
     options = manifest.get("options")
     return manifest | {"options": _VERSION_1_DEFAULTS | options} if isinstance(options, dict) else manifest
 
@@ -33,8 +33,9 @@ RANKED_PRESET = FolderKind("ranked preset", "ranked.json", migrations=[_from_ver
 
 
 def presets_of(place: str) -> dict[str, DecodingOptions]:
+    """All presets, with `chat` and `ranked` replaced by the ones that the model folder stores."""
     path, presets = Path(place) / RANKED_PRESET.manifest, dict(PRESETS)
-    if default := own_decoding(read_lineage(place)):
+    if default := recorded_decoding(read_lineage(place)):
         presets[DEFAULT_PRESET] = stored_options(default, place)
     if path.exists():
         options = (RANKED_PRESET.read_manifest(path.parent) or {}).get("options")
@@ -45,16 +46,16 @@ def presets_of(place: str) -> dict[str, DecodingOptions]:
 
 
 def own_corpus(place: str) -> Path | None:
-    """The corpus that the model's preset was tuned to retrieve from, if this machine has it."""
+    """The corpus that `eval tune` retrieved from, or None if there was none or it cannot be found."""
     folder = Path(place)
-    named = (RANKED_PRESET.read_manifest(folder) or {}).get("retrieves_from")
-    if not named:
+    corpus_entry = (RANKED_PRESET.read_manifest(folder) or {}).get("retrieves_from")
+    if not corpus_entry:
         return folder / _COPIED_CORPUS if (folder / _COPIED_CORPUS).exists() else None
-    path = data_paths(folder).get(named["fingerprint"])
+    path = data_paths(folder).get(corpus_entry["fingerprint"])
     if path and Path(path).exists():
         return Path(path)
     warn(
-        f"{place}: its ranked preset retrieves from {named['name']}, which was not found, so it only generates. "
+        f"{place}: its ranked preset retrieves from {corpus_entry['name']}, which was not found, so it only generates. "
         "Name that corpus with --retrieve-from."
     )
     return None
@@ -65,12 +66,12 @@ def bank_in(corpus: Path) -> ReplyBank:
 
 
 def save_preset(folder: Path, options: DecodingOptions, corpus: Selection | None, report: Mapping[str, Any]) -> None:
-    """The corpus is named and never copied, since whoever gets the model would get its text."""
-    named = corpus and {"name": corpus.input.name, "fingerprint": corpus.fingerprint}
+    """Store the `ranked` preset. The corpus is only named, because a copy would be shared along with the model."""
+    corpus_entry = corpus and {"name": corpus.input.name, "fingerprint": corpus.fingerprint}
     path, copy = corpus and corpus.input.path.resolve(), folder.resolve() / _COPIED_CORPUS
     if copy.exists():  # It may be the only copy, so it is moved and not deleted.
         moved = copy.rename(unused_path(copy.parent.with_name(f"{copy.parent.name}-{_COPIED_CORPUS}")))
         notice(f"The corpus that was in the model folder is in {moved}")
         path = moved if path == copy else path
-    RANKED_PRESET.write_manifest(folder, {**report, "retrieves_from": named, "options": options.model_dump()})
-    remember_data_paths(folder, {named["fingerprint"]: str(path)} if named else {})
+    RANKED_PRESET.write_manifest(folder, {**report, "retrieves_from": corpus_entry, "options": options.model_dump()})
+    remember_data_paths(folder, {corpus_entry["fingerprint"]: str(path)} if corpus_entry else {})

@@ -1,4 +1,8 @@
-"""Find, load and save model folders. A load gives every weight or fails, and never runs code from the folder."""
+"""Find, load and save model folders.
+
+Loading fails if any weight is missing, and never runs code from the folder. `place` is what `locate_model` returns:
+the path of a model folder, or a Hugging Face id.
+"""
 
 import os
 import re
@@ -30,8 +34,8 @@ from pangu_dialogue.model.io.generation_config import generation_config
 from pangu_dialogue.model.io.lineage import (
     MODEL_FOLDER,
     Stage,
-    own_decoding,
     paths_in,
+    recorded_decoding,
     remember_data_paths,
     without_paths,
 )
@@ -40,9 +44,9 @@ from pangu_dialogue.model.tokenization.chat_format import ChatFormat
 from pangu_dialogue.model.tokenization.training import TOKENIZER_FOLDER
 
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?", re.ASCII)
-# For a network whose positions have no limit of their own.
+# Used when a model's config states no maximum length.
 _DEFAULT_CONTEXT_TOKENS = 2048
-_WHAT_TO_GIVE = "Give a model folder, a finished run folder, a Hugging Face id or builtin."
+_MODEL_HINT = "Give a model folder, a finished run folder, a Hugging Face id or builtin."
 
 
 def locate_model(name: str | Path) -> str:
@@ -56,15 +60,15 @@ def locate_model(name: str | Path) -> str:
             f"{path}: this run has not finished, so it holds no model yet. Run its training again to resume."
         )
     if path.exists():
-        raise ModelError(f"{path}: there is no model here (no config.json). {_WHAT_TO_GIVE}")
-    # `runs/typo` looks like a hub id, but beside a `runs` folder it is a path, and not worth a request.
+        raise ModelError(f"{path}: there is no model here (no config.json). {_MODEL_HINT}")
+    # `runs/typo` looks like a hub id. If a `runs` folder exists, it is reported as a mistyped path instead.
     if isinstance(name, Path) or not _HUB_ID.fullmatch(name) or ("/" in name and path.parent.exists()):
-        raise ModelError(f"{name}: no such folder. {_WHAT_TO_GIVE}")
+        raise ModelError(f"{name}: no such folder. {_MODEL_HINT}")
     return name
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def _silence_transformers() -> Iterator[None]:
     verbosity, had_bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()
@@ -77,9 +81,9 @@ def _quietly() -> Iterator[None]:
 
 
 @contextmanager
-def _loading(place: str, what: str) -> Iterator[None]:
+def _explain_load_errors(place: str, what: str) -> Iterator[None]:
     try:
-        with _quietly():
+        with _silence_transformers():
             yield
     # Four libraries parse these files, and each raises its own kinds of error for a damaged one.
     except Exception as error:
@@ -88,7 +92,7 @@ def _loading(place: str, what: str) -> Iterator[None]:
                 f"{place}: the {what} does not load ({first_line(error)}). Copy or train it again."
             ) from None
         raise ModelError(
-            f"{place}: no such folder, and it does not load from the hub ({first_line(error)}). {_WHAT_TO_GIVE}"
+            f"{place}: no such folder, and it does not load from the hub ({first_line(error)}). {_MODEL_HINT}"
         ) from None
 
 
@@ -100,7 +104,7 @@ def load_tokenizer(place: str) -> PreTrainedTokenizerBase:
     TOKENIZER_FOLDER.read_manifest(Path(place))
     if lacks_tokenizer(place):
         raise ModelError(f"{place}: it was converted without a tokenizer. Convert it again with --vocab.")
-    with _loading(place, "tokenizer"):
+    with _explain_load_errors(place, "tokenizer"):
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
     # Without its files, a stock tokenizer loads with no vocabulary and no complaint.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -110,13 +114,13 @@ def load_tokenizer(place: str) -> PreTrainedTokenizerBase:
 
 def load_config(place: str) -> PreTrainedConfig:
     MODEL_FOLDER.read_manifest(Path(place))
-    with _loading(place, "model"):
+    with _explain_load_errors(place, "model"):
         config: PreTrainedConfig = AutoConfig.from_pretrained(place, trust_remote_code=False)
     return config
 
 
 def weights_fingerprint(name: str) -> list[str]:
-    """A folder's checksums, or a hub model's commit."""
+    """The checksums of a folder's weight files, or a hub model's commit hash."""
     folder = Path(place := locate_model(name))
     if not folder.exists():
         load_config(place)
@@ -125,15 +129,15 @@ def weights_fingerprint(name: str) -> list[str]:
 
 
 def outline_of(config: PreTrainedConfig, place: str) -> PreTrainedModel:
-    """The network with no memory behind its weights."""
-    with _loading(place, "model"), torch.device("meta"):
-        outline: PreTrainedModel = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    return outline
+    """The network on the meta device: its weights have shapes but take no memory."""
+    with _explain_load_errors(place, "model"), torch.device("meta"):
+        meta_model: PreTrainedModel = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    return meta_model
 
 
 def load_network(place: str, dtype: torch.dtype, config: PreTrainedConfig | None = None) -> PreTrainedModel:
     MODEL_FOLDER.read_manifest(Path(place))
-    with _loading(place, "model"):
+    with _explain_load_errors(place, "model"):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             place,
             config=config,
@@ -144,16 +148,16 @@ def load_network(place: str, dtype: torch.dtype, config: PreTrainedConfig | None
             ignore_mismatched_sizes=True,  # Reported below, by name.
         )
     network: PreTrainedModel = loaded[0]
-    # transformers fills such gaps with random weights and carries on.
-    faults = {
+    # transformers only warns about these, and initializes the missing weights at random.
+    mismatches = {
         "lack": "missing_keys",
         "have the wrong shape for": "mismatched_keys",
         "have no place for": "unexpected_keys",
     }
-    for fault, key in faults.items():
+    for mismatch, key in mismatches.items():
         if names := sorted(name if isinstance(name, str) else name[0] for name in loaded[1][key]):
             raise ModelError(
-                f"{place}: the weights and config.json do not match: they {fault} {names[0]} "
+                f"{place}: the weights and config.json do not match: they {mismatch} {names[0]} "
                 f"({len(names)} in all). Copy or train the model again."
             )
     return network
@@ -173,7 +177,7 @@ def check_vocabulary_fits(model: PreTrainedModel, tokenizer: PreTrainedTokenizer
 
 @contextmanager
 def writing_weights() -> Iterator[None]:
-    """safetensors reports a failed write only in the text of an error of its own."""
+    """Turn a failed write into an OSError. safetensors gives the error number only in its message."""
     try:
         yield
     except SafetensorError as error:
@@ -185,7 +189,7 @@ def writing_weights() -> Iterator[None]:
 def save_model(
     model: PreTrainedModel, chat_format: ChatFormat, lineage: list[Stage], folder: Path, *, overwrite: bool = False
 ) -> None:
-    with MODEL_FOLDER.create(folder, overwrite=overwrite) as staging, writing_weights(), _quietly():
+    with MODEL_FOLDER.create(folder, overwrite=overwrite) as staging, writing_weights(), _silence_transformers():
         model.generation_config = GenerationConfig()
         model.save_pretrained(staging, max_shard_size="2GB")  # Each file is built in memory.
         complete_model_folder(staging, model, chat_format, without_paths(lineage))
@@ -195,9 +199,9 @@ def save_model(
 def complete_model_folder(
     folder: Path, model: PreTrainedModel, chat_format: ChatFormat | None, lineage: list[Stage]
 ) -> None:
-    """Add all that goes beside the weights and their config."""
+    """Add the generation config, the tokenizer, the model card and the manifest to a folder of saved weights."""
     if chat_format:
-        options = stored_options(own, folder) if (own := own_decoding(lineage)) else PRESETS[DEFAULT_PRESET]
+        options = stored_options(stored, folder) if (stored := recorded_decoding(lineage)) else PRESETS[DEFAULT_PRESET]
         generation_config(options, chat_format).save_pretrained(folder)
         chat_format.tokenizer.save_pretrained(folder)
     for weights in folder.glob("*.safetensors"):

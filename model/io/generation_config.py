@@ -1,4 +1,4 @@
-"""Decoding options in transformers' terms, for `generate` and for the tools that read a model folder."""
+"""Convert DecodingOptions to a transformers GenerationConfig, for `generate` and for other tools."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from pangu_dialogue.model.tokenization.chat_format import ChatFormat
 
 
 def generation_config(options: DecodingOptions, chat_format: ChatFormat) -> GenerationConfig:
-    """Without the penalties on repetition, and with no-repeat always over all tokens of context and reply."""
+    """An approximation: repetition penalties are left out, and n-gram blocking covers all prompt and reply tokens."""
     end_id, tokenizer = chat_format.end_id, chat_format.tokenizer
     settings: dict[str, Any] = {"do_sample": options.samples, "num_beams": options.num_beams}
     if options.samples:

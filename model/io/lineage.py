@@ -1,6 +1,7 @@
-"""What a model folder records of its origin.
+"""A model's lineage: the training stages and the data that produced it.
 
-A model folder gets shared, so it names its data and gives no path. The paths are in a hidden file beside the folder.
+Model folders get shared, so the lineage gives each dataset's name and fingerprint but not its path. The paths are kept
+in a hidden file next to the folder.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,9 +20,9 @@ _INPUT_KEYS = ("data", "valid")
 
 
 def _from_version_1(manifest: Manifest) -> Manifest:
-    """Version 1 has each input's path in place of its name. Those paths go on being used."""
+    """Version 1 stored each input's path and no name. Add the name, and keep the path."""
     for stage in manifest.get("lineage", ()):
-        for entry in _inputs_of([stage]):
+        for entry in _data_entries([stage]):
             entry["name"] = Path(entry["path"]).name
         if "loss_turns" in stage:
             stage["began_in_version"] = 1
@@ -31,24 +32,24 @@ def _from_version_1(manifest: Manifest) -> Manifest:
 MODEL_FOLDER = FolderKind("model folder", TOKENIZER_FOLDER.manifest, migrations=[_from_version_1])
 
 
-def _inputs_of(lineage: Sequence[Stage]) -> list[dict[str, Any]]:
+def _data_entries(lineage: Sequence[Stage]) -> list[dict[str, Any]]:
     return [entry for stage in lineage for key in _INPUT_KEYS for entry in stage.get(key, ())]
 
 
 def read_lineage(place: str) -> list[Stage]:
     """The training stages behind a model, oldest first. Empty for one that was trained elsewhere.
 
-    An input has a `path` only where that is known, which it is not for a model folder that was copied alone.
+    An input has a `path` only if the hidden file of paths is next to the folder, which it may not be after a copy.
     """
     lineage, paths = list((MODEL_FOLDER.read_manifest(Path(place)) or {}).get("lineage", [])), data_paths(Path(place))
-    for entry in _inputs_of(lineage):
+    for entry in _data_entries(lineage):
         if entry["fingerprint"] in paths:
             entry["path"] = paths[entry["fingerprint"]]
     return list(map(_with_packaged_data, lineage)) if Path(place).resolve() == BUILTIN_FOLDER else lineage
 
 
 def _with_packaged_data(stage: Stage) -> Stage:
-    """Only the everyday corpus is installed. The others are named apart, so that nothing looks for them."""
+    """Of the builtin model's data, only the everyday corpus is installed. The rest is listed under `other_data`."""
     installed = {
         key: [entry | {"path": str(EVERYDAY_CORPUS)} for entry in stage[key] if entry["name"] == EVERYDAY_CORPUS.name]
         for key in _INPUT_KEYS
@@ -58,30 +59,30 @@ def _with_packaged_data(stage: Stage) -> Stage:
     )
 
 
-def own_decoding(lineage: Sequence[Stage]) -> dict[str, Any] | None:
-    """The default decoding that the latest stage to name one has set. A finetuned model thus keeps its base's."""
+def recorded_decoding(lineage: Sequence[Stage]) -> dict[str, Any] | None:
+    """The default decoding options of the latest stage that set any. A finetuned model inherits its base model's."""
     return next((stage["decoding"] for stage in reversed(lineage) if stage.get("decoding")), None)
 
 
 def recorded_selection(entry: Mapping[str, Any]) -> Selection:
-    """An input of a stage, if it is still where it was and as it was."""
+    """Open one input of a stage. Raises CorpusError if it has moved or changed."""
     if "path" not in entry:
         raise CorpusError(f"{entry['name']}: the model folder does not say where it is.")
     selection = Selection(Input(Path(entry["path"])), entry["split"])
-    # Changed data might hold what was once held out, and its loss would not compare with the earlier one.
+    # Changed data could contain dialogues that were held out, and its loss could not be compared with earlier ones.
     if not selection.matches(entry["fingerprint"]):
         raise CorpusError(f"{selection}: it has changed since the training.")
     return selection
 
 
 def paths_in(lineage: Sequence[Stage]) -> dict[str, str]:
-    return {entry["fingerprint"]: entry["path"] for entry in _inputs_of(lineage) if "path" in entry}
+    return {entry["fingerprint"]: entry["path"] for entry in _data_entries(lineage) if "path" in entry}
 
 
 def without_paths(lineage: Sequence[Stage]) -> list[Stage]:
     def shareable(key: str, value: Any) -> Any:
         if key in _INPUT_KEYS:
-            return [{name: each for name, each in entry.items() if name != "path"} for entry in value]
+            return [{field: content for field, content in entry.items() if field != "path"} for entry in value]
         is_path = key in ("init_from", "converted_from") and value and value.startswith(("/", "~", "."))
         return folder_name(Path(value)) if is_path else value
 
@@ -89,7 +90,7 @@ def without_paths(lineage: Sequence[Stage]) -> list[Stage]:
 
 
 def folder_name(folder: Path) -> str:
-    """A run's model goes by the name of the run."""
+    """The name to show for a model folder. `runs/first/model` is called `first`."""
     return folder.parent.name if folder.name == "model" else folder.name
 
 
@@ -99,8 +100,8 @@ def _paths_file(folder: Path) -> tuple[FolderKind, Path]:
 
 
 def data_paths(folder: Path) -> dict[str, str]:
-    """Where the data that a model folder names lies on this machine, by its fingerprint."""
-    if not folder.resolve().name:  # The root has nothing beside it.
+    """The local path of each dataset that a model folder names, keyed by its fingerprint."""
+    if not folder.resolve().name:  # The file system's root has no sibling.
         return {}
     kind, parent = _paths_file(folder)
     return dict((kind.read_manifest(parent) or {}).get("paths", {}))

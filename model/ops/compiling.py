@@ -1,4 +1,4 @@
-"""Compile a file of C kernels at first use. Where that cannot be done, their callers use torch's own operations."""
+"""Compile a file of C kernels at first use, and cache the shared library."""
 
 import ctypes
 import hashlib
@@ -21,17 +21,18 @@ _FLAGS = ("-mavx2", "-mfma", "-mf16c", "-fopenmp", "-shared", "-fPIC", "-lm")
 
 
 def compiled(source: Path, *flags: str) -> ctypes.CDLL | None:
-    fits = sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return _library(source, (*flags, *_FLAGS)) if fits and os.environ.get(SWITCH) != "off" else None
+    """None if the kernels are switched off or do not compile here. The caller then uses torch's operations."""
+    is_supported = sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return _library(source, (*flags, *_FLAGS)) if is_supported and os.environ.get(SWITCH) != "off" else None
 
 
 @cache
 def _library(source: Path, flags: tuple[str, ...]) -> ctypes.CDLL | None:
     digest = hashlib.sha256(source.read_bytes() + repr(flags).encode()).hexdigest()[:16]
     with tempfile.TemporaryDirectory() as scratch:
-        for place in (cache_folder(), Path(scratch)):  # A home folder may be read-only.
+        for folder in (cache_folder(), Path(scratch)):  # The cache folder may be read-only.
             with suppress(OSError, subprocess.CalledProcessError):
-                return _load(place / f"{source.stem}-{digest}.so", source, flags)
+                return _load(folder / f"{source.stem}-{digest}.so", source, flags)
     warn(f"The CPU kernels do not compile, so slower ones are used. Install gcc, or set {SWITCH}=off.")
     return None
 

@@ -1,17 +1,17 @@
-"""Dropout that is cheap on a CPU, where torch draws its mask one number at a time."""
+"""Faster dropout for CPUs. torch draws the mask one number at a time, and NumPy draws it in bulk."""
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-_LEVELS = 2**16
+_LEVELS = 2**16  # Each element gets 16 random bits.
 
 
 class Dropout(nn.Dropout):
     def forward(self, input: Tensor) -> Tensor:
         if not (self.training and self.p and input.is_cpu):
             return super().forward(input)
-        # Seeded from torch, so that its seed, and the replay of a checkpointed block, still decide the mask.
+        # The seed comes from torch, so `torch.manual_seed` and activation checkpointing reproduce the mask.
         bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-input.numel() // 4))
         dropped_levels = min(round(self.p * _LEVELS), _LEVELS - 1)
         kept = bits.view(np.uint16)[: input.numel()] >= dropped_levels

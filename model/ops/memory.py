@@ -1,4 +1,4 @@
-"""How a CPU's memory is taken and given back. Page faults and small pages can cost a tenth of a step."""
+"""CPU memory allocation. Page faults and small pages can otherwise take a tenth of a step's time."""
 
 import ctypes
 import math
@@ -14,24 +14,24 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Arena:
-    """For weights and caches, in huge pages. Its tensors take no memory until they are written."""
+    """Allocates weights and caches in huge pages. A tensor uses no physical memory until it is written."""
 
     def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8)
+        self._free = torch.empty(0, dtype=torch.uint8)
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
-        if size > len(self._rest):
+        if size > len(self._free):
             block = mmap.mmap(-1, max(size, _BLOCK_BYTES), flags=mmap.MAP_PRIVATE)
-            with suppress(AttributeError, OSError):  # Only Linux has them, and not every Linux.
+            with suppress(AttributeError, OSError):  # Huge pages need a Linux kernel that supports them.
                 block.madvise(mmap.MADV_HUGEPAGE)
-            self._rest = torch.frombuffer(block, dtype=torch.uint8)
-        taken, self._rest = self._rest[:size], self._rest[size + -size % _ALIGNMENT :]
-        return taken.view(dtype).view(shape)
+            self._free = torch.frombuffer(block, dtype=torch.uint8)
+        allocated, self._free = self._free[:size], self._free[size + -size % _ALIGNMENT :]
+        return allocated.view(dtype).view(shape)
 
 
 def keep_freed_memory() -> None:
-    """glibc hands a step's tensors back to the system, and the next step then pays a fault for each of their pages."""
+    """Stop glibc from returning freed memory to the system. The next step would fault every page in again."""
     if platform.libc_ver()[0] == "glibc":
         library = ctypes.CDLL(None)
         library.mallopt(_M_MMAP_THRESHOLD, 2**26)

@@ -1,4 +1,7 @@
-"""Attention within each example of a packed row, without a mask over the whole row."""
+"""Causal attention within each example of a packed row, without building a mask over the whole row.
+
+It uses the first kernel that fits: variable-length FlashAttention on a GPU, our C kernel on a CPU, or torch's SDPA.
+"""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -18,8 +21,8 @@ BLOCK_TOKENS = 48
 _UNSUPPORTED_OPTIONS = ("softcap", "s_aux", "position_bias")
 
 
-class Run(NamedTuple):
-    """Blocks of one length, which share a call of the kernel. mask: [blocks, 1, length, length], if they need one."""
+class BlockGroup(NamedTuple):
+    """Consecutive blocks of equal length, which share one SDPA call. mask: [blocks, 1, length, length], or None."""
 
     blocks: int
     length: int
@@ -27,28 +30,29 @@ class Run(NamedTuple):
 
 
 class Segments:
-    """Where the examples lie. For torch's plain kernel, short neighbours form a block, since each call has its cost."""
+    """The boundaries of the examples in a packed row."""
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         self._lengths, self.longest = lengths, max(lengths)
         self.bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
 
     @cached_property
-    def runs(self) -> list[Run]:
+    def groups(self) -> list[BlockGroup]:
+        """Each SDPA call has a fixed cost, so neighbouring short examples are joined into one masked block."""
         blocks: list[list[int]] = []
         for length in self._lengths:
             if blocks and sum(blocks[-1]) + length <= BLOCK_TOKENS:
                 blocks[-1].append(length)
             else:
                 blocks.append([length])
-        return [self._run_of(list(run), length) for length, run in groupby(blocks, sum)]
+        return [self._group(list(group), length) for length, group in groupby(blocks, sum)]
 
-    def _run_of(self, blocks: list[list[int]], length: int) -> Run:
+    def _group(self, blocks: list[list[int]], length: int) -> BlockGroup:
         if all(len(block) == 1 for block in blocks):
-            return Run(len(blocks), length, None)
+            return BlockGroup(len(blocks), length, None)
         numbers = [[number for number, size in enumerate(block) for _ in range(size)] for block in blocks]
         example = torch.tensor(numbers, device=self.bounds.device)
-        return Run(len(blocks), length, (example[:, None, :, None] == example[:, None, None, :]).tril())
+        return BlockGroup(len(blocks), length, (example[:, None, :, None] == example[:, None, None, :]).tril())
 
 
 def fits_flash_kernel(query: Tensor, value: Tensor, dropout: float) -> bool:
@@ -89,33 +93,35 @@ def packed_attention(
     """query, key, value: [1, heads, tokens, head_width]. Returns [1, tokens, heads, head_width]."""
     refuse_unsupported(options)
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-    shared: dict[str, Any] = {"scale": scaling, "enable_gqa": key.shape[1] != query.shape[1]}
+    kernel_options: dict[str, Any] = {"scale": scaling, "enable_gqa": key.shape[1] != query.shape[1]}
     if fits_flash_kernel(query, value, dropout):
         window = (-1 if sliding_window is None else sliding_window - 1, 0)
         bounds, longest = segments.bounds, segments.longest
-        mixed: Any = varlen_attn(query, key, value, bounds, bounds, longest, longest, window_size=window, **shared)
-        return mixed.unsqueeze(0), None
+        output: Any = varlen_attn(
+            query, key, value, bounds, bounds, longest, longest, window_size=window, **kernel_options
+        )
+        return output.unsqueeze(0), None
     if sliding_window is None and _fits_cpu_kernel(query, key, value, dropout):
         scale = query.shape[-1] ** -0.5 if scaling is None else scaling
         return CausalAttention.apply(query, key, value, segments.bounds, scale).unsqueeze(0), None
 
-    sizes = [run.blocks * run.length for run in segments.runs]
-    pieces = []
-    for run, *states in zip(segments.runs, query.split(sizes), key.split(sizes), value.split(sizes), strict=True):
-        mask = _within_window(run, sliding_window, query.device)
-        queries, keys, values = (each.unflatten(0, run[:2]).transpose(1, 2) for each in states)
-        mixed = functional.scaled_dot_product_attention(
-            queries, keys, values, attn_mask=mask, dropout_p=dropout, is_causal=mask is None, **shared
+    sizes = [group.blocks * group.length for group in segments.groups]
+    outputs = []
+    for group, *states in zip(segments.groups, query.split(sizes), key.split(sizes), value.split(sizes), strict=True):
+        mask = _sliding_window_mask(group, sliding_window, query.device)
+        queries, keys, values = (tensor.unflatten(0, group[:2]).transpose(1, 2) for tensor in states)
+        output = functional.scaled_dot_product_attention(
+            queries, keys, values, attn_mask=mask, dropout_p=dropout, is_causal=mask is None, **kernel_options
         )
-        pieces.append(mixed.transpose(1, 2).flatten(0, 1))
-    return torch.cat(pieces).unsqueeze(0), None
+        outputs.append(output.transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs).unsqueeze(0), None
 
 
-def _within_window(run: Run, window: int | None, device: torch.device) -> Tensor | None:
-    if window is None or run.length <= window:
-        return run.mask
-    causal = torch.ones(run.length, run.length, dtype=torch.bool, device=device).tril()
-    return (causal if run.mask is None else run.mask).triu(1 - window)
+def _sliding_window_mask(group: BlockGroup, window: int | None, device: torch.device) -> Tensor | None:
+    if window is None or group.length <= window:
+        return group.mask
+    causal = torch.ones(group.length, group.length, dtype=torch.bool, device=device).tril()
+    return (causal if group.mask is None else group.mask).triu(1 - window)
 
 
 AttentionInterface.register(PACKED_ATTENTION, packed_attention)

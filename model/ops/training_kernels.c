@@ -1,4 +1,4 @@
-// The parts of a training step that torch does slowly on a CPU. Tensors are fp32, or bf16 if `half` is set.
+// The parts of a training step that torch does slowly on a CPU. Tensors are fp32, or bf16 if `bf16` is set.
 // All arithmetic is in fp32, and no result depends on the number of threads.
 
 #include <math.h>
@@ -16,14 +16,14 @@ enum { BLOCK = 32, CHUNK = 1024 };
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef union { float value; uint32_t bits; } word;
 
-static inline void load(float *restrict to, const void *tensor, int64_t at, int64_t count, int half) {
-    if (!half) { memcpy(to, (const float *)tensor + at, 4 * count); return; }
+static inline void load(float *restrict to, const void *tensor, int64_t at, int64_t count, int bf16) {
+    if (!bf16) { memcpy(to, (const float *)tensor + at, 4 * count); return; }
     const uint16_t *from = (const uint16_t *)tensor + at;
     for (int64_t i = 0; i < count; i++) to[i] = (word){.bits = (uint32_t)from[i] << 16}.value;
 }
 
-static inline void store(void *tensor, int64_t at, const float *restrict from, int64_t count, int half) {
-    if (!half) { memcpy((float *)tensor + at, from, 4 * count); return; }
+static inline void store(void *tensor, int64_t at, const float *restrict from, int64_t count, int bf16) {
+    if (!bf16) { memcpy((float *)tensor + at, from, 4 * count); return; }
     uint16_t *to = (uint16_t *)tensor + at;
     for (int64_t i = 0; i < count; i++) {  // Rounds to even, and keeps a NaN.
         uint32_t bits = (word){.value = from[i]}.bits;
@@ -31,7 +31,7 @@ static inline void store(void *tensor, int64_t at, const float *restrict from, i
     }
 }
 
-// For x <= 0, in a form that the compiler vectorizes. The floor keeps slow subnormal numbers out of later products.
+// exp(x) for x <= 0, in a form that the compiler vectorizes. Clamping at -50 avoids subnormal numbers, which are slow.
 static inline float exp_of_negative(float x) {
     x = x < -50.f ? -50.f : x;
     word shifted = {.value = x * 1.44269504f + 12582912.f};
@@ -59,29 +59,29 @@ static inline float softmax(float *restrict values, int kept, int count) {
 }
 
 // Writes each row's loss to `nats`, and replaces its logits by their gradient. Returns 0 if memory ran out.
-int cross_entropy(void *logits, const int64_t *targets, float *nats, int64_t rows, int vocab, int half, int threads) {
+int cross_entropy(void *logits, const int64_t *targets, float *nats, int64_t rows, int vocab, int bf16, int threads) {
     int succeeded = 1;
 #pragma omp parallel for num_threads(threads) reduction(& : succeeded)
     for (int64_t row = 0; row < rows; row++) {
         float *values = malloc(4 * vocab);
         if (!values) { succeeded = 0; continue; }
-        load(values, logits, row * vocab, vocab, half);
-        float wanted = values[targets[row]];
-        nats[row] = softmax(values, vocab, vocab) - wanted;
+        load(values, logits, row * vocab, vocab, bf16);
+        float target_logit = values[targets[row]];
+        nats[row] = softmax(values, vocab, vocab) - target_logit;
         values[targets[row]] -= 1;
-        store(logits, row * vocab, values, vocab, half);
+        store(logits, row * vocab, values, vocab, bf16);
         free(values);
     }
     return succeeded;
 }
 
-// The exact GELU, or with `by_output` its gradient. The normal distribution is by Abramowitz and Stegun's 26.2.17.
-void gelu(const void *input, const void *by_output, void *result, int64_t count, int half, int threads) {
+// The exact GELU, or with `grad_output` its gradient. The normal distribution is by Abramowitz and Stegun's 26.2.17.
+void gelu(const void *input, const void *grad_output, void *result, int64_t count, int bf16, int threads) {
 #pragma omp parallel for num_threads(threads)
     for (int64_t at = 0; at < count; at += CHUNK) {
         float x[CHUNK], slope[CHUNK], factor[CHUNK];
         int64_t size = count - at < CHUNK ? count - at : CHUNK;
-        load(x, input, at, size, half);
+        load(x, input, at, size, bf16);
         for (int64_t i = 0; i < size; i++) {
             float density = 0.39894228f * exp_of_negative(-0.5f * x[i] * x[i]), t = 1 / (1 + 0.2316419f * fabsf(x[i]));
             float tail = density * t *
@@ -90,23 +90,24 @@ void gelu(const void *input, const void *by_output, void *result, int64_t count,
             slope[i] = below + x[i] * density;
             x[i] *= below;
         }
-        if (by_output) {
-            load(factor, by_output, at, size, half);
+        if (grad_output) {
+            load(factor, grad_output, at, size, bf16);
             for (int64_t i = 0; i < size; i++) x[i] = slope[i] * factor[i];
         }
-        store(result, at, x, size, half);
+        store(result, at, x, size, bf16);
     }
 }
 
-// c[rows, columns] = a[rows, inner] @ b[inner, columns], or += with `adds`. `a` has two strides, so it may be transposed.
+// c[rows, columns] = a[rows, inner] @ b[inner, columns], or += with `accumulate`.
+// `a` has two strides, so it may be transposed.
 static inline void multiply(float *c, int c_row, const float *a, int a_row, int a_inner, const float *b, int b_row,
-                            int rows, int columns, int inner, int adds) {
+                            int rows, int columns, int inner, int accumulate) {
     for (int row = 0; row < rows; row += TILE_ROWS)
         for (int column = 0; column < columns; column += 2 * LANES) {
             vector sums[TILE_ROWS][2];
             for (int r = 0; r < TILE_ROWS; r++)
                 for (int v = 0; v < 2; v++)
-                    sums[r][v] = adds ? ((vector *)(c + (row + r) * c_row + column))[v] : (vector){0};
+                    sums[r][v] = accumulate ? ((vector *)(c + (row + r) * c_row + column))[v] : (vector){0};
             for (int i = 0; i < inner; i++) {
                 const vector *right = (const vector *)(b + i * b_row + column);
                 for (int r = 0; r < TILE_ROWS; r++)
@@ -132,68 +133,70 @@ static inline void transpose(float *restrict to, int to_row, const float *restri
         }
 }
 
-enum { QUERY, KEY, VALUE, MIXED, BY_QUERY, BY_KEY, BY_VALUE, TENSORS };
+enum { QUERY, KEY, VALUE, OUTPUT, GRAD_QUERY, GRAD_KEY, GRAD_VALUE, TENSORS };
 
 // One head of one example, whose tokens start at `at` and are `stride` apart.
-static int attend_one(void *const *tensors, int64_t at, int stride, int length, int width, float scale, int half) {
-    // Rows of scores get a stride that is no power of two, or they would all compete for the same cache lines.
-    int padded = (length + BLOCK - 1) / BLOCK * BLOCK, wide = padded + 16, is_backward = tensors[BY_QUERY] != NULL;
+static int attend_one(void *const *tensors, int64_t at, int stride, int length, int width, float scale, int bf16) {
+    // Rows of scores get a pitch that is not a power of two, or they would all compete for the same cache lines.
+    int padded = (length + BLOCK - 1) / BLOCK * BLOCK, pitch = padded + 16, is_backward = tensors[GRAD_QUERY] != NULL;
     size_t size = (size_t)padded * width;
-    float *memory = aligned_alloc(64, 4 * (TENSORS * size + 2 * (size_t)wide * (width + BLOCK))), *own[TENSORS];
+    float *memory = aligned_alloc(64, 4 * (TENSORS * size + 2 * (size_t)pitch * (width + BLOCK))), *local[TENSORS];
     if (!memory) return 0;
-    float *keys_t = memory + TENSORS * size, *values_t = keys_t + wide * width;
-    float *weights = values_t + wide * width, *slopes = weights + wide * BLOCK;
-    int first_output = is_backward ? BY_QUERY : MIXED, end = is_backward ? TENSORS : BY_QUERY;
+    float *keys_t = memory + TENSORS * size, *values_t = keys_t + pitch * width;
+    float *weights = values_t + pitch * width, *grad_scores = weights + pitch * BLOCK;
+    int first_output = is_backward ? GRAD_QUERY : OUTPUT, end = is_backward ? TENSORS : GRAD_QUERY;
     for (int t = 0; t < end; t++) {
         int loaded = t < first_output ? length : 0;
-        own[t] = memory + t * size;
-        for (int i = 0; i < loaded; i++) load(own[t] + i * width, tensors[t], at + (int64_t)i * stride, width, half);
-        memset(own[t] + loaded * width, 0, 4 * (size - loaded * width));
+        local[t] = memory + t * size;
+        for (int i = 0; i < loaded; i++) load(local[t] + i * width, tensors[t], at + (int64_t)i * stride, width, bf16);
+        memset(local[t] + loaded * width, 0, 4 * (size - loaded * width));
     }
-    for (size_t i = 0; i < size; i++) own[QUERY][i] *= scale;
-    transpose(keys_t, wide, own[KEY], padded, width);
-    if (is_backward) transpose(values_t, wide, own[VALUE], padded, width);
+    for (size_t i = 0; i < size; i++) local[QUERY][i] *= scale;
+    transpose(keys_t, pitch, local[KEY], padded, width);
+    if (is_backward) transpose(values_t, pitch, local[VALUE], padded, width);
 
     for (int first = 0; first < length; first += BLOCK) {
         int rows = length - first < BLOCK ? (length - first + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS : BLOCK;
-        int seen = first + rows, columns = first + BLOCK;
-        float *queries = own[QUERY] + first * width, *mixed = own[MIXED] + first * width;
-        multiply(weights, wide, queries, width, 1, keys_t, wide, rows, columns, width, 0);
-        for (int row = 0; row < rows; row++) softmax(weights + row * wide, first + row + 1, columns);
+        int visible = first + rows, columns = first + BLOCK;
+        float *queries = local[QUERY] + first * width, *output = local[OUTPUT] + first * width;
+        multiply(weights, pitch, queries, width, 1, keys_t, pitch, rows, columns, width, 0);
+        for (int row = 0; row < rows; row++) softmax(weights + row * pitch, first + row + 1, columns);
         if (!is_backward) {
-            multiply(mixed, width, weights, wide, 1, own[VALUE], width, rows, width, seen, 0);
+            multiply(output, width, weights, pitch, 1, local[VALUE], width, rows, width, visible, 0);
             continue;
         }
-        multiply(slopes, wide, mixed, width, 1, values_t, wide, rows, columns, width, 0);
+        multiply(grad_scores, pitch, output, width, 1, values_t, pitch, rows, columns, width, 0);
         for (int row = 0; row < rows; row++) {
-            float *weight = weights + row * wide, *slope = slopes + row * wide, mean = 0;
+            float *weight = weights + row * pitch, *grad = grad_scores + row * pitch, mean = 0;
 #pragma omp simd reduction(+ : mean)
-            for (int i = 0; i < columns; i++) mean += weight[i] * slope[i];
-            for (int i = 0; i < columns; i++) slope[i] = weight[i] * (slope[i] - mean);
+            for (int i = 0; i < columns; i++) mean += weight[i] * grad[i];
+            for (int i = 0; i < columns; i++) grad[i] = weight[i] * (grad[i] - mean);
         }
-        multiply(own[BY_QUERY] + first * width, width, slopes, wide, 1, own[KEY], width, rows, width, seen, 0);
-        multiply(own[BY_KEY], width, slopes, 1, wide, queries, width, seen, width, rows, 1);
-        multiply(own[BY_VALUE], width, weights, 1, wide, mixed, width, seen, width, rows, 1);
+        multiply(local[GRAD_QUERY] + first * width, width, grad_scores, pitch, 1, local[KEY], width,
+                 rows, width, visible, 0);
+        multiply(local[GRAD_KEY], width, grad_scores, 1, pitch, queries, width, visible, width, rows, 1);
+        multiply(local[GRAD_VALUE], width, weights, 1, pitch, output, width, visible, width, rows, 1);
     }
     if (is_backward)
-        for (size_t i = 0; i < size; i++) own[BY_QUERY][i] *= scale;
+        for (size_t i = 0; i < size; i++) local[GRAD_QUERY][i] *= scale;
     for (int t = first_output; t < end; t++)
-        for (int i = 0; i < length; i++) store(tensors[t], at + (int64_t)i * stride, own[t] + i * width, width, half);
+        for (int i = 0; i < length; i++) store(tensors[t], at + (int64_t)i * stride, local[t] + i * width, width, bf16);
     free(memory);
     return 1;
 }
 
 // Causal attention within each example. The tensors are [tokens, heads, width], in the order of the enum above.
-// Without the last three it writes MIXED. With them, MIXED holds that output's gradient, and it writes theirs.
-int attend(void *const *tensors, const int32_t *bounds, int examples, int heads, int width, float scale, int half,
+// Forward pass: the three GRAD_ tensors are NULL, and OUTPUT is written.
+// Backward pass: OUTPUT holds the gradient of the output, and the three GRAD_ tensors are written.
+int attend(void *const *tensors, const int32_t *bounds, int examples, int heads, int width, float scale, int bf16,
            int threads) {
-    // An example's heads lie side by side in memory, so one thread takes them all, if there are examples enough.
-    int succeeded = 1, together = examples >= 16 * threads ? heads : 1;
-#pragma omp parallel for num_threads(threads) schedule(dynamic, together) reduction(& : succeeded)
+    // An example's heads are adjacent in memory. With enough examples for all threads, one thread takes all its heads.
+    int succeeded = 1, tasks_per_chunk = examples >= 16 * threads ? heads : 1;
+#pragma omp parallel for num_threads(threads) schedule(dynamic, tasks_per_chunk) reduction(& : succeeded)
     for (int task = 0; task < examples * heads; task++) {
         int start = bounds[task / heads], length = bounds[task / heads + 1] - start;
         int64_t at = ((int64_t)start * heads + task % heads) * width;
-        if (length) succeeded &= attend_one(tensors, at, heads * width, length, width, scale, half);
+        if (length) succeeded &= attend_one(tensors, at, heads * width, length, width, scale, bf16);
     }
     return succeeded;
 }

@@ -16,8 +16,8 @@ _AVX512 = ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mprefer-vect
 
 
 def _library() -> Any:
-    widest = _AVX512 if torch.backends.cpu.get_cpu_capability() == "AVX512" else ()
-    return compiled(_SOURCE, "-O3", "-fno-math-errno", "-fno-trapping-math", *widest)
+    vector_flags = _AVX512 if torch.backends.cpu.get_cpu_capability() == "AVX512" else ()
+    return compiled(_SOURCE, "-O3", "-fno-math-errno", "-fno-trapping-math", *vector_flags)
 
 
 def has_kernels_for(tensor: Tensor) -> bool:
@@ -43,22 +43,23 @@ def cross_entropy_(logits: Tensor, targets: Tensor) -> Tensor:
     return nats.sum()
 
 
-def _gelu(hidden: Tensor, by_output: Tensor | None) -> Tensor:
+def _gelu(hidden: Tensor, grad_output: Tensor | None) -> Tensor:
+    """The forward pass, or the backward pass if `grad_output` is given."""
     result = torch.empty_like(hidden)
-    addresses = map(_address, (hidden, by_output, result))
+    addresses = map(_address, (hidden, grad_output, result))
     _library().gelu(*addresses, c_int64(hidden.numel()), *_precision_and_threads(hidden))
     return result
 
 
 class Gelu(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, hidden: Tensor) -> Tensor:
-        context.save_for_backward(hidden := hidden.contiguous())
+    def forward(ctx: Any, hidden: Tensor) -> Tensor:
+        ctx.save_for_backward(hidden := hidden.contiguous())
         return _gelu(hidden, None)
 
     @staticmethod
-    def backward(context: Any, by_output: Tensor) -> Tensor:
-        return _gelu(context.saved_tensors[0], by_output.contiguous())
+    def backward(ctx: Any, grad_output: Tensor) -> Tensor:
+        return _gelu(ctx.saved_tensors[0], grad_output.contiguous())
 
 
 def _attend(tensors: list[Tensor], bounds: Tensor, scale: float) -> None:
@@ -72,16 +73,16 @@ class CausalAttention(torch.autograd.Function):
     """query, key, value: [tokens, heads, head_width]; bounds: [examples + 1] of int32, where each example starts."""
 
     @staticmethod
-    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: float) -> Tensor:
-        inputs = [each.contiguous() for each in (query, key, value)]
-        context.save_for_backward(*inputs, bounds)
-        context.scale, mixed = scale, torch.empty_like(inputs[0])
-        _attend([*inputs, mixed], bounds, scale)
-        return mixed
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: float) -> Tensor:
+        inputs = [tensor.contiguous() for tensor in (query, key, value)]
+        ctx.save_for_backward(*inputs, bounds)
+        ctx.scale, output = scale, torch.empty_like(inputs[0])
+        _attend([*inputs, output], bounds, scale)
+        return output
 
     @staticmethod
-    def backward(context: Any, by_mixed: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, bounds = context.saved_tensors
-        gradients = [torch.empty_like(each) for each in inputs]
-        _attend([*inputs, by_mixed.contiguous(), *gradients], bounds, context.scale)
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, bounds = ctx.saved_tensors
+        gradients = [torch.empty_like(tensor) for tensor in inputs]
+        _attend([*inputs, grad_output.contiguous(), *gradients], bounds, ctx.scale)
         return *gradients, None, None

@@ -15,11 +15,13 @@ from pangu_dialogue.errors import ModelError, first_line
 from pangu_dialogue.model.io.folder import check_vocabulary_fits, complete_model_folder, writing_weights
 from pangu_dialogue.model.io.lineage import MODEL_FOLDER
 from pangu_dialogue.model.pangu.network import PanguAlphaConfig, PanguAlphaForCausalLM
-from pangu_dialogue.model.pangu.weight_files import Inert, read_weight_file
+from pangu_dialogue.model.pangu.weight_files import Placeholder, read_weight_file
 from pangu_dialogue.model.tokenization.alpha_tokenizer import PanguAlphaTokenizer
 from pangu_dialogue.model.tokenization.chat_format import ChatFormat
 
-_WORDS, _POSITIONS, _HEAD = "transformer.wte.weight", "transformer.wpe.weight", "lm_head.weight"
+_WORD_EMBEDDINGS = "transformer.wte.weight"
+_POSITION_EMBEDDINGS = "transformer.wpe.weight"
+_LM_HEAD = "lm_head.weight"
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "mp_rank_*/*.pt", "iter_*/mp_rank_*/*.pt")
 _HEADS_BY_WIDTH = {1024: 16, 2560: 32}
 _PUBLISHED_VOCAB, _PADDED_VOCAB = 40_000, 40_064
@@ -43,7 +45,7 @@ _MEGATRON_NAMES = {
 
 
 class _Checkpoint(NamedTuple):
-    """Tensors under our names, and the number of heads if the checkpoint states it."""
+    """Tensors under PanguAlphaForCausalLM's names, and the number of heads if the checkpoint states it."""
 
     tensors: dict[str, Tensor]
     heads: int | None
@@ -55,21 +57,21 @@ def convert_checkpoint(
     """Write a model folder in the checkpoint's own precision, and return its number of parameters."""
     MODEL_FOLDER.check_replaceable(out, [checkpoint], overwrite=overwrite)
     tokenizer = _load_vocab(vocab) if vocab else None
-    tensors, stated_heads = _read(checkpoint)
-    _drop_what_is_no_weight(tensors, checkpoint)
+    tensors, stated_heads = _read_checkpoint(checkpoint)
+    _drop_unused_tensors(tensors, checkpoint)
     with torch.device("meta"):
-        outline = PanguAlphaForCausalLM(_config_of(tensors, heads or stated_heads, checkpoint))
-    _check_tensors(tensors, outline, checkpoint)
+        meta_model = PanguAlphaForCausalLM(_infer_config(tensors, heads or stated_heads, checkpoint))
+    _check_tensors(tensors, meta_model, checkpoint)
     chat_format = None
     if tokenizer:
-        check_vocabulary_fits(outline, tokenizer, str(vocab))
-        chat_format = ChatFormat(tokenizer, outline.config.max_position_embeddings)
-        outline.config.update({"pad_token_id": tokenizer.pad_token_id, "eos_token_id": chat_format.end_id})
+        check_vocabulary_fits(meta_model, tokenizer, str(vocab))
+        chat_format = ChatFormat(tokenizer, meta_model.config.max_position_embeddings)
+        meta_model.config.update({"pad_token_id": tokenizer.pad_token_id, "eos_token_id": chat_format.end_id})
     with MODEL_FOLDER.create(out, [checkpoint], overwrite=overwrite) as staging, writing_weights():
         _write_weights(tensors, staging)
-        outline.config.save_pretrained(staging)
-        complete_model_folder(staging, outline, chat_format, [{"converted_from": checkpoint.resolve().name}])
-    return int(outline.num_parameters())
+        meta_model.config.save_pretrained(staging)
+        complete_model_folder(staging, meta_model, chat_format, [{"converted_from": checkpoint.resolve().name}])
+    return int(meta_model.num_parameters())
 
 
 def _load_vocab(path: Path) -> PanguAlphaTokenizer:
@@ -105,13 +107,15 @@ def _flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
             yield from _flatten(inner, f"{prefix}{key}.")
 
 
-def _read(checkpoint: Path) -> _Checkpoint:
+def _read_checkpoint(checkpoint: Path) -> _Checkpoint:
     files = _weight_files(checkpoint)
     contents = [read_weight_file(path) for path in files]
     model = contents[0].get("model") if isinstance(contents[0], Mapping) else None
     if isinstance(model, Mapping) and "language_model" in model:
         return _from_megatron(model["language_model"], contents[0].get("args"))
-    return _Checkpoint(dict(pair for content in contents for pair in _flatten(content)), _port_heads(files[0].parent))
+    return _Checkpoint(
+        dict(pair for content in contents for pair in _flatten(content)), _heads_in_config(files[0].parent)
+    )
 
 
 def _from_megatron(language_model: Any, arguments: Any) -> _Checkpoint:
@@ -119,14 +123,14 @@ def _from_megatron(language_model: Any, arguments: Any) -> _Checkpoint:
     blocks = {match[1] for name in tensors if (match := re.match(r"transformer\.layers\.(\d+)\.", name))}
     renames = _MEGATRON_NAMES | {"topQueryLayer": f"h.{len(blocks)}"}
     pattern = re.compile("|".join(map(re.escape, renames)))
-    settings = arguments.state if isinstance(arguments, Inert) else arguments
+    settings = arguments.state if isinstance(arguments, Placeholder) else arguments
     return _Checkpoint(
         {pattern.sub(lambda match: renames[match[0]], name): tensor for name, tensor in tensors.items()},
         settings.get("num_attention_heads") if isinstance(settings, Mapping) else None,
     )
 
 
-def _port_heads(folder: Path) -> int | None:
+def _heads_in_config(folder: Path) -> int | None:
     path = folder / "config.json"
     try:
         config = dict(json.loads(path.read_bytes())) if path.exists() else {}
@@ -137,23 +141,23 @@ def _port_heads(folder: Path) -> int | None:
     return config.get("num_heads")
 
 
-def _drop_what_is_no_weight(tensors: dict[str, Tensor], checkpoint: Path) -> None:
-    """The port's causal masks and its copy of the word table, and Megatron's padding of that table."""
+def _drop_unused_tensors(tensors: dict[str, Tensor], checkpoint: Path) -> None:
+    """Remove the port's causal masks and tied LM head, and the rows that Megatron pads the word embeddings with."""
     for name in [name for name in tensors if name.endswith(("attn.bias", "attn.masked_bias"))]:
         del tensors[name]
-    if any(name not in tensors or tensors[name].ndim != 2 for name in (_WORDS, _POSITIONS)):
+    if any(name not in tensors or tensors[name].ndim != 2 for name in (_WORD_EMBEDDINGS, _POSITION_EMBEDDINGS)):
         raise ModelError(f"{checkpoint}: it lacks a word or a position table. Give a PanGu-α checkpoint.")
-    head = tensors.pop(_HEAD, None)
-    if head is not None and not torch.equal(head, tensors[_WORDS]):
+    head = tensors.pop(_LM_HEAD, None)
+    if head is not None and not torch.equal(head, tensors[_WORD_EMBEDDINGS]):
         raise ModelError(
-            f"{checkpoint}: {_HEAD} differs from the word table, but PanGu-α ties them. Give the original."
+            f"{checkpoint}: {_LM_HEAD} differs from the word table, but PanGu-α ties them. Give the original."
         )
-    if len(tensors[_WORDS]) == _PADDED_VOCAB:
-        tensors[_WORDS] = tensors[_WORDS][:_PUBLISHED_VOCAB]
+    if len(tensors[_WORD_EMBEDDINGS]) == _PADDED_VOCAB:
+        tensors[_WORD_EMBEDDINGS] = tensors[_WORD_EMBEDDINGS][:_PUBLISHED_VOCAB]
 
 
-def _config_of(tensors: Mapping[str, Tensor], heads: int | None, checkpoint: Path) -> PanguAlphaConfig:
-    vocab_size, width = tensors[_WORDS].shape
+def _infer_config(tensors: Mapping[str, Tensor], heads: int | None, checkpoint: Path) -> PanguAlphaConfig:
+    vocab_size, width = tensors[_WORD_EMBEDDINGS].shape
     heads = heads or _HEADS_BY_WIDTH.get(width)
     if not isinstance(heads, int) or heads < 1 or width % heads:
         raise ModelError(f"{checkpoint}: its width of {width} needs a number of heads that divides it. Pass --heads.")
@@ -161,10 +165,10 @@ def _config_of(tensors: Mapping[str, Tensor], heads: int | None, checkpoint: Pat
     config: PanguAlphaConfig = PanguAlphaConfig.from_dict(
         {
             "architectures": [PanguAlphaForCausalLM.__name__],
-            "dtype": tensors[_WORDS].dtype,
+            "dtype": tensors[_WORD_EMBEDDINGS].dtype,
             "vocab_size": vocab_size,
             "hidden_size": width,
-            "max_position_embeddings": len(tensors[_POSITIONS]),
+            "max_position_embeddings": len(tensors[_POSITION_EMBEDDINGS]),
             "num_hidden_layers": max(1, len(blocks)),
             "num_attention_heads": heads,
         }
@@ -172,24 +176,25 @@ def _config_of(tensors: Mapping[str, Tensor], heads: int | None, checkpoint: Pat
     return config
 
 
-def _check_tensors(tensors: Mapping[str, Tensor], outline: PanguAlphaForCausalLM, checkpoint: Path) -> None:
-    shapes = {name: tensor.shape for name, tensor in outline.state_dict().items() if name != _HEAD}
-    faults = {
+def _check_tensors(tensors: Mapping[str, Tensor], meta_model: PanguAlphaForCausalLM, checkpoint: Path) -> None:
+    shapes = {name: tensor.shape for name, tensor in meta_model.state_dict().items() if name != _LM_HEAD}
+    mismatches = {
         "is missing": shapes.keys() - tensors.keys(),
         "has no place in PanGu-α": tensors.keys() - shapes.keys(),
         "has the wrong shape": {name for name in shapes.keys() & tensors.keys() if tensors[name].shape != shapes[name]},
     }
-    for fault, names in faults.items():
+    for mismatch, names in mismatches.items():
         if names:
             raise ModelError(
-                f"{checkpoint}: the tensor {min(names)} {fault} ({len(names)} in all). Give the unchanged checkpoint."
+                f"{checkpoint}: the tensor {min(names)} {mismatch} ({len(names)} in all). "
+                "Give the unchanged checkpoint."
             )
 
 
 def _write_weights(tensors: Mapping[str, Tensor], folder: Path) -> None:
     notice("Writing the weights")
-    # The library refuses a view of a larger storage, such as the word table without its padding. DLPack wraps a view
-    # in a storage of its exact size, without a copy. The library also drops a second name for the same tensor.
+    # The library refuses a view of a larger storage, such as the unpadded word embeddings. DLPack gives each view a
+    # storage of its exact size, without copying. A tensor with two names is copied, or one name would be dropped.
     name_at = {tensor.data_ptr(): name for name, tensor in tensors.items()}
     standalone = {
         name: torch.from_dlpack(tensor.detach().contiguous()) if name_at[tensor.data_ptr()] == name else tensor.clone()

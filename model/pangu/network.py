@@ -1,4 +1,8 @@
-"""The PanGu-α decoder. Parameters have the names that published checkpoints use."""
+"""The PanGu-α decoder. Parameters have the names that published checkpoints use.
+
+It is a GPT-2-style transformer whose last block is a query layer. That layer takes its attention queries from a second
+table of position embeddings, and not from the hidden states.
+"""
 
 from typing import Any
 
@@ -57,8 +61,8 @@ def eager_attention(
     return (weights @ value).transpose(1, 2), weights
 
 
-def _only(kept: Tensor | None, states: Tensor) -> Tensor:
-    """kept: [kept tokens], or None for all; states: [rows, tokens, width]."""
+def _select_tokens(kept: Tensor | None, states: Tensor) -> Tensor:
+    """kept: the indices of the tokens to keep, or None for all; states: [rows, tokens, width]."""
     return states if kept is None else states.index_select(1, kept)
 
 
@@ -73,7 +77,7 @@ class Attention(nn.Module):
         self.v_proj = nn.Linear(width, width)
         self.c_proj = nn.Linear(width, width)
 
-    def _heads(self, states: Tensor) -> Tensor:
+    def _split_heads(self, states: Tensor) -> Tensor:
         return states.view(*states.shape[:-1], -1, self.head_width).transpose(1, 2)
 
     def forward(
@@ -86,16 +90,16 @@ class Attention(nn.Module):
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
         """hidden, queries: [rows, tokens, width]. Without `queries`, they are projected from `hidden`."""
-        query = self._heads(self.q_proj(hidden) if queries is None else queries)
-        key, value = self._heads(self.k_proj(hidden)), self._heads(self.v_proj(hidden))
+        query = self._split_heads(self.q_proj(hidden) if queries is None else queries)
+        key, value = self._split_heads(self.k_proj(hidden)), self._split_heads(self.v_proj(hidden))
         if cache is not None:
             key, value = cache.update(key, value, self.layer_idx)
         attend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention)
         dropout = self.config.attention_dropout if self.training else 0.0
-        mixed, weights = attend(
+        attended, weights = attend(
             self, query, key, value, attention_mask, scaling=self.head_width**-0.5, dropout=dropout, **kwargs
         )
-        return self.c_proj(_only(kept, mixed.flatten(-2))), weights
+        return self.c_proj(_select_tokens(kept, attended.flatten(-2))), weights
 
 
 class FeedForward(nn.Module):
@@ -132,7 +136,7 @@ class Block(GradientCheckpointingLayer):
         **kwargs: Any,
     ) -> Tensor:
         attended = self.attn(self.ln_1(hidden), position_queries, kept, attention_mask, cache, **kwargs)[0]
-        hidden = _only(kept, hidden) + self.dropout(attended)
+        hidden = _select_tokens(kept, hidden) + self.dropout(attended)
         output: Tensor = hidden + self.dropout(self.mlp(self.ln_2(hidden)))
         return output
 
@@ -176,32 +180,32 @@ class PanguAlphaModel(PanguAlphaPreTrainedModel):
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
         """`outputs_to_keep` lists the tokens whose output is wanted. The query layer skips most work on the others."""
-        words = self.wte(input_ids) if inputs_embeds is None else inputs_embeds
+        embeddings = self.wte(input_ids) if inputs_embeds is None else inputs_embeds
         if use_cache and cache is None:
             cache = DynamicCache(config=self.config)
         if position_ids is None:
-            seen = 0 if cache is None else cache.get_seq_length()
-            position_ids = torch.arange(words.shape[1], device=words.device)[None] + seen
+            past_tokens = 0 if cache is None else cache.get_seq_length()
+            position_ids = torch.arange(embeddings.shape[1], device=embeddings.device)[None] + past_tokens
         mask = create_causal_mask(
             config=self.config,
-            inputs_embeds=words,
+            inputs_embeds=embeddings,
             attention_mask=attention_mask,
             cache=cache,
             position_ids=position_ids,
         )
-        shared = {"attention_mask": mask, "cache": cache, "position_ids": position_ids, **kwargs}
+        block_kwargs = {"attention_mask": mask, "cache": cache, "position_ids": position_ids, **kwargs}
 
-        hidden = self.dropout(words + self.wpe(position_ids))
+        hidden = self.dropout(embeddings + self.wpe(position_ids))
         *blocks, query_layer = self.h
         for block in blocks:
-            hidden = block(hidden, None, **shared)
+            hidden = block(hidden, None, **block_kwargs)
         # The "final" norm comes before the query layer, and none follows it.
         queries = self._position_queries(position_ids).expand_as(hidden)
-        hidden = query_layer(self.ln_f(hidden), queries, outputs_to_keep, **shared)
+        hidden = query_layer(self.ln_f(hidden), queries, outputs_to_keep, **block_kwargs)
         return BaseModelOutputWithPast(last_hidden_state=hidden, cache=cache)
 
     def _position_queries(self, position_ids: Tensor) -> Tensor:
-        """They depend on the position alone, so a large batch projects each position once."""
+        """The query layer's queries depend only on the position, so a large batch projects each position once."""
         project, positions = self.get_submodule(f"h.{len(self.h) - 1}.attn.q_proj"), self.config.max_position_embeddings
         if position_ids.numel() <= positions:
             queries: Tensor = project(self.wqe(position_ids))
@@ -232,8 +236,8 @@ class PanguAlphaForCausalLM(PanguAlphaPreTrainedModel, GenerationMixin):
         logits_to_keep: int | Tensor = 0,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
-        """Reset `position_ids` isolate packed dialogues only with `use_cache=False` and no `attention_mask`."""
-        body = self.transformer(
+        """To isolate packed dialogues, reset `position_ids`, and pass `use_cache=False` and no `attention_mask`."""
+        outputs = self.transformer(
             input_ids=input_ids,
             attention_mask=attention_mask,
             position_ids=position_ids,
@@ -242,10 +246,14 @@ class PanguAlphaForCausalLM(PanguAlphaPreTrainedModel, GenerationMixin):
             use_cache=use_cache,
             **kwargs,
         )
-        logits = self.lm_head(slice_logits_to_keep(body.last_hidden_state, logits_to_keep))
+        logits = self.lm_head(slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep))
         loss = None
         if labels is not None:
             loss = self.loss_function(logits=logits, labels=labels, vocab_size=self.config.vocab_size, **kwargs)
         return CausalLMOutputWithPast(
-            loss=loss, logits=logits, cache=body.cache, hidden_states=body.hidden_states, attentions=body.attentions
+            loss=loss,
+            logits=logits,
+            cache=outputs.cache,
+            hidden_states=outputs.hidden_states,
+            attentions=outputs.attentions,
         )

@@ -1,4 +1,4 @@
-"""PanGu-α's own tokenizer, which its published weights need."""
+"""The original PanGu-α tokenizer, which the published weights need."""
 
 from typing import Any
 
@@ -9,12 +9,13 @@ _HIDE_SPACES, _SHOW_SPACES = str.maketrans(" \n", "▂▃"), str.maketrans("▂�
 
 
 class PanguAlphaTokenizer(PanguDialogueTokenizer):
-    """jieba, then SentencePiece. It is lossy: full-width punctuation comes back as ASCII, and an emoji not at all.
+    """Cuts text into words with jieba, then applies SentencePiece.
 
-    The spelling of a special token stays text, because jieba cuts it at its brackets.
+    It is lossy: full-width punctuation is decoded as ASCII, and emoji are lost. A literal `<sep>` in the text is never
+    read as the special token, because jieba splits it at the brackets.
     """
 
-    # Its vocabulary is fixed, so tokens that its pretraining has no use for do the new jobs.
+    # The vocabulary is fixed, so the chat format reuses special tokens that are already in it.
     document_end, system_start, speakers = "<eot>", "<s>", ("</s>", "<mask>")
     control_tokens = (TURN_END, "<eot>", "<s>", "</s>", "<mask>", "<eod>")
 

@@ -16,7 +16,11 @@ FORMAT_REVISION = 3
 
 @dataclass
 class Example:
-    """`supervised[i]` says whether predicting `ids[i]` carries loss. `is_cut`: its conversation was too long."""
+    """A tokenized training example.
+
+    `supervised` is the loss mask: whether predicting `ids[i]` counts. `is_cut` says that the whole conversation did
+    not fit into the context.
+    """
 
     ids: list[int]
     supervised: list[bool]
@@ -53,34 +57,35 @@ class ChatFormat:
         return self.separators.after_reply[0]
 
     def prompt(self, conversation: Conversation, facts: Sequence[str] = (), *, reply_tokens: int = 0) -> Prompt:
-        """Ids to continue from. The oldest turns go first, to leave the reply up to half of the context.
+        """The ids that the model continues to produce a reply.
 
-        Facts close the last turn. There they leave the cache of the history intact, and fit into any chat template.
-        An unfinished conversation ends with the assistant's words so far, which are the start of the reply.
+        The oldest turns are dropped to make room for `reply_tokens`, up to half of the context. Facts are appended to
+        the last turn, which works with any chat template and keeps the earlier turns in the prefix cache. If the
+        conversation ends with an unfinished assistant message, the reply continues that message.
         """
-        history, begun = split_off_begun_reply(conversation)
+        history, reply_prefix = split_off_begun_reply(conversation)
         opening, encoded, system = self._opening(history.system), self._encoded(history), history.system
         room = self.context_tokens - len(opening) - min(reply_tokens, self.context_tokens // 2)
-        whole_start = self.encode(begun)
-        reply_start = whole_start[-max(room * 3 // 4, 1) :]
-        room, turns = room - len(reply_start), encoded.turns
+        prefix_ids = self.encode(reply_prefix)
+        kept_prefix = prefix_ids[-max(room * 3 // 4, 1) :]
+        room, turns = room - len(kept_prefix), encoded.turns
         kept_facts, fact_ids = self._facts(facts, room * 3 // 4)
         turns[-1] = turns[-1] + fact_ids
         start, context = self._context(encoded, len(turns), room)
-        is_cut = len(context) < len(self._turns(encoded, start, len(turns))) or reply_start != whole_start
+        is_cut = len(context) < len(self._turns(encoded, start, len(turns))) or kept_prefix != prefix_ids
         is_cut |= bool(system) and len(self.encode(system or "")) > self._system_tokens
         is_cut |= len(fact_ids) < sum(len(self.separators.before_fact) + len(self.encode(fact)) for fact in facts)
-        return Prompt(opening + context + reply_start, start, is_cut or start > 0, kept_facts)
+        return Prompt(opening + context + kept_prefix, start, is_cut or start > 0, kept_facts)
 
     def reply_examples(
         self, context: Conversation, reply: str, facts: Sequence[str] = (), *, reply_tokens: int = 0
     ) -> list[Example]:
         """The prompt for `context`, then `reply` and its end token as the only supervised tokens.
 
-        A reply that outgrows the context goes on in further windows, so that every token of it is scored.
+        A reply that does not fit continues in further examples, so that every one of its tokens is scored.
         """
         answer = [*self.encode(reply), self.end_id]
-        history = self.prompt(_finished(context), facts, reply_tokens=max(len(answer), reply_tokens)).ids
+        history = self.prompt(_as_complete(context), facts, reply_tokens=max(len(answer), reply_tokens)).ids
         examples = []
         while answer:
             room = self.context_tokens - len(history)
@@ -90,19 +95,20 @@ class ChatFormat:
         return examples
 
     def rating_history(self, context: Conversation) -> list[int]:
-        return self.prompt(_finished(context), reply_tokens=self.context_tokens).ids
+        """The prompt under which replies are rated. It leaves half of the context for them."""
+        return self.prompt(_as_complete(context), reply_tokens=self.context_tokens).ids
 
     def bad_reply_example(self, history: Sequence[int], replies: Sequence[str]) -> Example:
-        """The history, then as many of the replies as fit, each behind the mark of a bad one.
+        """The history, followed by as many of the replies as fit, each after the bad-reply marker.
 
-        A model that has learned these rates a reply by how much likelier it is without the mark than with it.
+        A model trained on such examples can rate a reply: a good one is likelier without the marker than with it.
         """
-        example, mark = Example(list(history), [False] * len(history)), self.separators.before_bad_reply
+        example, marker = Example(list(history), [False] * len(history)), self.separators.before_bad_reply
         for reply in replies:
-            answer, room = [*self.encode(reply), self.end_id], self.context_tokens - len(example.ids) - len(mark)
+            answer, room = [*self.encode(reply), self.end_id], self.context_tokens - len(example.ids) - len(marker)
             if len(answer) > room and any(example.supervised):
                 break
-            example.extend(mark[: self.context_tokens - len(example.ids) - 1], supervised=False)
+            example.extend(marker[: self.context_tokens - len(example.ids) - 1], supervised=False)
             example.extend(answer[: max(room, 1)], supervised=True)
         return example
 
@@ -117,7 +123,9 @@ class ChatFormat:
         end = max(replies, default=0)
         is_cut = len(opening + self._turns(encoded, 0, end) + encoded.turns[end]) >= self.context_tokens
         for first in range(1, 1 + stride):
-            windows = self._dialogue_windows(opening, encoded, [at for at in replies if (at - first) % stride == 0])
+            windows = self._dialogue_windows(
+                opening, encoded, [turn for turn in replies if (turn - first) % stride == 0]
+            )
             for number, window in enumerate(windows):
                 if loss_turns == "whole" and (first, number) == (1, 0):
                     start = max(1, len(opening))
@@ -126,7 +134,7 @@ class ChatFormat:
                 yield window
 
     def decode_reply(self, ids: Sequence[int]) -> str:
-        """A reply can stop, or stray, inside a character that is spelled in bytes. Those bytes are left out."""
+        """Byte tokens that do not form a whole character are dropped, as when a reply stops in the middle of one."""
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=True)).replace("\ufffd", "")
 
     def _encoded(self, merged: Conversation) -> _Encoded:
@@ -139,16 +147,16 @@ class ChatFormat:
         return [*self.separators.before_system, *text, *self.separators.after_system]
 
     def _facts(self, facts: Sequence[str], room: int) -> tuple[int, list[int]]:
-        """How many of them fit, and their ids. Only the first is ever cut."""
+        """The number of facts that fit, and their ids. The first is truncated if needed; the others never are."""
         kept, ids = 0, list[int]()
         for fact in facts:
-            own = [*self.separators.before_fact, *self.encode(fact)]
-            if kept and len(ids) + len(own) > room:
+            fact_ids = [*self.separators.before_fact, *self.encode(fact)]
+            if kept and len(ids) + len(fact_ids) > room:
                 break
-            kept, ids = kept + 1, ids + own[:room]
+            kept, ids = kept + 1, ids + fact_ids[:room]
         return kept, ids
 
-    def _closing(self, turns_before_reply: int) -> Sequence[int]:
+    def _turn_end(self, turns_before_reply: int) -> Sequence[int]:
         return self.separators.after_query if turns_before_reply % 2 else self.separators.after_reply
 
     def _speaker(self, encoded: _Encoded, index: int) -> Sequence[int]:
@@ -157,24 +165,24 @@ class ChatFormat:
         return self.separators.speakers[side : side + 1]
 
     def _turns(self, encoded: _Encoded, start: int, reply: int) -> list[int]:
-        """All that stands from the turn at `start` up to the first token of `reply`."""
+        """The ids of the turns from index `start` up to, but not including, `reply`, with their separators."""
         ids: list[int] = []
         for index in range(start, reply):
-            ids += (*self._speaker(encoded, index), *encoded.turns[index], *self._closing(reply - index))
+            ids += (*self._speaker(encoded, index), *encoded.turns[index], *self._turn_end(reply - index))
         return [*ids, *self._speaker(encoded, reply)]
 
     def _context(self, encoded: _Encoded, reply: int, room: int) -> tuple[int, list[int]]:
-        """The newest turns before `reply` that fit, and the first one's index. A lone long turn keeps its end."""
+        """The index of the oldest turn that fits, and the ids from it on. One overlong turn is cut from the left."""
         start, size = reply - 1, len(self._speaker(encoded, reply))
         for index in reversed(range(reply)):
-            size += len(self._speaker(encoded, index)) + len(encoded.turns[index]) + len(self._closing(reply - index))
+            size += len(self._speaker(encoded, index)) + len(encoded.turns[index]) + len(self._turn_end(reply - index))
             if size > room:
                 break
             if (reply - 1 - index) % self.separators.reply_stride == 0:
                 start = index
         ids = self._turns(encoded, start, reply)
         if start == 1 and self.separators.reply_stride == 2:
-            # A template opens with the user, so a first turn of the assistant's follows an empty one of theirs.
+            # Chat templates start with the user. If the assistant speaks first, an empty user turn is inserted.
             first = [*self.separators.after_query, *encoded.turns[0], *self.separators.after_reply]
             if len(first) + len(ids) <= room:
                 return 0, first + ids
@@ -208,15 +216,15 @@ class ChatFormat:
 
 
 def split_off_begun_reply(conversation: Conversation) -> tuple[Conversation, str]:
-    """The merged messages that a reply answers, and the text that it starts with, which is mostly empty."""
+    """The history, and the unfinished assistant message that the reply continues. That is usually empty."""
     merged = conversation.merged()
     if not merged.is_unfinished:
         return merged, ""
-    *history, begun = merged.messages
-    return replace(merged, messages=history or [Message(USER, "")]), begun.content
+    *history, reply_prefix = merged.messages
+    return replace(merged, messages=history or [Message(USER, "")]), reply_prefix.content
 
 
-def _finished(context: Conversation) -> Conversation:
-    """A given reply is a turn of its own, even where it is the user's and follows the assistant's."""
+def _as_complete(context: Conversation) -> Conversation:
+    """Treat the last message as complete, so that a reply starts a new turn even after an assistant message."""
     merged = context.merged()
     return Conversation.from_turns(merged.turns, first_role=merged.messages[0].role, system=merged.system)

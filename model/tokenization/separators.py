@@ -1,4 +1,8 @@
-"""What stands between turns: our own tokens, a hub model's chat template, or failing both its end token."""
+"""The token ids that separate the messages of a conversation.
+
+Our tokenizers have special tokens for this. For a Hugging Face model they are read from its chat template, and a model
+without a template uses its end-of-sequence token.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,6 +21,8 @@ _PLACEHOLDER = "\ue000"
 
 @dataclass(frozen=True)
 class Separators:
+    """`opening` starts a conversation that has no system message. A query is the message that a reply answers."""
+
     opening: Ids
     before_system: Ids
     after_system: Ids
@@ -30,25 +36,29 @@ class Separators:
 
     @property
     def reply_stride(self) -> int:
-        """1 if any turn can be a reply. 2 if the speakers are marked, since the reply is always the assistant's."""
+        """How many turns apart the replies in one example are.
+
+        It is 1 if both speakers' turns end alike. A template that names the roles makes it 2, since a reply is always
+        laid out as the assistant's.
+        """
         return 1 if self.after_query == self.after_reply else 2
 
     def to_json(self) -> list[Ids | int]:
-        """For fingerprints, which runs store. Renaming a field must not change it."""
+        """Part of the fingerprint that a run stores, so the order is fixed and the field names are left out."""
         between_turns = (self.opening, self.before_system, self.after_system, self.after_query, self.after_reply)
         marks = (self.speakers, self.document_start, self.before_fact, self.before_bad_reply)
         return [*between_turns, self.document_end, *marks]
 
 
 def text_encoder(tokenizer: PreTrainedTokenizerBase) -> Callable[[str], list[int]]:
-    """Encodes content, in which the spelling of a special token is only text."""
+    """A function that encodes a message's content. It treats the string of a special token as ordinary text."""
     if isinstance(tokenizer, PanguDialogueTokenizer):
         return tokenizer.encode_text
     return partial(tokenizer.encode, add_special_tokens=False, split_special_tokens=True, verbose=False)
 
 
 def separators_of(tokenizer: PreTrainedTokenizerBase) -> Separators:
-    """A vocabulary that has no markers for facts and ratings gets words in their place."""
+    """If the vocabulary has no special tokens for facts and bad replies, Chinese labels mark them instead."""
     if isinstance(tokenizer, PanguDialogueTokenizer) and BAD in tokenizer.added_tokens_encoder:
         fact, bad = ([tokenizer.added_tokens_encoder[marker]] for marker in (FACT, BAD))
     else:
@@ -65,7 +75,7 @@ def _between_turns(tokenizer: PreTrainedTokenizerBase) -> Separators:
     end_id = tokenizer.eos_token_id
     if not isinstance(end_id, int):
         raise ModelError(f"{tokenizer.name_or_path}: its tokenizer has no end token. Choose a causal language model.")
-    # Llama and Gemma have only ever seen text that follows their start token.
+    # Models such as Llama and Gemma expect every text to begin with their start token.
     start = tuple(token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id)
     if not tokenizer.chat_template:
         return Separators(start, start, (end_id,), (end_id,), (end_id,), end_id, document_start=start)
@@ -78,7 +88,7 @@ def _between_turns(tokenizer: PreTrainedTokenizerBase) -> Separators:
         ) from None
     try:
         before_system, after_system = _template_gaps(tokenizer, "system", "user")[:2]
-    except (TemplateError, ValueError):  # The template has no system role, so that text leads the first turn.
+    except (TemplateError, ValueError):  # No system role: the system text goes at the start of the first turn.
         before_system, after_system = opening, tuple(text_encoder(tokenizer)("\n\n"))
     # Some templates put a space before the end token. Decoding must stop at the token, not at any space.
     special = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}

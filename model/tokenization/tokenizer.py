@@ -1,4 +1,4 @@
-"""A SentencePiece tokenizer that returns any text exactly, and never reads text as a special token."""
+"""A lossless SentencePiece tokenizer. A literal `<sep>` in the text stays text, and never becomes a special token."""
 
 import copy
 from pathlib import Path
@@ -15,13 +15,13 @@ RESERVED = (FACT, *SPEAKERS, BAD, *(f"<reserved{index}>" for index in range(7)))
 CONTROL_TOKENS = (TURN_END, DOCUMENT_END, SYSTEM_START, *RESERVED)
 VOCAB_FILE = "tokenizer.model"
 
-# SentencePiece writes a space as this sign, so the sign itself has to travel as bytes.
+# SentencePiece writes a space as this sign. To tell the two apart, a literal sign is encoded as its bytes.
 SPACE_SIGN = "▁"
 _SPACE_SIGN_PIECES = [f"<0x{byte:02X}>" for byte in SPACE_SIGN.encode()]
 
 
 def _chat_template(system_start: str, speakers: tuple[str, ...] = ()) -> str:
-    """An export for other tools. The product builds ids turn by turn in chat_format.py."""
+    """The Jinja template that is saved for other tools. This package builds its prompts with ChatFormat instead."""
     user, assistant = speakers or ("", "")
     return (
         "{% for message in messages %}"
@@ -82,7 +82,7 @@ class PanguDialogueTokenizer(PreTrainedTokenizer):
         return {piece: index for index, piece in enumerate(self._bytes_of)} | self.added_tokens_encoder
 
     def encode_text(self, text: str) -> list[int]:
-        """What `encode` gives, without the cost of passing through token strings."""
+        """The same ids as `encode`, but faster, because it skips the token strings."""
         first, *rest = text.split(SPACE_SIGN)
         ids: list[int] = self._pieces.encode(first)
         for part in rest:
@@ -102,10 +102,10 @@ class PanguDialogueTokenizer(PreTrainedTokenizer):
         return b"".join(self._bytes_of.get(token) or token.encode() for token in tokens).decode(errors="replace")
 
     def apply_chat_template(self, *args: Any, **kwargs: Any) -> Any:
-        """The template's own separators are special tokens, while the same spelling in a message stays text."""
-        reader = copy.copy(self)
-        reader.split_special_tokens, reader.sanitize_control_tokens = False, True
-        return PreTrainedTokenizer.apply_chat_template(reader, *args, **kwargs)
+        """Encode the template's separators as special tokens, and the same strings inside a message as text."""
+        tokenizer = copy.copy(self)
+        tokenizer.split_special_tokens, tokenizer.sanitize_control_tokens = False, True
+        return PreTrainedTokenizer.apply_chat_template(tokenizer, *args, **kwargs)
 
     def save_vocabulary(self, save_directory: str, filename_prefix: str | None = None) -> tuple[str]:
         path = Path(save_directory) / (f"{filename_prefix}-{VOCAB_FILE}" if filename_prefix else VOCAB_FILE)

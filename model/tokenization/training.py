@@ -26,7 +26,7 @@ MIN_VOCAB_SIZE = 512
 _FIXED_PIECES = 256 + 2 + len(CONTROL_TOKENS)
 _MAX_SAMPLE_LINES = 1_000_000
 _LINE_CHARS = 256
-# SentencePiece gives these meanings of its own while training. They are always encoded as bytes.
+# SentencePiece's trainer treats these characters specially, so they get no piece and are encoded as bytes.
 _UNTRAINABLE = frozenset(f"\x00\t\n\r▅{SPACE_SIGN}")
 
 
@@ -56,7 +56,7 @@ def _lines(records: Iterable[Record]) -> Iterator[str]:
 
 
 def _sample_lines(records: Iterable[Record]) -> list[str]:
-    """A seeded reservoir, so that memory is bounded and every host gets the same tokenizer."""
+    """Reservoir sampling bounds the memory. The seed is fixed, so every host trains the same tokenizer."""
     rng = random.Random(0)
     sample: list[str] = []
     with ProgressBar("Sampling text for the tokenizer", None, "lines") as progress:
@@ -71,7 +71,7 @@ def _sample_lines(records: Iterable[Record]) -> list[str]:
 
 
 def _without_rare_characters(lines: list[str], keep: int) -> list[str]:
-    """Cut the lines at characters that get no piece. Chinese easily has more characters than a small vocabulary."""
+    """Split the lines at all but the `keep` commonest characters, which is as many as the vocabulary has room for."""
     counts = Counter(character for line in lines for character in line if character not in _UNTRAINABLE)
     rare = counts.keys() - {" ", *(character for character, _ in counts.most_common(keep))}
     cuts = dict.fromkeys(map(ord, rare | _UNTRAINABLE), "\n")
@@ -81,7 +81,7 @@ def _without_rare_characters(lines: list[str], keep: int) -> list[str]:
 def _train_pieces(lines: list[str], vocab_size: int) -> bytes:
     model = io.BytesIO()
     SentencePieceTrainer.train(
-        # Without a piece of its own, a space would fall back to the bytes of the space sign.
+        # The extra line guarantees a piece for the space, which would otherwise be encoded as the bytes of ▁.
         sentence_iterator=iter([*lines, " "]),
         model_writer=model,
         model_type="bpe",
@@ -90,7 +90,7 @@ def _train_pieces(lines: list[str], vocab_size: int) -> bytes:
         character_coverage=1.0,
         max_sentencepiece_length=8,
         split_digits=True,
-        # The next four make it lossless.
+        # The next four options make the tokenizer lossless.
         byte_fallback=True,
         normalization_rule_name="identity",
         remove_extra_whitespaces=False,

@@ -1,4 +1,7 @@
-"""How a reply is decoded: one options type, and named presets of it."""
+"""DecodingOptions, which say how a reply is produced, and their named presets.
+
+This module is outside `pangu_dialogue.model` because importing that package loads torch.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
@@ -10,13 +13,14 @@ from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.settings import Settings, apply_override
 
 MAX_BEAMS = 16
-# Below this, dividing by the temperature overflows, and sampling is no different from searching.
+# A lower temperature is treated as 0. Dividing by it could overflow, and sampling would be greedy anyway.
 _MIN_TEMPERATURE = 1e-3
 
 
 class DecodingOptions(Settings):
-    """A temperature of 0 searches (greedily, or with `num_beams` beams); any other samples."""
+    """A temperature of 0 means greedy decoding, or beam search with `num_beams`. A higher one samples."""
 
+    # Generation.
     temperature: float = Field(default=0.0, ge=0, le=10)
     top_k: int | None = Field(default=None, ge=1, lt=2**31)
     top_p: float = Field(default=1.0, ge=0, le=1)
@@ -32,6 +36,7 @@ class DecodingOptions(Settings):
     no_repeat_scope: Literal["context", "reply"] = "context"
     no_repeat_spares_literals: bool = False
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    # Ranking several candidate replies.
     candidates: int = Field(default=1, ge=1, le=64)
     retrieved: int = Field(default=0, ge=0, le=64)
     likelihood_weight: float = Field(default=1.0, ge=-1000, le=1000)
@@ -40,6 +45,7 @@ class DecodingOptions(Settings):
     similarity_weight: float = Field(default=0.0, ge=-1000, le=1000)
     grounding_weight: float = Field(default=0.0, ge=-1000, le=1000)
     drop_repeats: bool = False
+    # Knowledge and tools.
     looked_up_facts: int = Field(default=2, ge=0, le=16)
     calculator: bool = False
 
@@ -56,11 +62,11 @@ class DecodingOptions(Settings):
         return self.temperature >= _MIN_TEMPERATURE
 
     def but(self, **changes: Any) -> "DecodingOptions":
-        """A checked copy with some options changed."""
+        """A validated copy with some options changed."""
         return DecodingOptions(**(self.model_dump() | changes))
 
     def with_overrides(self, overrides: Iterable[str]) -> "DecodingOptions":
-        """The same from the command line's KEY=VALUE strings."""
+        """A validated copy, changed by KEY=VALUE strings from the command line."""
         values = self.model_dump()
         for override in overrides:
             apply_override(values, override)
@@ -81,12 +87,12 @@ PRESETS = {
     "beam_sampling_min_length": _BEAM_SAMPLING.but(min_tokens=10),
 }
 STRATEGIES = tuple(PRESETS)
-# EVA2.0's settings for chat. They count tokens here, since English cannot avoid repeating three letters.
+# EVA2.0's settings for chat. Repeated n-grams are counted in tokens, because English has to repeat letter trigrams.
 PRESETS["chat"] = _BEAM_SAMPLING.but(
     length_penalty=1.6, min_tokens=2, no_repeat_ngram_size=3, no_repeat_spares_literals=True, calculator=True
 )
 DEFAULT_PRESET, RANKED = "chat", "ranked"
-# For a model that has no setting of its own, which `eval tune` would give it.
+# The default for any model. `eval tune` stores a tuned one in the model folder.
 PRESETS[RANKED] = _SAMPLING.but(
     candidates=8,
     retrieved=8,
@@ -99,7 +105,7 @@ PRESETS[RANKED] = _SAMPLING.but(
 
 
 def stored_options(options: Mapping[str, Any], place: object) -> DecodingOptions:
-    """From a model folder, which a later release may have written."""
+    """Parse options from a model folder. Unknown ones, which a later release may have written, only warn."""
     if unknown := sorted(options.keys() - DecodingOptions.model_fields.keys()):
         warn(f"{place}: this release has no option {', '.join(unknown)}, so the model's own preset goes without.")
     return DecodingOptions.parse({name: value for name, value in options.items() if name not in unknown}, str(place))
@@ -108,6 +114,7 @@ def stored_options(options: Mapping[str, Any], place: object) -> DecodingOptions
 def decoding_options(
     decoding: str | DecodingOptions, presets: Mapping[str, DecodingOptions] = PRESETS
 ) -> DecodingOptions:
+    """Look up a preset by name. Options are returned as they are."""
     if isinstance(decoding, DecodingOptions):
         return decoding
     if not isinstance(decoding, str) or decoding not in PRESETS:

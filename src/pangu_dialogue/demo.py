@@ -43,22 +43,25 @@ def run_demo(
 ) -> int:
     """Returns the exit status. Running it again resumes the training."""
 
-    def make_way(folder: Path) -> bool:
-        """Whether to overwrite it. `_claim` has checked that the data is the same, so only the user's changes count."""
+    def prepare_output(folder: Path) -> bool:
+        """Return whether `folder` may be overwritten, which it may unless the user has changed it.
+
+        A folder from an earlier release has no checksums to show that, so it is backed up.
+        """
         if lacks_checksums(folder) and not overwrite:
             set_aside(folder, "earlier")
         return overwrite or not change_since_written(folder)
 
     name = "demo-from-scratch" if from_scratch else "demo"
     if data in PUBLISHED and not Path(data).exists():
-        from_scratch = _claim(out := out or Path("runs") / f"{name}-{data}", data, from_scratch)
+        from_scratch = _open_demo_folder(out := out or Path("runs") / f"{name}-{data}", data, from_scratch)
         if overwrite or not lacks_checksums(out / "raw"):  # An earlier release's download is used as it is.
-            fetch(PUBLISHED[data], out / "raw", overwrite=make_way(out / "raw"))
+            fetch(PUBLISHED[data], out / "raw", overwrite=prepare_output(out / "raw"))
         training = Input(out / "raw").for_training()
     else:
         training = Input(Path(data).expanduser() if data else STARTER_CORPUS).for_training()
-        out, identity = _place_for(training, out or (None if data else Path("runs") / name), name)
-        from_scratch = _claim(out, identity, from_scratch)
+        out, data_hash = _folder_and_data_hash(training, out or (None if data else Path("runs") / name), name)
+        from_scratch = _open_demo_folder(out, data_hash, from_scratch)
     corpus, run = out / "corpus", out / "run"
 
     _heading("1/4 Cleaning")
@@ -67,14 +70,14 @@ def run_demo(
     if run.exists() and lacks_checksums(corpus):
         notice("An earlier release cleaned this corpus. It stays as it is, so that the run can resume.")
     else:
-        _clean(training, corpus, make_way(corpus))
+        _clean(training, corpus, prepare_output(corpus))
 
     _heading(f"2/4 {'Training a new model' if from_scratch else 'Finetuning the packaged model'} with DeepSpeed")
     recipe, limits = _FROM_SCRATCH if from_scratch else _FINETUNING
     settings: dict[str, Any] = {"output_dir": str(run), "data.train": str(corpus), "train.export": "best", **limits}
     if steps is not None:
         settings |= {"train.max_steps": steps, "train.max_epochs": None, "train.patience": None}
-    # JSON is YAML, and quotes any path.
+    # Override values are YAML. JSON is valid YAML, and quotes any path safely.
     config = load_run_config(
         recipe, [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()]
     )
@@ -82,11 +85,11 @@ def run_demo(
         return status
 
     _heading("3/4 Scoring on the test split")
-    _evaluate(run, corpus, out / "evaluation", make_way(out / "evaluation"))
+    _evaluate(run, corpus, out / "evaluation", prepare_output(out / "evaluation"))
     _heading("4/4 Answering turns of the test split")
-    _answer({"reply": run} if from_scratch else {"before": config.init_from, "after": run}, corpus)
+    _print_replies({"reply": run} if from_scratch else {"before": config.init_from, "after": run}, corpus)
     stdout.print(f"\n{_CAVEAT_FROM_SCRATCH if from_scratch else _CAVEAT}\n")
-    _say_what_next(out, run)
+    _print_next_steps(out, run)
     return 0
 
 
@@ -94,21 +97,21 @@ def _heading(text: str) -> None:
     notice(f"\n{text}", "bold")
 
 
-def _place_for(training: Selection, out: Path | None, name: str) -> tuple[Path, str]:
-    """The folder, and a short hash of the data. A demo that version 1 began goes on under the hash that it has."""
+def _folder_and_data_hash(training: Selection, out: Path | None, name: str) -> tuple[Path, str]:
+    """A demo that was started in format version 1 keeps its old hash, so that it resumes in the same folder."""
     for fingerprint in (training.version_1_fingerprint, training.fingerprint):
-        identity = xxhash.xxh3_64_hexdigest(fingerprint.encode())[:6]
-        folder = out or Path("runs") / f"{name}-{training.input.name}-{identity}"
-        if (DEMO.read_manifest(folder) or {}).get("data") == identity:
+        data_hash = xxhash.xxh3_64_hexdigest(fingerprint.encode())[:6]
+        folder = out or Path("runs") / f"{name}-{training.input.name}-{data_hash}"
+        if (DEMO.read_manifest(folder) or {}).get("data") == data_hash:
             break
-    return folder, identity
+    return folder, data_hash
 
 
-def _claim(out: Path, data_identity: str, from_scratch: bool) -> bool:
-    """Returns whether the demo in `out` trains from scratch, since one that has begun goes on as it began."""
+def _open_demo_folder(out: Path, data_hash: str, from_scratch: bool) -> bool:
+    """Create or check the folder. Returns whether to train from scratch: a resumed demo keeps its first choice."""
     DEMO.check_writable(out)
     if (earlier := DEMO.read_manifest(out)) and (out / "run").exists():
-        if earlier["data"] != data_identity:
+        if earlier["data"] != data_hash:
             raise CorpusError(f"{out}: it holds a demo of other data. Choose another --out, or delete that folder.")
         if from_scratch and not earlier["from_scratch"]:
             raise ConfigError(f"{out}: it holds a finetuned demo. Choose another --out for --from-scratch.")
@@ -118,7 +121,7 @@ def _claim(out: Path, data_identity: str, from_scratch: bool) -> bool:
             )
         from_scratch = earlier["from_scratch"]
     out.mkdir(parents=True, exist_ok=True)
-    DEMO.write_manifest(out, {"data": data_identity, "from_scratch": from_scratch})
+    DEMO.write_manifest(out, {"data": data_hash, "from_scratch": from_scratch})
     return from_scratch
 
 
@@ -158,7 +161,7 @@ def _evaluate(run: Path, corpus: Path, out: Path, overwrite: bool) -> None:
     )
 
 
-def _answer(models: Mapping[str, Any], corpus: Path) -> None:
+def _print_replies(models: Mapping[str, Any], corpus: Path) -> None:
     """Each model answers the same dialogues' opening turns, which need no history to be understood."""
     from pangu_dialogue.model.chat.chatbot import Chatbot
 
@@ -174,7 +177,7 @@ def _answer(models: Mapping[str, Any], corpus: Path) -> None:
             stdout.print(f"  {label + ':':8}{printable(reply)}")
 
 
-def _say_what_next(out: Path, run: Path) -> None:
+def _print_next_steps(out: Path, run: Path) -> None:
     script = Path(sys.executable).with_name("pangu-dialogue")
     if shutil.which(script.name) == str(script):
         program = [script.name]

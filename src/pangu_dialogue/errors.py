@@ -1,4 +1,4 @@
-"""Mistakes that the user can mend. Each message gives the place, the cause and the fix."""
+"""Errors that the user can fix. Each message gives the place, the cause and the fix."""
 
 
 class PanguDialogueError(Exception):
@@ -22,6 +22,6 @@ class OutputError(PanguDialogueError):
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's error, for quoting inside one of ours."""
+    """The first line of a library's error message, for quoting in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300].rstrip(". ") if lines else type(error).__name__

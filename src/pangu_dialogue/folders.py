@@ -1,4 +1,8 @@
-"""Output folders that appear complete or not at all, record their format's version, and are not replaced by mistake."""
+"""Write output folders safely.
+
+A folder is written under a hidden name and renamed when it is complete. Its manifest records the format's version. Its
+checksums show whether the user has changed it, so that it is not overwritten by mistake.
+"""
 
 import errno
 import json
@@ -20,9 +24,9 @@ from pangu_dialogue.console import naming_path, notice
 from pangu_dialogue.errors import OutputError, PanguDialogueError
 
 Manifest = dict[str, Any]
-# What macOS and Windows leave in a folder that has only been looked at.
-_LITTER = (".DS_Store", "Thumbs.db")
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# macOS and Windows create these when a folder is viewed, so they do not count as changes.
+_OS_METADATA_FILES = (".DS_Store", "Thumbs.db")
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def cache_folder() -> Path:
@@ -31,7 +35,7 @@ def cache_folder() -> Path:
 
 
 def unchanged(manifest: Manifest) -> Manifest:
-    """The migration to a version that only adds optional things."""
+    """A migration that changes nothing, for a version that only adds optional fields."""
     return manifest
 
 
@@ -54,7 +58,7 @@ class FolderKind:
         write_json(folder / self.manifest, {"format": self.name, "format_version": self.version, **contents})
 
     def read_manifest(self, folder: Path) -> Manifest | None:
-        """In the present version. None if the folder is not of this kind; an error if a later release wrote it."""
+        """The manifest, migrated to the current version, or None if the folder is not of this kind."""
         try:
             manifest = json.loads((folder / self.manifest).read_bytes())
         except (OSError, ValueError, RecursionError):
@@ -77,11 +81,11 @@ class FolderKind:
             return
         if not folder.is_dir():
             raise OutputError(f"{folder}: this is a file, and a {self.name} needs a folder. Choose another path.")
-        # Its parent's permissions would let it be renamed away, and root's would allow anything.
+        # Replacing a folder only needs permission on its parent, and root needs none, so check the mode explicitly.
         if not (folder.stat().st_mode & stat.S_IWUSR and os.access(folder, os.W_OK)):
             raise OutputError(f"{folder}: it is read-only. Choose another folder, or make it writable.")
         if not self.read_manifest(folder):
-            half_written = beside(folder / self.manifest, "partial")  # A kill during its first write leaves this.
+            half_written = beside(folder / self.manifest, "partial")  # Left by a kill during the first write.
             for path in sorted(_files_in(folder), key=lambda path: path.name.startswith(".")):
                 if path != half_written:
                     raise OutputError(
@@ -94,13 +98,14 @@ class FolderKind:
     ) -> None:
         """Without `overwrite`, an earlier output is replaced only if it came from the same inputs and is unchanged.
 
-        `inputs` is JSON, with a Path for each file. Files count by their place, so that a mended one can be run again.
+        `inputs` is a JSON-like value with a Path for each input file. Files are compared by path and not by content, so
+        the same command works again after the user has corrected one.
         """
         for path in _paths_in(inputs):
             check_outside(folder, path)
         self.check_writable(folder)
-        if not overwrite and self.read_manifest(folder) and (loss := _loss_in_replacing(folder, inputs)):
-            raise OutputError(f"{folder}: this {self.name} {loss}. {instead}, or pass --overwrite.")
+        if not overwrite and self.read_manifest(folder) and (reason := _reason_not_to_replace(folder, inputs)):
+            raise OutputError(f"{folder}: this {self.name} {reason}. {instead}, or pass --overwrite.")
 
     @contextmanager
     def create(self, folder: Path, inputs: Any = (), *, overwrite: bool = False) -> Iterator[Path]:
@@ -139,7 +144,7 @@ def _paths_in(inputs: Any) -> list[Path]:
 
 def _files_in(folder: Path) -> list[Path]:
     found = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
-    return sorted(path for path in found if path.name not in _LITTER)
+    return sorted(path for path in found if path.name not in _OS_METADATA_FILES)
 
 
 def _checksums(folder: Path) -> dict[str, str | None]:
@@ -151,11 +156,11 @@ def _checksums(folder: Path) -> dict[str, str | None]:
 
 
 def _inputs_digest(folder: Path, inputs: Any) -> str:
-    """A hash, since a folder may be shared. Paths are relative to it, so that a project can move as a whole."""
+    """Hashed, so that a shared folder reveals no paths. They are relative, so that a whole project can be moved."""
     return json_digest(inputs, default=lambda path: os.path.relpath(path.resolve(), folder.resolve()))
 
 
-def _loss_in_replacing(folder: Path, inputs: Any) -> str | None:
+def _reason_not_to_replace(folder: Path, inputs: Any) -> str | None:
     written = CHECKSUMS.read_manifest(folder)
     if written is None:
         return "does not record what it came from, so it may be another's result"
@@ -165,34 +170,35 @@ def _loss_in_replacing(folder: Path, inputs: Any) -> str | None:
 
 
 def change_since_written(folder: Path) -> str | None:
-    """None if there is none, or if the folder has no checksums."""
+    """Describe the first changed file. None if nothing has changed, or if the folder has no checksums."""
     if (written := CHECKSUMS.read_manifest(folder)) is None:
         return None
-    then, now = written.get("files", {}), _checksums(folder)
-    for name, _ in sorted(then.items() ^ now.items(), key=lambda entry: entry[0]):
-        change = "added" if name not in then else "removed" if name not in now else "edited"
+    recorded, current = written.get("files", {}), _checksums(folder)
+    for name, _ in sorted(recorded.items() ^ current.items(), key=lambda entry: entry[0]):
+        change = "added" if name not in recorded else "removed" if name not in current else "edited"
         return f"has been changed since it was written: {name} was {change}"
     return None
 
 
 def lacks_checksums(folder: Path) -> bool:
-    """True of what an earlier release wrote, where nothing shows whether the user has changed it."""
+    """True for a folder from an earlier release. There is no way to tell whether the user has changed it."""
     return folder.is_dir() and CHECKSUMS.read_manifest(folder) is None
 
 
 def set_aside(folder: Path, suffix: str) -> None:
+    """Rename the folder to a backup, and tell the user."""
     aside = folder.rename(unused_path(folder.with_name(f"{folder.name}-{suffix}")))
     notice(f"The earlier {folder.name} is kept in {aside}")
 
 
 @contextmanager
 def explaining_full_disk(folder: Path, then: str = "run the same command again") -> Iterator[None]:
-    """A failed write reports no path of its own."""
+    """Turn a full disk into an OutputError that names the folder. The OSError of a write has no path."""
     try:
         with naming_path(folder):
             yield
     except OSError as error:
-        if error.errno not in _NO_ROOM:
+        if error.errno not in _DISK_FULL:
             raise
         raise OutputError(
             f"{folder}: there is no room to write here ({os.strerror(error.errno)}). Make room, and {then}."
@@ -200,19 +206,19 @@ def explaining_full_disk(folder: Path, then: str = "run the same command again")
 
 
 def beside(folder: Path, purpose: str) -> Path:
-    """A hidden sibling. Being on the same file system, it can be renamed into place."""
+    """A hidden path next to `folder`. It is on the same file system, so it can be renamed into place."""
     return folder.with_name(f".{folder.name}.{purpose}")
 
 
 def unused_path(path: Path) -> Path:
     """The path itself, or else the first free one with a number before its suffix."""
     numbered = (path.with_stem(f"{path.stem}-{number}") for number in count(2))
-    return next(each for each in chain([path], numbered) if not os.path.lexists(each))
+    return next(candidate for candidate in chain([path], numbered) if not os.path.lexists(candidate))
 
 
 @contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
-    """Refuse a second writer of the same folder."""
+    """Lock the folder. Raises OutputError if another process is writing it."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     path = beside(folder, "lock")
     lock = FileLock(path, blocking=False)
@@ -237,8 +243,9 @@ def replace_folder(finished: Path, folder: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write the file atomically."""
     partial = beside(path, "partial")
-    # A file name that is not valid UTF-8 must not lose the report that quotes it.
+    # A report may quote a file name that is not valid UTF-8, and must still be written.
     partial.write_text(text, encoding="utf-8", errors="replace")
     partial.replace(path)
 
@@ -256,5 +263,5 @@ def file_checksum(path: Path) -> str:
 
 
 def json_digest(value: Any, default: Callable[[Any], Any] | None = None) -> str:
-    """A hash of explicit values. One of a `repr` would change whenever a class or a field is renamed."""
+    """A stable hash of a JSON value. Unlike a hash of a `repr`, it survives renaming a class or a field."""
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=default).encode())

@@ -1,4 +1,4 @@
-"""Self-contained HTML reports. Everything put into a page is escaped, so users' text stays text."""
+"""Self-contained HTML reports. Every value is escaped, so text from a corpus cannot inject markup."""
 
 from pathlib import Path
 from typing import Any

@@ -26,13 +26,15 @@ def dtype(request):
 
 
 def assert_same_with_gradients(ours, reference, inputs):
-    dtype, exact = inputs[0].dtype, [each.double().requires_grad_() for each in inputs]
-    found, expected = ours(*(each.requires_grad_() for each in inputs)), reference(*exact)
+    dtype, exact = inputs[0].dtype, [tensor.double().requires_grad_() for tensor in inputs]
+    found, expected = ours(*(tensor.requires_grad_() for tensor in inputs)), reference(*exact)
     by_output = torch.randn_like(found)
     found = [found, *torch.autograd.grad(found, inputs, by_output)]
     expected = [expected, *torch.autograd.grad(expected, exact, by_output.double())]
-    for own, other in zip(found, expected, strict=True):
-        torch.testing.assert_close(own.double(), other, atol=2e-5, rtol=1e-5 if dtype == torch.float32 else 2**-8)
+    for result, exact_result in zip(found, expected, strict=True):
+        torch.testing.assert_close(
+            result.double(), exact_result, atol=2e-5, rtol=1e-5 if dtype == torch.float32 else 2**-8
+        )
 
 
 @pytest.mark.parametrize("width", [32, 96])
@@ -41,8 +43,8 @@ def test_attention_stays_within_each_example(dtype, width):
     bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
 
     def reference(*states):
-        examples = zip(*(each.transpose(0, 1).split(lengths, 1) for each in states), strict=True)
-        mixed = [functional.scaled_dot_product_attention(*each, is_causal=True, scale=0.2) for each in examples]
+        examples = zip(*(tensor.transpose(0, 1).split(lengths, 1) for tensor in states), strict=True)
+        mixed = [functional.scaled_dot_product_attention(*qkv, is_causal=True, scale=0.2) for qkv in examples]
         return torch.cat(mixed, 1).transpose(0, 1)
 
     inputs = [torch.randn(3, sum(lengths), width, dtype=dtype).transpose(0, 1) for _ in range(3)]

@@ -24,6 +24,7 @@ app.add_typer(cluster.app, name="cluster")
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A terminal that lacks a character must not lose a result.
+        # Escape a character that the terminal cannot encode, instead of failing while printing a result.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with user_errors_exit():
         app(prog_name="pangu-dialogue")

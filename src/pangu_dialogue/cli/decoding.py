@@ -1,4 +1,4 @@
-"""From --decoding and --set to options."""
+"""Turn --decoding and --set into DecodingOptions."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,7 +12,7 @@ def chosen_options(
     presets: Mapping[str, DecodingOptions] = PRESETS,
     retrieve_from: str | None = None,
 ) -> DecodingOptions:
-    """A command calls it first without a model's presets, so that a typing error does not wait for a load."""
+    """Commands also call this before they load the model, without its presets, to report a typo at once."""
     options = decoding_options(preset, presets).with_overrides(changes or ())
     if retrieve_from and not options.retrieved:
         raise ConfigError(

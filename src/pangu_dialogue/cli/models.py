@@ -6,13 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from pangu_dialogue.cli.arguments import (
-    Hostfile,
-    Inputs,
-    Out,
-    Overwrite,
-    Ranks,
-)
+from pangu_dialogue.cli.arguments import Hostfile, Inputs, Out, Overwrite, Ranks
 from pangu_dialogue.console import notice
 
 app = Typer()
@@ -48,6 +42,7 @@ def tokenizer(
     from pangu_dialogue.data_pipeline.readers.inputs import Input
 
     selections = [Input(path).for_training() for path in inputs]
+    # Imported only now, so that a wrong path is reported without waiting for torch.
     from pangu_dialogue.model.tokenization.training import train_tokenizer
 
     trained = train_tokenizer(chain(*selections), out, vocab_size, inputs=inputs, overwrite=overwrite)
