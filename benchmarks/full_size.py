@@ -25,12 +25,13 @@ torch.save(PanguAlphaForCausalLM(PanguAlphaConfig()).state_dict(), sys.argv[1])
 GENERATE = """
 import json, pathlib, sys, time
 from pangu_dialogue import Chatbot, DecodingOptions
-from pangu_dialogue.model.io.folder import load_config, locate_model, outline_of
+from pangu_dialogue.model.io.folder import build_meta_model, load_config, locate_model
 chatbot, started = Chatbot.load(sys.argv[1]), time.perf_counter()
 reply = chatbot.reply(["你好"], decoding=DecodingOptions(min_tokens=16, max_tokens=16))
 speed = round(16 / (time.perf_counter() - started), 2)
 place = locate_model(sys.argv[1])
-result = {"parameters": outline_of(load_config(place), place).num_parameters(), "reply": reply, "tokens_per_s": speed}
+parameters = build_meta_model(load_config(place), place).num_parameters()
+result = {"parameters": parameters, "reply": reply, "tokens_per_s": speed}
 pathlib.Path(sys.argv[2]).write_text(json.dumps(result))
 """
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from pangu_dialogue.decoding import DecodingOptions
 from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.folders import exclusive
+from pangu_dialogue.folders import lock_folder
 from pangu_dialogue.model.io.folder import locate_model
 from pangu_dialogue.model.io.lineage import read_lineage
 from pangu_dialogue.model.tokenization.tokenizer import PanguDialogueTokenizer
@@ -36,7 +36,7 @@ class ClaimedRun:
         self.folder, self.overwrite, self._is_stage = RunFolder(config.output_dir), overwrite, bool(name)
         with job.leader_first():
             if job.rank.is_leader:
-                resources.enter_context(exclusive(self.folder.path))
+                resources.enter_context(lock_folder(self.folder.path))
             self._history = self.folder.history()
             self.config = with_old_defaults(config, self._history.get("old_defaults", {}))
             self._earlier_stages = read_lineage(locate_model(config.init_from)) if config.init_from else []

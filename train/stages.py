@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import torch
 
-from pangu_dialogue.folders import exclusive, explaining_full_disk
+from pangu_dialogue.folders import explaining_full_disk, lock_folder
 from pangu_dialogue.train.backend.process_group import DistributedJob
 from pangu_dialogue.train.config import DataConfig, RunConfig
 from pangu_dialogue.train.data.plan import DataPlan
@@ -38,7 +38,7 @@ def train_stages(config: RunConfig, job: DistributedJob, *, overwrite: bool = Fa
                 if job.rank.is_leader:
                     for data in all_data:  # Report a wrong path in a later stage now, and not after days.
                         DataPlan.of(data.model_copy(update={"replay_share": 0}))
-                    lock.enter_context(exclusive(folder.path))
+                    lock.enter_context(lock_folder(folder.path))
                     folder.claim_for_stages(config)
         for number, (name, stage) in enumerate(stages.items(), start=1):
             if name:

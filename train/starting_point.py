@@ -15,6 +15,7 @@ from transformers import (
 
 from pangu_dialogue.errors import ConfigError
 from pangu_dialogue.model.io.folder import (
+    build_meta_model,
     check_vocabulary_fits,
     context_tokens_of,
     lacks_tokenizer,
@@ -22,10 +23,9 @@ from pangu_dialogue.model.io.folder import (
     load_network,
     load_tokenizer,
     locate_model,
-    outline_of,
 )
-from pangu_dialogue.model.io.packaged import unless_builtin
-from pangu_dialogue.model.pangu.copy_init import start_copying
+from pangu_dialogue.model.io.packaged import resolve_builtin
+from pangu_dialogue.model.pangu.copy_init import init_induction_heads
 from pangu_dialogue.model.pangu.network import PanguAlphaConfig, PanguAlphaForCausalLM
 from pangu_dialogue.model.tokenization.chat_format import ChatFormat
 from pangu_dialogue.model.tokenization.separators import separators_of
@@ -36,7 +36,7 @@ from pangu_dialogue.train.data.plan import new_data
 
 def given_tokenizer(config: RunConfig) -> PreTrainedTokenizerBase | None:
     """The tokenizer of `init_from` or `tokenizer.path`. None if the run has to train one."""
-    named = load_tokenizer(str(unless_builtin(config.tokenizer.path))) if config.tokenizer.path else None
+    named = load_tokenizer(str(resolve_builtin(config.tokenizer.path))) if config.tokenizer.path else None
     earlier_model = config.init_from and locate_model(config.init_from)
     if not earlier_model or (named is not None and lacks_tokenizer(earlier_model)):
         return named
@@ -67,7 +67,7 @@ class StartingPoint:
         if isinstance(self._config, PanguAlphaConfig):
             self._config.hidden_dropout = config.model.dropout
             self._config.attention_dropout = config.model.attention_dropout
-        self.meta_network = outline_of(self._config, self._location or "model")
+        self.meta_network = build_meta_model(self._config, self._location or "model")
         check_vocabulary_fits(self.meta_network, tokenizer, self._location or "model.vocab_size")
         self.chat_format = ChatFormat(tokenizer, min(config.model.context_tokens, context_tokens_of(self.meta_network)))
 
@@ -79,7 +79,7 @@ class StartingPoint:
         else:
             network = AutoModelForCausalLM.from_config(self._config, dtype=dtype)
             if self._starts_copying and isinstance(network, PanguAlphaForCausalLM):
-                start_copying(network)
+                init_induction_heads(network)
         network.generation_config = GenerationConfig()  # A hub model's defaults would change the sample replies.
         return network
 

@@ -15,11 +15,11 @@ from pangu_dialogue.errors import ModelError
 from pangu_dialogue.eval.backends.base import Answer, Backend, BackendOptions, Question
 from pangu_dialogue.eval.backends.token_limit import decoding_to_json, generate_until_complete
 from pangu_dialogue.model.chat.chatbot import Chatbot, bank_path
-from pangu_dialogue.model.chat.own_preset import presets_of
 from pangu_dialogue.model.chat.safety import load_safety_check
 from pangu_dialogue.model.chat.tasks import EngineCoroutine, as_completed, gather
 from pangu_dialogue.model.io.folder import load_tokenizer, locate_model, weights_fingerprint
 from pangu_dialogue.model.io.lineage import read_lineage
+from pangu_dialogue.model.io.presets import presets_of
 from pangu_dialogue.model.tokenization.separators import separators_of
 
 

@@ -25,13 +25,13 @@ from pangu_dialogue.eval.metrics.protocols import Protocol
 from pangu_dialogue.eval.metrics.selection import selection_accuracy
 from pangu_dialogue.model.chat.bank import ReplyBank
 from pangu_dialogue.model.chat.chatbot import Chatbot
-from pangu_dialogue.model.chat.own_preset import save_preset
 from pangu_dialogue.model.chat.ranking import SIGNALS, signals
 from pangu_dialogue.model.chat.reply import Candidate
 from pangu_dialogue.model.chat.tasks import as_completed
 from pangu_dialogue.model.io.folder import locate_model
 from pangu_dialogue.model.io.lineage import MODEL_FOLDER, read_lineage
 from pangu_dialogue.model.io.packaged import BUILTIN_FOLDER
+from pangu_dialogue.model.io.presets import save_preset
 
 _MIN_ITEMS = 20
 # Only the ratios matter, so consensus is fixed. Negative weights might score well, but would make a chat worse.

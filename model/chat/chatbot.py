@@ -11,6 +11,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pangu_dialogue.data_pipeline.conversation import Conversation
+from pangu_dialogue.data_pipeline.readers.inputs import Input
 from pangu_dialogue.data_pipeline.readers.knowledge_file import read_knowledge
 from pangu_dialogue.decoding import DEFAULT_PRESET, PRESETS, DecodingOptions, decoding_options
 from pangu_dialogue.errors import ConfigError
@@ -19,7 +20,6 @@ from pangu_dialogue.model.chat.calculator import calculate
 from pangu_dialogue.model.chat.input_check import CheckedInput, InputCheck
 from pangu_dialogue.model.chat.knowledge import KnowledgeBase, fact_text
 from pangu_dialogue.model.chat.messages import Turns, conversation_of, count_dropped
-from pangu_dialogue.model.chat.own_preset import bank_in, own_corpus, presets_of
 from pangu_dialogue.model.chat.policy import ReplyPolicy, ReplyStream, sampling_params
 from pangu_dialogue.model.chat.ranking import SCORERS, ReplyScorer
 from pangu_dialogue.model.chat.reply import Candidate, Reply, ReplyChunk, ReplyOutput, ReplyRequest
@@ -32,7 +32,8 @@ from pangu_dialogue.model.engine.outputs import RequestOutput
 from pangu_dialogue.model.io.folder import check_vocabulary_fits, load_network, load_tokenizer, locate_model
 from pangu_dialogue.model.io.lineage import folder_name, read_lineage
 from pangu_dialogue.model.io.packaged import BUILTIN_FOLDER
-from pangu_dialogue.model.tokenization.chat_format import ChatFormat, split_off_begun_reply
+from pangu_dialogue.model.io.presets import presets_of, retrieval_corpus
+from pangu_dialogue.model.tokenization.chat_format import ChatFormat, split_reply_prefix
 from pangu_dialogue.model.tokenization.separators import separators_of
 
 # N-gram blocking sees only this much of the end of a very long turn.
@@ -96,7 +97,7 @@ class Chatbot:
         # The small files go first, so that a mistake in one is reported before a long load.
         presets, check, corpus = presets_of(place), load_safety_check(safety), bank_path(place, retrieve_from)
         knowledge_base = None if knowledge is None else KnowledgeBase(read_knowledge(Path(knowledge).expanduser()))
-        bank = bank_in(corpus) if corpus else None
+        bank = ReplyBank(Input(corpus).for_training(), str(corpus)) if corpus else None
         # Most CPUs are far slower at half precision than at fp32.
         dtype = torch.float32
         if on_gpu:
@@ -166,7 +167,7 @@ class Chatbot:
         conversation, filtered_turns, fallback = (
             check.conversation(conversation) if check else CheckedInput(conversation)
         )
-        history, reply_prefix = split_off_begun_reply(conversation)
+        history, reply_prefix = split_reply_prefix(conversation)
         turns, given_facts, reply_prefix = history.turns, conversation.knowledge or [], reply_prefix[-_MAX_TURN_CHARS:]
 
         knowledge = self.knowledge if options.looked_up_facts and not given_facts else None
@@ -245,7 +246,7 @@ class Chatbot:
 
 
 def bank_path(place: str, named: str | Path | None) -> Path | None:
-    return own_corpus(place) if named is None else Path(named).expanduser()
+    return retrieval_corpus(place) if named is None else Path(named).expanduser()
 
 
 def _display_name(place: str) -> str:

@@ -13,7 +13,7 @@ from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 from transformers.pytorch_utils import Conv1D
 
 from pangu_dialogue.model.engine.attention import NO_WINDOW, Attention
-from pangu_dialogue.model.ops.memory import Arena, give_back_freed_memory, keep_freed_memory
+from pangu_dialogue.model.ops.memory import Arena, keep_freed_memory, release_freed_memory
 from pangu_dialogue.model.pangu.network import Block
 
 # The linear kernel computes a panel of 16 outputs at a time, and needs a multiple of 16 inputs.
@@ -218,7 +218,7 @@ def optimize_for_cpu(network: nn.Module, kernels: ctypes.CDLL | None, *, int8: b
     if kernels or int8:
         for parameter in network.parameters():
             parameter.data = parameter.data.clone()  # A memory-mapped tensor would keep its whole file resident.
-    give_back_freed_memory()
+    release_freed_memory()
     keep_freed_memory()
 
 

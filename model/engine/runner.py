@@ -24,7 +24,7 @@ from pangu_dialogue.model.engine.attention import (
 from pangu_dialogue.model.engine.cpu_layers import optimize_for_cpu
 from pangu_dialogue.model.engine.cuda_graphs import DecodeGraphs
 from pangu_dialogue.model.engine.kernels import compiled_kernels
-from pangu_dialogue.model.ops.compiling import SWITCH
+from pangu_dialogue.model.ops.compiling import KERNELS_ENV_VAR
 from pangu_dialogue.model.ops.memory import Arena
 
 _MIN_SLOTS, _MAX_SLOTS = 16, 2**18
@@ -131,7 +131,8 @@ def _warmed_up(runner: PagedRunner | PlainRunner) -> PagedRunner | PlainRunner:
         runner([Span([0, 0], array("i", [0, 1]), 1)])
     except Exception as error:
         raise ModelError(
-            f"This model does not run in the engine ({first_line(error)}). Try without int8, and with {SWITCH}=off."
+            f"This model does not run in the engine ({first_line(error)}). "
+            f"Try without int8, and with {KERNELS_ENV_VAR}=off."
         ) from None
     return runner
 

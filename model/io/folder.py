@@ -39,7 +39,7 @@ from pangu_dialogue.model.io.lineage import (
     remember_data_paths,
     without_paths,
 )
-from pangu_dialogue.model.io.packaged import unless_builtin
+from pangu_dialogue.model.io.packaged import resolve_builtin
 from pangu_dialogue.model.tokenization.chat_format import ChatFormat
 from pangu_dialogue.model.tokenization.training import TOKENIZER_FOLDER
 
@@ -51,7 +51,7 @@ _MODEL_HINT = "Give a model folder, a finished run folder, a Hugging Face id or 
 
 def locate_model(name: str | Path) -> str:
     """The folder or hub id to load, from a model folder, a run folder, a hub id or `builtin`."""
-    path = Path(unless_builtin(name)).expanduser()
+    path = Path(resolve_builtin(name)).expanduser()
     for folder in (path, path / "model"):
         if (folder / "config.json").is_file():
             return str(folder)
@@ -128,7 +128,7 @@ def weights_fingerprint(name: str) -> list[str]:
     return [file_checksum(path) for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")])]
 
 
-def outline_of(config: PreTrainedConfig, place: str) -> PreTrainedModel:
+def build_meta_model(config: PreTrainedConfig, place: str) -> PreTrainedModel:
     """The network on the meta device: its weights have shapes but take no memory."""
     with _explain_load_errors(place, "model"), torch.device("meta"):
         meta_model: PreTrainedModel = AutoModelForCausalLM.from_config(config, trust_remote_code=False)

@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from pangu_dialogue.console import notice, warn
-from pangu_dialogue.data_pipeline.readers.inputs import Input, Selection
+from pangu_dialogue.data_pipeline.readers.inputs import Selection
 from pangu_dialogue.decoding import DEFAULT_PRESET, PRESETS, RANKED, DecodingOptions, stored_options
 from pangu_dialogue.errors import ModelError
 from pangu_dialogue.folders import FolderKind, Manifest, unused_path
-from pangu_dialogue.model.chat.bank import ReplyBank
 from pangu_dialogue.model.io.lineage import data_paths, read_lineage, recorded_decoding, remember_data_paths
 
 # Version 1 kept a copy of the corpus in the model folder, under this name.
@@ -45,7 +44,7 @@ def presets_of(place: str) -> dict[str, DecodingOptions]:
     return presets
 
 
-def own_corpus(place: str) -> Path | None:
+def retrieval_corpus(place: str) -> Path | None:
     """The corpus that `eval tune` retrieved from, or None if there was none or it cannot be found."""
     folder = Path(place)
     corpus_entry = (RANKED_PRESET.read_manifest(folder) or {}).get("retrieves_from")
@@ -59,10 +58,6 @@ def own_corpus(place: str) -> Path | None:
         "Name that corpus with --retrieve-from."
     )
     return None
-
-
-def bank_in(corpus: Path) -> ReplyBank:
-    return ReplyBank(Input(corpus).for_training(), str(corpus))
 
 
 def save_preset(folder: Path, options: DecodingOptions, corpus: Selection | None, report: Mapping[str, Any]) -> None:

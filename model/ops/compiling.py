@@ -16,14 +16,14 @@ import torch
 from pangu_dialogue.console import warn
 from pangu_dialogue.folders import cache_folder
 
-SWITCH = "PANGU_DIALOGUE_KERNELS"
+KERNELS_ENV_VAR = "PANGU_DIALOGUE_KERNELS"
 _FLAGS = ("-mavx2", "-mfma", "-mf16c", "-fopenmp", "-shared", "-fPIC", "-lm")
 
 
 def compiled(source: Path, *flags: str) -> ctypes.CDLL | None:
     """None if the kernels are switched off or do not compile here. The caller then uses torch's operations."""
     is_supported = sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return _library(source, (*flags, *_FLAGS)) if is_supported and os.environ.get(SWITCH) != "off" else None
+    return _library(source, (*flags, *_FLAGS)) if is_supported and os.environ.get(KERNELS_ENV_VAR) != "off" else None
 
 
 @cache
@@ -33,7 +33,7 @@ def _library(source: Path, flags: tuple[str, ...]) -> ctypes.CDLL | None:
         for folder in (cache_folder(), Path(scratch)):  # The cache folder may be read-only.
             with suppress(OSError, subprocess.CalledProcessError):
                 return _load(folder / f"{source.stem}-{digest}.so", source, flags)
-    warn(f"The CPU kernels do not compile, so slower ones are used. Install gcc, or set {SWITCH}=off.")
+    warn(f"The CPU kernels do not compile, so slower ones are used. Install gcc, or set {KERNELS_ENV_VAR}=off.")
     return None
 
 

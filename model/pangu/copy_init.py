@@ -23,7 +23,7 @@ def _set_block(layer: Any, outputs: slice, inputs: slice, block: Tensor) -> None
 
 
 @torch.no_grad()
-def start_copying(network: PanguAlphaForCausalLM) -> None:
+def init_induction_heads(network: PanguAlphaForCausalLM) -> None:
     """The hidden state is split into [position, token, previous token]. No weight is frozen."""
     body, config = network.transformer, network.config
     width, head_width = config.hidden_size, config.hidden_size // config.num_attention_heads

@@ -63,7 +63,7 @@ class ChatFormat:
         the last turn, which works with any chat template and keeps the earlier turns in the prefix cache. If the
         conversation ends with an unfinished assistant message, the reply continues that message.
         """
-        history, reply_prefix = split_off_begun_reply(conversation)
+        history, reply_prefix = split_reply_prefix(conversation)
         opening, encoded, system = self._opening(history.system), self._encoded(history), history.system
         room = self.context_tokens - len(opening) - min(reply_tokens, self.context_tokens // 2)
         prefix_ids = self.encode(reply_prefix)
@@ -215,7 +215,7 @@ class ChatFormat:
             yield Example(window, [False] + [True] * (len(window) - 1))
 
 
-def split_off_begun_reply(conversation: Conversation) -> tuple[Conversation, str]:
+def split_reply_prefix(conversation: Conversation) -> tuple[Conversation, str]:
     """The history, and the unfinished assistant message that the reply continues. That is usually empty."""
     merged = conversation.merged()
     if not merged.is_unfinished:

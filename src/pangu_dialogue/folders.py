@@ -115,7 +115,7 @@ class FolderKind:
         if Path.cwd().is_relative_to(folder):
             raise OutputError(f"{folder}: the working directory cannot be replaced. Name a folder inside it.")
         staging = beside(folder, "partial")
-        with explaining_full_disk(folder), exclusive(folder):
+        with explaining_full_disk(folder), lock_folder(folder):
             shutil.rmtree(staging, ignore_errors=True)
             staging.mkdir()
             try:
@@ -217,7 +217,7 @@ def unused_path(path: Path) -> Path:
 
 
 @contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
+def lock_folder(folder: Path) -> Iterator[None]:
     """Lock the folder. Raises OutputError if another process is writing it."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     path = beside(folder, "lock")

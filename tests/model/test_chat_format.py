@@ -13,7 +13,9 @@ def turns_up_to(chars):
 
 
 def supervised_ids(examples):
-    return [token for each in examples for token, wanted in zip(each.ids, each.supervised, strict=True) if wanted]
+    return [
+        token for example in examples for token, wanted in zip(example.ids, example.supervised, strict=True) if wanted
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -150,7 +152,7 @@ def test_loss_falls_on_the_chosen_turns(tokenizer, templated, context, loss_turn
 
 def tagged(*said):
     """Each is a role's initial and a text."""
-    return Conversation([Message({"u": "user", "a": "assistant"}[each[0]], each[1:]) for each in said])
+    return Conversation([Message({"u": "user", "a": "assistant"}[line[0]], line[1:]) for line in said])
 
 
 @given(
@@ -158,10 +160,12 @@ def tagged(*said):
 )
 def test_prompt_is_the_exported_templates_and_a_prefix_of_the_example(tokenizer, with_speakers, said):
     context = tagged(*said, "u在吗")
-    for own in (tokenizer, with_speakers):
-        chat_format, messages = ChatFormat(own, 256), [each._asdict() for each in context.messages]
+    for variant in (tokenizer, with_speakers):
+        chat_format, messages = ChatFormat(variant, 256), [message._asdict() for message in context.messages]
         prompt = chat_format.prompt(context).ids
-        assert own.decode(prompt) == own.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        assert variant.decode(prompt) == variant.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=False
+        )
         (example,) = chat_format.examples(tagged(*said, "u在吗", "a在的"))
         assert example.ids[: len(prompt)] == prompt and example.supervised[len(prompt)]
 
@@ -174,7 +178,7 @@ def test_assistant_keeps_its_speaker_token_whoever_opens(with_speakers):
 
 def test_last_message_of_the_assistants_is_continued_as_transformers_does(templated):
     unfinished = tagged("uName a colour.", "aMy choice is")
-    messages = [each._asdict() for each in unfinished.messages]
+    messages = [message._asdict() for message in unfinished.messages]
     expected = templated.apply_chat_template(messages, continue_final_message=True)["input_ids"]
     assert ChatFormat(templated, 256).prompt(unfinished).ids == expected
 

@@ -54,7 +54,7 @@ needs_kernels = pytest.mark.skipif(kernels.compiled_kernels() is None, reason="n
 def backend(request, monkeypatch):
     """Fails a test in which the C kernels ran although they were off, or did not run although they were on."""
     if request.param == "torch":
-        monkeypatch.setenv(compiling.SWITCH, "off")
+        monkeypatch.setenv(compiling.KERNELS_ENV_VAR, "off")
     calls, forward = [], PackedLinear.forward
     monkeypatch.setattr(PackedLinear, "__call__", lambda layer, x: calls.append(layer) or forward(layer, x))
     yield request.param
@@ -141,7 +141,7 @@ def test_hub_models_equal_transformers_and_their_text_is_the_tokenizers(on_hub, 
 
 
 def test_padded_steps_of_a_graph_give_the_same_replies(monkeypatch, model_folder, network, prompts):
-    monkeypatch.setenv(compiling.SWITCH, "off")
+    monkeypatch.setenv(compiling.KERNELS_ENV_VAR, "off")
     (chatbot := Chatbot.load(model_folder)).engine.runner.use_graphs()
     assert_equals_transformers(network, chatbot, prompts[:3], SEARCHES)
 

@@ -13,7 +13,7 @@ from pangu_dialogue.model.chat.safety import SafetyCheck
 from pangu_dialogue.model.chat.tasks import EngineTask, gather
 from pangu_dialogue.model.engine.runner import PagedRunner
 from pangu_dialogue.model.io.folder import load_tokenizer
-from pangu_dialogue.model.pangu.copy_init import start_copying
+from pangu_dialogue.model.pangu.copy_init import init_induction_heads
 from pangu_dialogue.model.pangu.network import PanguAlphaConfig, PanguAlphaForCausalLM
 from pangu_dialogue.model.tokenization.chat_format import ChatFormat
 
@@ -167,7 +167,7 @@ def test_rating_is_refused_by_a_model_that_was_not_taught_it(chatbot):
 def test_network_that_starts_copying_continues_what_it_has_seen():
     torch.manual_seed(0)
     shape = {"hidden_size": 192, "num_hidden_layers": 3, "num_attention_heads": 4, "max_position_embeddings": 160}
-    start_copying(network := PanguAlphaForCausalLM(PanguAlphaConfig(vocab_size=2000, **shape)).eval())
+    init_induction_heads(network := PanguAlphaForCausalLM(PanguAlphaConfig(vocab_size=2000, **shape)).eval())
     seen = torch.randperm(2000)[:100]
     guesses = network(torch.cat([seen, seen[37:67]])[None]).logits[0, 100:].argmax(-1)
     assert (guesses == seen[38:68]).float().mean() > 0.8

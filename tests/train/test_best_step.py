@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from pangu_dialogue import DecodingOptions, PanguDialogueError
-from pangu_dialogue.model.chat.own_preset import presets_of
 from pangu_dialogue.model.io.lineage import read_lineage
+from pangu_dialogue.model.io.presets import presets_of
 from pangu_dialogue.train.backend.best_step import BestStep
 
 OVERFITTING = ("train.valid_every_steps=4", "train.warmup_steps=2", "train.sample_replies=0", "checkpoint.keep=1")

@@ -9,7 +9,7 @@ import torch
 
 from pangu_dialogue.console import ProgressBar
 from pangu_dialogue.errors import ConfigError
-from pangu_dialogue.model.io.folder import context_tokens_of, load_config, locate_model, outline_of
+from pangu_dialogue.model.io.folder import build_meta_model, context_tokens_of, load_config, locate_model
 from pangu_dialogue.train.backend.engine import BUCKET_ELEMENTS, zero_stage
 from pangu_dialogue.train.backend.lora import add_adapters
 from pangu_dialogue.train.backend.memory import GIB, MemoryEstimator, ModelSize
@@ -62,7 +62,7 @@ def plan(
 ) -> dict[str, Any]:
     place = config.init_from and locate_model(config.init_from)
     shape = load_config(place) if place else shape_config(config.model, config.tokenizer.vocab_size)
-    add_adapters(outline := outline_of(shape, place or "model"), config.lora)
+    add_adapters(outline := build_meta_model(shape, place or "model"), config.lora)
     row_tokens = min(config.model.context_tokens, context_tokens_of(outline))
     dtype = DTYPES.get(config.train.precision, torch.bfloat16)
     sized = [network.changed(partial(_filled, count)) for count in gpus]

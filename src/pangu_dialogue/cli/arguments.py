@@ -31,7 +31,7 @@ Port = Annotated[int, Option(min=0, max=65535, metavar="P", help="The port. 0 ta
 ApiKey = Annotated[
     str | None, Option(metavar="KEY", envvar="PANGU_DIALOGUE_API_KEY", help="A key that every request must carry.")
 ]
-Talker = Annotated[str, Argument(metavar="MODEL", help="A model, or the URL of an OpenAI-compatible endpoint.")]
+ModelOrUrl = Annotated[str, Argument(metavar="MODEL", help="A model, or the URL of an OpenAI-compatible endpoint.")]
 Seed = Annotated[int, Option(min=0, max=2**62, metavar="N", help="Picks the samples and drives sampling.")]
 Devices = Annotated[str | None, Option(metavar="LIST", help="Run a copy of the model on each, such as 0,1 or cpu,cpu.")]
 Concurrency = Annotated[int, Option(min=1, max=256, metavar="N", help="Requests to an endpoint at once.")]

@@ -12,6 +12,7 @@ from pangu_dialogue.cli.arguments import (
     Devices,
     Json,
     Knowledge,
+    ModelOrUrl,
     Out,
     Overwrite,
     Quantize,
@@ -19,7 +20,6 @@ from pangu_dialogue.cli.arguments import (
     RetrieveFrom,
     Safety,
     Seed,
-    Talker,
 )
 from pangu_dialogue.cli.results import show
 from pangu_dialogue.errors import ConfigError
@@ -36,7 +36,7 @@ SideBySide = Annotated[bool, Option("--side-by-side", help="Choose between two s
 
 @app.command()
 def self_chat(
-    model: Talker,
+    model: ModelOrUrl,
     out: Out,
     prompts: Prompts = None,
     samples: Samples = None,

@@ -15,6 +15,7 @@ from pangu_dialogue.cli.arguments import (
     Inputs,
     Json,
     Knowledge,
+    ModelOrUrl,
     Out,
     Overwrite,
     Quantize,
@@ -22,7 +23,6 @@ from pangu_dialogue.cli.arguments import (
     RetrieveFrom,
     Safety,
     Seed,
-    Talker,
 )
 from pangu_dialogue.cli.results import show
 from pangu_dialogue.eval.metrics.protocols import Protocol
@@ -133,7 +133,7 @@ def score(
 
 @app.command()
 def decoding(
-    model: Talker,
+    model: ModelOrUrl,
     inputs: Inputs,
     out: Out,
     samples: Annotated[int, Option(min=1, metavar="N", help="Contexts of each kind.")] = 500,
