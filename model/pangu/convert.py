@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from huggingface_hub import save_torch_state_dict
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from pangu_dialogue.console import notice
 from pangu_dialogue.errors import ModelError, first_line
@@ -197,7 +198,7 @@ def _write_weights(tensors: Mapping[str, Tensor], folder: Path) -> None:
     # storage of its exact size, without copying. A tensor with two names is copied, or one name would be dropped.
     name_at = {tensor.data_ptr(): name for name, tensor in tensors.items()}
     standalone = {
-        name: torch.from_dlpack(tensor.detach().contiguous()) if name_at[tensor.data_ptr()] == name else tensor.clone()
+        name: from_dlpack(tensor.detach().contiguous()) if name_at[tensor.data_ptr()] == name else tensor.clone()
         for name, tensor in tensors.items()
     }
     save_torch_state_dict(standalone, folder, max_shard_size=_MAX_SHARD_SIZE)
