@@ -123,7 +123,7 @@ class SourceFile:
 
 @contextmanager
 def _reporting_damaged_archive(place: object, *other_errors: type[Exception]) -> Iterator[None]:
-    errors = (*_DAMAGE, *other_errors)
+    errors: tuple[type[Exception], ...] = (*_DAMAGE, *other_errors)
     try:
         yield
     except errors as error:
