@@ -36,7 +36,7 @@ FINETUNING = {
     "data.replay_share": 0,
     "rating.self_labelled_share": 0.2,
     "train.learning_rate": 2e-3,
-    "train.max_epochs": 8,
+    "train.max_epochs": 7,
     "train.patience": None,
     "train.export": "last",
     "train.valid_every_steps": 300,

@@ -68,3 +68,22 @@ stages:
       no_repeat_unit: characters
       no_repeat_spares_literals: true
       calculator: true
+  contrasts: # Turns that differ in little but their meaning, so that the model learns to read them.
+    model: {dropout: 0.1}
+    data:
+      train:
+        - {path: runs/corpora/contrasts.jsonl, weight: 47}
+        - {path: runs/corpora/punctuated-again.jsonl, weight: 45}
+        - {path: runs/corpora/smile, weight: 8}
+      valid: data_pipeline/contrasts
+    train: {max_steps: 1300, learning_rate: 3.0e-3, warmup_steps: 20, final_learning_rate_share: 1.0}
+  replies: # The learning rate falls, with most weight on the plainest replies.
+    model: {dropout: 0.1}
+    data:
+      train:
+        - {path: runs/corpora/contrasts.jsonl, weight: 64}
+        - {path: runs/corpora/punctuated-again.jsonl, weight: 32}
+        - {path: runs/corpora/smile, weight: 4}
+      valid: data_pipeline/contrasts
+      loss_turns: all
+    train: {max_steps: 1400, learning_rate: 2.0e-3, warmup_steps: 10, decay_share: 1.0}
