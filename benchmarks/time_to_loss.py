@@ -19,15 +19,15 @@ PEER = Path(__file__).with_name("trainer_peer.py")
 PEER_RATES = (1e-3, 2e-3, 4e-3, 8e-3)
 PEER_TRIALS = (
     *((rate, 1024, "packed", 220) for rate in PEER_RATES),
-    *((2e-3, 1024, "packed", warmup) for warmup in (120, 320)),
-    (1e-3, 512, "packed", 440),
-    (2e-3, 1024, "grouped", 220),
+    *((4e-3, 1024, "packed", warmup) for warmup in (120, 320)),
+    (2e-3, 512, "packed", 440),
+    (4e-3, 1024, "grouped", 220),
 )
 # Each is a whole run with its own schedule. A loss above the shortest one's is given that run's time.
 OUR_EPOCHS = (0.2, 0.3, 0.45, 0.65)
 OUR_CHANGES = {
-    "train.batch_tokens": 1024,
-    "train.learning_rate": 4e-3,
+    "train.batch_tokens": 1536,
+    "train.learning_rate": 6e-3,
     "train.warmup_steps": 0,
     "train.decay_share": 0.3,
 }

@@ -1,4 +1,4 @@
-# The packaged model, in about 90 minutes on two CPU cores. Run it in a checkout: docs/builtin.md has the commands.
+# The packaged model, in about two hours on two CPU cores. Run it in a checkout: docs/builtin.md has the commands.
 output_dir: runs/base
 init_from: null
 seed: 0

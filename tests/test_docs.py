@@ -19,7 +19,7 @@ from pangu_dialogue.train.recipes import PACKAGED_RECIPES, load_run_config
 @pytest.fixture(scope="module")
 def pages(checkout):
     """With continued shell lines joined."""
-    paths = [*checkout.glob("README*.md"), *checkout.glob("docs/**/*.md")]
+    paths = [*checkout.glob("README*.md"), checkout / "CONTRIBUTING.md", *checkout.glob("docs/**/*.md")]
     return {path: path.read_text().replace("\\\n", "") for path in paths}
 
 

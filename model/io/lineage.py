@@ -49,7 +49,7 @@ def read_lineage(place: str) -> list[Stage]:
 
 
 def _with_packaged_data(stage: Stage) -> Stage:
-    """Of the builtin model's data, only the everyday corpus is installed. The rest is listed under `other_data`."""
+    """Only the everyday corpus is installed as the builtin model trained on it. The rest goes under `other_data`."""
     installed = {
         key: [entry | {"path": str(EVERYDAY_CORPUS)} for entry in stage[key] if entry["name"] == EVERYDAY_CORPUS.name]
         for key in _INPUT_KEYS

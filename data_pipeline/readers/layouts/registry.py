@@ -5,9 +5,10 @@ To add a layout:
 1. Write its parser, in `published.py` for a published corpus or in `common.py` for a general format. A parser takes one
    record and returns a list of conversations. It must raise BadRecord for a record of any other shape, because
    detection picks the layout that parses the most records. The helpers in `base.py` check types and raise for you.
+   For a list of messages with speakers, see `common.parse_sharegpt` and `roles.labelled_conversation`.
 2. List it below. A layout in JSON_LAYOUTS is then detected in JSON, JSON Lines, CSV, xlsx and Parquet records alike.
    One in TEXT_LAYOUTS works with `--format`; to have it detected too, add a test for it in `detection/plain_text.py`.
-3. Add a row to the table in docs/corpora.md, and a sample to tests/data_pipeline/test_published_layouts.py.
+3. Add a row to the table in docs/corpora.md, and a sample to test_published_layouts.py or test_own_data.py.
 """
 
 from functools import partial
