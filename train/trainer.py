@@ -20,7 +20,7 @@ from pangu_dialogue.train.backend.lora import add_adapters
 from pangu_dialogue.train.backend.memory import GIB, peak_memory_bytes
 from pangu_dialogue.train.backend.optimizers import learning_rate_at
 from pangu_dialogue.train.backend.probes import describe_device
-from pangu_dialogue.train.backend.process_group import START_UP_TIMEOUT, DistributedJob
+from pangu_dialogue.train.backend.process_group import SLOW_PHASE_TIMEOUT, DistributedJob
 from pangu_dialogue.train.collectives.controller import CollectivesController
 from pangu_dialogue.train.data.batches import BatchLoader, StepBatch
 from pangu_dialogue.train.data.packing import Position
@@ -142,9 +142,9 @@ class Trainer:
             job.say(f"{key} was {old}, and is {new} from step {steps_done + 1:,}.")
             self._log.event("change", steps_done + 1, key=key, old=old, new=new)
         self._log.event("resume" if steps_done else "start", steps_done, 0, **details, **place)
-        self._monitor = NoStepChecks()
+        self._step_checks = NoStepChecks()
         if self._config.watchdog.enabled:
-            self._monitor = StepChecks(
+            self._step_checks = StepChecks(
                 self._engine, self._config.watchdog, devices, self._log, self._heartbeat, self._slow_phase, steps_done
             )
         stage = zero_stage(train, run.dtype)
@@ -185,14 +185,14 @@ class Trainer:
     def _take_step(self, step: int, batches: Iterator[StepBatch]) -> tuple[StepBatch, dict[str, float]]:
         self._heartbeat.enter(STEP, step)
         started, learning_rate = time.perf_counter(), learning_rate_at(step, self._last_step, self._config.train)
-        with self._monitor.loading():
+        with self._step_checks.loading():
             batch = next(batches)
         torch.manual_seed(batch.seed_of(self._job.rank.index))
-        result = self._engine.forward_backward(batch.micro_batches, lambda: self._monitor.report(batch))
-        self._monitor.before_update(step, batch, result)
+        result = self._engine.forward_backward(batch.micro_batches, lambda: self._step_checks.report(batch))
+        self._step_checks.before_update(step, batch, result)
         _stop_unless_finite(result.loss, step)
         self._engine.optimizer_step(learning_rate)
-        readings = self._monitor.after_update(step, result)
+        readings = self._step_checks.after_update(step, result)
         seconds = time.perf_counter() - started
         return batch, {
             "loss": result.loss,
@@ -218,7 +218,7 @@ class Trainer:
         return losses
 
     def _save(self, step: int, batch: StepBatch) -> None:
-        self._monitor.before_save(step)
+        self._step_checks.before_save(step)
         with self._slow_phase(SAVE, step):
             # The step's loss was computed before the update, so check the updated weights with a new forward pass.
             _stop_unless_finite(self._engine.mean_loss(batch.micro_batches[:1]), step)
@@ -229,7 +229,7 @@ class Trainer:
     def _slow_phase(self, phase: str, step: int) -> Iterator[None]:
         """Ranks may wait long for each other here, as when rank 0 writes. The hang watchdog stays on."""
         self._heartbeat.enter(phase, step)
-        self._engine.set_timeout(START_UP_TIMEOUT.total_seconds())
+        self._engine.set_timeout(SLOW_PHASE_TIMEOUT.total_seconds())
         yield
         self._engine.set_timeout(self._timeout_s)
 

@@ -16,6 +16,9 @@ from pangu_dialogue.data_pipeline.records import CLEAN_CORPUS, TEST, VALID
 from pangu_dialogue.errors import CorpusError
 from pangu_dialogue.folders import json_digest
 
+# Raise this when the shard files change, so that an interrupted run starts again instead of misreading them.
+_SHARD_FORMAT = 2
+
 
 class InputFile(NamedTuple):
     """A file to read, with its rules. If `usage` is set, it applies to all records, whatever their split."""
@@ -90,7 +93,7 @@ class CleaningConfig:
         paths = [part.path for file, *_ in self.files for part in (file.source, *file.container.companions)]
         paths += [path for _, rules in self.rule_sets for path in rules.word_files()]
         parts = {
-            "release": [version("pangu-dialogue"), CLEAN_CORPUS.version],
+            "release": [version("pangu-dialogue"), CLEAN_CORPUS.version, _SHARD_FORMAT],
             "files": [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in paths],
             "read_as": [(source.path.absolute(), asdict(source.options)) for source in self.sources],
             "assigned": [(input_file.rule_set.name, input_file.usage) for input_file in self.files],

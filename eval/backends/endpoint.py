@@ -95,7 +95,7 @@ class Endpoint(Backend):
                 except IndexError:
                     return
                 try:
-                    results.put((index, self._ask(question, fields)))
+                    results.put((index, self._ask(question, fields, stop)))
                 except Exception as error:
                     results.put(error)
                     stop.set()
@@ -117,13 +117,13 @@ class Endpoint(Backend):
         finally:
             stop.set()
 
-    def _ask(self, question: Question, fields: dict[str, Any]) -> Outcome:
+    def _ask(self, question: Question, fields: dict[str, Any], stop: threading.Event) -> Outcome:
         system = [Message(SYSTEM, question.context.system)] if question.context.system else []
 
         def send(history: Sequence[Message]) -> Outcome:
             messages = [{"role": message.role, "content": message.content} for message in (*system, *history)]
             body = {"model": self._model, "messages": messages, "seed": question.seed, **fields}
-            outcome = self._client.complete(body)
+            outcome = self._client.complete(body, stop)
             self._check_answering_model(outcome.answer.model)
             return outcome
 

@@ -6,7 +6,9 @@ that all threads share, and decides which errors fail one item and which end the
 
 import os
 import re
+import threading
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any, NamedTuple, get_args
 
 import httpx2
@@ -39,6 +41,10 @@ _FATAL_STATUSES = (401, 402, 403, 404, 405, 407, 410)
 _FLAGGED_TEXT = re.compile(r"moderation|flagged|content.?(filter|policy)|敏感", re.I)
 _NO_CREDIT = re.compile(r"insufficient[_ ](user_)?(quota|balance|credit)|credit balance|arrearage|billing_hard", re.I)
 _NO_QUOTA = re.compile("quota|余额|额度|欠费", re.I)
+_RATE_LIMIT = re.compile(r"rate.?(limit|quota)|retry|minute|频率", re.I)
+
+# The library calls its hooks without arguments of ours, so each thread leaves its stop signal here.
+_stop: ContextVar[threading.Event] = ContextVar("stop")
 
 # Finish reasons, as various vendors spell them.
 _CUT_OFF = ("length", "max_tokens", "model_length", "model_context_window_exceeded")
@@ -49,6 +55,7 @@ _BLOCKED = ("content_filter", "sensitive")
 class Outcome(NamedTuple):
     answer: Answer
     status: int  # 0 if no response arrived.
+    requested_wait_s: float = 0.0
 
     @property
     def is_transient_failure(self) -> bool:
@@ -107,8 +114,9 @@ class OpenAIClient:
         except openai.APIError as error:
             return self._failure(error)
 
-    def complete(self, body: dict[str, Any]) -> Outcome:
-        """Raises ConfigError if the failure means that no further request could succeed."""
+    def complete(self, body: dict[str, Any], stop: threading.Event) -> Outcome:
+        """Raises ConfigError if no further request could succeed, or if `stop` is set before a try."""
+        _stop.set(stop)
         sent = {self._max_tokens_field if name == "max_tokens" else name: value for name, value in body.items()}
         try:
             try:
@@ -121,7 +129,7 @@ class OpenAIClient:
             # OpenAI's reasoning models accept only the newer name of this field.
             if "max_tokens" in sent and (error.code, error.param) == ("unsupported_parameter", "max_tokens"):
                 self._max_tokens_field = "max_completion_tokens"
-                return self.complete(body)
+                return self.complete(body, stop)
             outcome = self._failure(error)
         self._raise_if_fatal(outcome)
         return outcome
@@ -138,8 +146,8 @@ class OpenAIClient:
         # The library adds headers from OPENAI_* environment variables, which another vendor's server must not see.
         for name in request.headers.keys() - _ALLOWED_HEADERS:
             del request.headers[name]
-        if request.method == "POST":
-            self._rate_limiter.acquire()
+        if request.method == "POST" and not self._rate_limiter.acquire(_stop.get(threading.Event())):
+            raise ConfigError(f"{self.shown_url}: the evaluation has ended, so this request was not sent.")
 
     def _after_response(self, response: httpx2.Response) -> None:
         """The library delays only the request that it retries. Here, a requested wait pauses every thread."""
@@ -151,10 +159,17 @@ class OpenAIClient:
         if wait_s > 30:
             warn(f"{self.shown_url} asks for a wait of {wait_s:,.0f} s.")
         self._rate_limiter.pause(min(wait_s, _MAX_WAIT_S))
+        # The library would give up on a wait of over two minutes, so it must not see the request for one.
+        response.extensions["requested_wait_s"] = wait_s
+        for name in ("retry-after", "retry-after-ms"):
+            response.headers.pop(name, None)
 
     def _raise_if_fatal(self, outcome: Outcome) -> None:
         status, problem = outcome.status, outcome.answer.error or ""
-        if status == 402 or _NO_CREDIT.search(problem) or (status == 429 and _NO_QUOTA.search(problem)):
+        # Some vendors call a limit per minute a quota too.
+        is_rate_limit = outcome.requested_wait_s or _RATE_LIMIT.search(problem)
+        is_out_of_quota = status == 429 and _NO_QUOTA.search(problem) and not is_rate_limit
+        if status == 402 or is_out_of_quota or _NO_CREDIT.search(problem):
             raise ConfigError(
                 f"{self.shown_url}: {problem}. The credit or quota is used up. Add some, and run again to resume."
             )
@@ -169,7 +184,8 @@ class OpenAIClient:
 
     def _failure(self, error: openai.APIError) -> Outcome:
         if isinstance(error, openai.APIStatusError):
-            return Outcome(Answer(None, self._describe(error.response)), error.status_code)
+            wait_s = error.response.extensions["requested_wait_s"]
+            return Outcome(Answer(None, self._describe(error.response)), error.status_code, wait_s)
         return Outcome(Answer(None, _cause_of(error)), 0)
 
     def _describe(self, response: httpx2.Response) -> str:

@@ -38,11 +38,12 @@ class RateLimiter:
         with self._lock:
             self._next_request_time = max(self._next_request_time, time.monotonic() + seconds)
 
-    def acquire(self) -> None:
-        """Block until the caller may send a request."""
-        while True:
+    def acquire(self, stop: threading.Event) -> bool:
+        """Block until the caller may send a request. False if `stop` is set first."""
+        while not stop.is_set():
             with self._lock:
                 if (wait_s := self._next_request_time - time.monotonic()) <= 0:
                     self._next_request_time = time.monotonic() + self._gap_s
-                    return
-            time.sleep(wait_s)
+                    return True
+            stop.wait(wait_s)
+        return False

@@ -2,7 +2,14 @@
 
 import json
 import shutil
+import threading
 
+import pytest
+
+from pangu_dialogue.errors import ConfigError
+from pangu_dialogue.eval.backends.base import BackendOptions
+from pangu_dialogue.eval.backends.openai_client import OpenAIClient
+from pangu_dialogue.eval.backends.rate_limit import RateLimiter
 from pangu_dialogue.eval.data.outputs import STATIC_EVALUATION
 
 
@@ -77,3 +84,27 @@ def test_decoding_study_with_a_failure_has_no_figures(output_of, endpoint, corpu
     report, _ = output_of("decoding", endpoint.url, corpus, file=None)
     assert report["contexts"]["single_turn"]["strategies"]["beam"]["scores"]["f1"] == 100
     assert len(endpoint.requests) == 7
+
+
+def test_long_requested_wait_is_obeyed_and_then_retried(output_of, endpoint, corpus, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(RateLimiter, "pause", lambda _, seconds: pauses.append(seconds))
+    endpoint.respond = lambda _: (503, {"Retry-After": "180"}, {}) if len(endpoint.requests) <= 3 else "好"
+    assert output_of("static", endpoint.url, corpus, "--concurrency=1")[0]["failed"] == 0
+    assert pauses.count(180) == 3
+
+
+@pytest.mark.parametrize(
+    ("headers", "message"), [({}, "Quota exceeded for requests per minute"), ({"Retry-After": "0.001"}, "Over quota")]
+)
+def test_rate_limit_that_is_called_a_quota_fails_only_its_item(output_of, endpoint, corpus, headers, message):
+    endpoint.respond = answering_all_but({"问题1": (429, headers, {"error": message})})
+    assert output_of("static", endpoint.url, corpus, status=1)[0]["failed"] == 1
+
+
+def test_no_retry_is_sent_once_the_run_has_ended(endpoint):
+    stop = threading.Event()
+    endpoint.respond = lambda _: stop.set() or (500, {}, {})
+    with pytest.raises(ConfigError, match="has ended"):
+        OpenAIClient(endpoint.url, "UNSET_KEY", BackendOptions()).complete({"model": "only", "messages": []}, stop)
+    assert len(endpoint.requests) == 1

@@ -14,7 +14,7 @@ from pangu_dialogue.train.backend.flops import FlopCounter
 from pangu_dialogue.train.backend.matmul import use_fastest_matmul
 from pangu_dialogue.train.backend.objective import Objective
 from pangu_dialogue.train.backend.optimizers import build_optimizer, muon_matrices
-from pangu_dialogue.train.backend.process_group import START_UP_TIMEOUT, DistributedJob
+from pangu_dialogue.train.backend.process_group import SLOW_PHASE_TIMEOUT, DistributedJob
 from pangu_dialogue.train.config import TrainConfig
 from pangu_dialogue.train.data.batches import MicroBatch
 
@@ -166,5 +166,5 @@ class TrainingEngine:
 
     def close(self) -> None:
         """Free the memory, and restore the long timeout for the next stage's start-up."""
-        self.set_timeout(START_UP_TIMEOUT.total_seconds())
+        self.set_timeout(SLOW_PHASE_TIMEOUT.total_seconds())
         self.deepspeed.destroy()

@@ -29,7 +29,7 @@ from pangu_dialogue.train.backend.ranks import Rank
 from pangu_dialogue.train.backend.stopwatch import Stopwatch
 
 # The other ranks wait while rank 0 tokenizes, however long that takes. If rank 0 dies, the launcher ends them.
-START_UP_TIMEOUT = timedelta(days=7)
+SLOW_PHASE_TIMEOUT = timedelta(days=7)
 _RENDEZVOUS_TIMEOUT = timedelta(minutes=30)
 _MESSAGE_BYTES = 4096
 # A collective that fails ends its process and leaves a record, instead of waiting for ever.
@@ -157,7 +157,7 @@ def joined_job(rank: Rank) -> Iterator[DistributedJob]:
     _rendezvous(rank, device)
     job = DistributedJob(rank, device)
     job.sum(0)  # NCCL connects at its first collective, which is where it most often hangs.
-    internals.set_collective_timeout(None, START_UP_TIMEOUT.total_seconds())
+    internals.set_collective_timeout(None, SLOW_PHASE_TIMEOUT.total_seconds())
     internals.time_collectives(job.stopwatch.communicating)
     yield job
     # Skipped after an error, when it would wait for collectives that will never end.

@@ -203,7 +203,9 @@ class Supervisor:
         )
         rank = event.get("rank") if event.get("kind") in (*FAULT_KINDS, "straggler") else None
         finding = (
-            "No rank is suspect." if event else f"The job has ended with status {attempt.status} before its first step."
+            "No rank is to blame."
+            if event
+            else f"The job has ended with status {attempt.status} before its first step."
         )
         if rank is not None:
             result = self._retest(attempt, rank, event["kind"])

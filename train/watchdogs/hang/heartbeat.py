@@ -42,7 +42,7 @@ class Halt(SystemExit):
 
 
 class Heartbeat:
-    """Sends messages to this rank's `RankMonitor`, which lists them. Without a pipe, it does nothing."""
+    """Sends messages to this rank's `RankMonitor`, whose docstring lists them. Without a pipe, it does nothing."""
 
     def __init__(self, pipe: IO[bytes] | None = None) -> None:
         self._pipe, self._phase = pipe, ""

@@ -80,7 +80,7 @@ def find_culprit(snapshots: Mapping[int, RankSnapshot], ranks: int) -> Verdict:
     rules = {
         "silent": ([rank for rank in range(ranks) if rank not in snapshots], "gave no sign of life"),
         "stopped": (stopped, "was stopped by a signal"),
-        "frozen": (frozen, "is frozen, in code that holds Python's lock"),
+        "frozen": (frozen, "is frozen, in code that holds Python's GIL"),
         "link": (_unreachable_ranks(snapshots), "is cut off from the other hosts"),
         # NCCL aborts a rank that has lost a peer, so an abort is the cause only if the rules above find nothing.
         "aborted": ([rank for rank, state in states if state.aborted], "has aborted"),
@@ -93,9 +93,7 @@ def find_culprit(snapshots: Mapping[int, RankSnapshot], ranks: int) -> Verdict:
             others = f", as did {format_ranks(suspects[1:])}" if suspects[1:] else ""
             return Verdict(suspects[0], cause, f"Rank {suspects[0]} {finding}{others}")
     if idle:
-        return Verdict(
-            None, "all stuck", "Every rank is stuck outside the collectives. Suspect what they share: a disk"
-        )
+        return Verdict(None, "all stuck", "Every rank is stuck outside the collectives. Check their shared storage")
     return Verdict(None, "unknown", "No rank stands out. Suspect the network, or a device that has stopped")
 
 

@@ -37,7 +37,7 @@ FAULTS = {
     "exit": Fault("crash", "An early exit with status 0"),
     "sleep": Fault("hang", "An endless sleep"),
     "sigstop": Fault("hang", "SIGSTOP"),
-    "gil": Fault("hang", "Native code that never releases Python's lock"),
+    "gil": Fault("hang", "Native code that never releases Python's GIL"),
     "mismatch": Fault("hang", "A collective that the others do not call"),
     "slow": Fault("straggler", "Computing 25% slower"),
     "bit_flip": Fault("corruption", "One flipped bit in a weight"),
