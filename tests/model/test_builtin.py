@@ -57,7 +57,7 @@ def test_finetuning_finds_the_everyday_corpus_and_misses_nothing():
         load_run_config("base-finetune", ["data.replay_share=0.2"]).data, read_lineage(str(BUILTIN_FOLDER))
     )
     assert [part.selection.input.path for stage in plan.replayed for part in stage.train] == [EVERYDAY_CORPUS]
-    assert plan.notes == []
+    assert plan.warnings == []
 
 
 @pytest.mark.parametrize("corpus", [EVERYDAY_CORPUS, CONTRASTS_CORPUS], ids=lambda corpus: corpus.name)
