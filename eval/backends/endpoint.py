@@ -148,7 +148,7 @@ class Endpoint(Backend):
 
     def _check_unlisted_model(self) -> None:
         """A deployment or a private model may be missing from the server's list, so try the name."""
-        answer, status = self._client.probe(self._model)
+        answer, status, _ = self._client.probe(self._model)
         if status == 200:
             reports_true_names = self._made_up_model_outcome.answer.model not in (None, _MADE_UP_MODEL)
             if self._rejects_unknown_models() or (
